@@ -1,0 +1,47 @@
+"""`nox -s NAME -- ARGS` runs `vllm-kiln NAME ARGS` from the locked environment."""
+
+import os
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "tests"]
+
+VENV = Path(__file__).parent / ".venv"
+COMMANDS = ["profiles", "resolve", "plan", "build", "verify", "retarget"]
+
+
+def sync(session: nox.Session, *options: str) -> None:
+    session.run(
+        *("uv", "sync", "--frozen", "--inexact", "--quiet", *options),
+        env={"UV_PROJECT_ENVIRONMENT": str(VENV), "VIRTUAL_ENV": None},
+    )
+
+
+def forward(session: nox.Session) -> None:
+    """Run the vllm-kiln command of the same name."""
+    sync(session, "--no-dev")
+    os.chdir(session.invoked_from)
+    # exec, so that signals and the exit code belong to the command and not to nox.
+    os.execv(VENV / "bin/vllm-kiln", ["vllm-kiln", session.name, *session.posargs])
+
+
+for command in COMMANDS:
+    nox.session(name=command)(forward)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests; arguments go to pytest."""
+    sync(session)
+    session.run(VENV / "bin/pytest", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code and mypy on the source."""
+    sync(session)
+    session.run(VENV / "bin/ruff", "check")
+    session.run(VENV / "bin/ruff", "format", "--check")
+    session.run(VENV / "bin/mypy")

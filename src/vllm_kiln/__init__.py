@@ -1,0 +1,1 @@
+"""Compile vLLM for one NVIDIA GPU and prove that the kernels are in the wheel."""

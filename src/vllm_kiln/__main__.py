@@ -1,0 +1,3 @@
+from vllm_kiln.cli.main import main
+
+main()

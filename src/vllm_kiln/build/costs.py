@@ -1,0 +1,57 @@
+"""What a unit costs to compile: shipped measurements, refined by each build on this machine."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from vllm_kiln.build.plan import Unit
+from vllm_kiln.cache import Cache
+from vllm_kiln.files import write_atomically
+from vllm_kiln.targets.family import Families
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu_seconds: float
+    peak_mib: int
+
+
+# For a unit never measured: near the worst that is known of its kind.
+_UNKNOWN_GEMM = Cost(200, 8192)
+_UNKNOWN = Cost(40, 1024)
+
+
+def unit_key(source: str) -> str:
+    """Releases move sources in and out of this folder, at no change in cost."""
+    return PurePosixPath(*(part for part in PurePosixPath(source).parts if part != "libtorch_stable")).as_posix()
+
+
+def _read(path: Path) -> dict[str, Cost]:
+    rows = csv.DictReader(path.read_text().splitlines(), delimiter="\t") if path.exists() else ()
+    return {row["source"]: Cost(float(row["cpu_seconds"]), int(row["peak_mib"])) for row in rows}
+
+
+def to_table(costs: Mapping[str, Cost]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    writer.writerow(("source", "cpu_seconds", "peak_mib"))
+    writer.writerows((source, round(cost.cpu_seconds, 1), cost.peak_mib) for source, cost in sorted(costs.items()))
+    return text.getvalue()
+
+
+def estimate(units: Iterable[Unit], families: Families, cache: Cache, name: str) -> dict[str, Cost]:
+    known = _read(Path(__file__).with_name("costs.tsv")) | _read(cache.root / "costs" / name)
+
+    def cost(unit: Unit) -> Cost:
+        family = families[unit.family]
+        guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else _UNKNOWN
+        return known.get(unit_key(unit.source), guess)
+
+    return {unit.source: cost(unit) for unit in units}
+
+
+def remember(measured: Mapping[str, Cost], cache: Cache, name: str) -> None:
+    with cache.locked(f"costs/{name}") as path:
+        write_atomically(path, to_table(_read(path) | {unit_key(unit): cost for unit, cost in measured.items()}))

@@ -1,0 +1,71 @@
+"""Externals by the release route: what the official wheel has and the source does not."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vllm_kiln.build.plan import Plan
+from vllm_kiln.build.workspace import Workspace
+from vllm_kiln.errors import InputError
+from vllm_kiln.findings import Finding
+from vllm_kiln.kernels.archive import dist_info, open_wheel
+from vllm_kiln.kernels.rewrite import Rewrite, is_wanted, plan_rewrite
+from vllm_kiln.kernels.subject import Subject, read_wheel, unpack
+from vllm_kiln.kernels.verify import Check, verify
+from vllm_kiln.sources.vllm import Source
+
+
+@dataclass(frozen=True)
+class Externals:
+    wheel: Path
+    subject: Subject
+    rewrite: Rewrite
+    left_out: tuple[str, ...]
+    # Kernels by family, and what is wrong with them that assembling will not mend.
+    families: dict[str, int]
+    findings: tuple[Finding, ...]
+
+
+def survey_externals(workspace: Workspace, wheel: Path, plan: Plan, check: Check) -> Externals:
+    """Unpack the release's libraries that we do not compile into the wheel's staging folder, and judge them."""
+    shutil.rmtree(workspace.staging, ignore_errors=True)
+    release = read_wheel(wheel, workspace.staging)
+    if release.vllm != workspace.target.vllm.partition("+")[0]:
+        raise InputError(
+            f"{wheel.name} is vLLM {release.vllm}, and the source is {workspace.target.vllm}.",
+            "Give the wheel of the same release to --release-wheel.",
+        )
+    compiled = {unit.library for unit in plan.units}
+    external = [library for library in release.libraries if library.file.name not in compiled]
+    wanted = tuple(library for library in external if is_wanted(library, check.profile))
+    for library in release.libraries:
+        if library not in wanted:
+            library.file.unlink()
+    subject = replace(release, libraries=wanted)
+    # With no version, only what the libraries hold is judged; gate 1 asks for the rest.
+    report = verify(replace(subject, vllm=None), replace(check, strict=False, python=None))
+    return Externals(
+        wheel=wheel,
+        subject=subject,
+        rewrite=plan_rewrite(workspace.cache, wanted, check.profile, check.driver),
+        left_out=tuple(library.name for library in external if library not in wanted),
+        families={name: result.kernels for name, result in report.families.items()},
+        findings=tuple(it for it in report.findings if it.severity == "error" and it.id != "ptx-too-new"),
+    )
+
+
+def merge(workspace: Workspace, externals: Externals, compiled: Path, source: Source) -> None:
+    """Complete the staging folder: the compiled wheel, then the release's other files."""
+    with open_wheel(compiled) as wheel:
+        present = set(wheel.namelist())
+        unpack(wheel, present, workspace.staging)
+    present |= {*externals.left_out, *(library.name for library in externals.subject.libraries)}
+    with open_wheel(externals.wheel) as wheel:
+        info = dist_info(wheel)
+        rest = [name for name in wheel.namelist() if name not in present and not name.startswith(info)]
+        unpack(wheel, (name for name in rest if not (source.tree / name).exists()), workspace.staging)
+    # Upstream packages from a git checkout, where setuptools finds data files that it otherwise skips.
+    for name in rest:
+        if (source.tree / name).is_file() and (workspace.source / name).is_file():
+            (workspace.staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(workspace.source / name, workspace.staging / name)

@@ -1,0 +1,43 @@
+"""Gate 1: the plan is held against the profile before any unit compiles."""
+
+from collections.abc import Iterator, Sequence
+
+from vllm_kiln.build.plan import Plan, Unit
+from vllm_kiln.findings import Finding, sample
+from vllm_kiln.targets.family import Family
+from vllm_kiln.targets.resolve import Target
+
+_REMEDY = "Put back any patch that was left out. If none was, this vLLM needs a new one: see docs/patches.md."
+
+
+def _is_right(unit: Unit, family: Family, target: Target) -> bool:
+    archs = target.archs
+    # Other kernels may use the family target, but CUTLASS's must: without it they compile to nothing.
+    allowed = {*archs.cutlass} if family.arch_set == "cutlass" else {*archs.named(family.arch_set), *archs.cutlass}
+    return bool(unit.sass) and not unit.ptx and allowed.issuperset(unit.sass)
+
+
+def _describe(unit: Unit) -> str:
+    images = [*(arch.sm for arch in unit.sass), *(f"{arch.sm} PTX" for arch in unit.ptx)]
+    return f"{unit.source}: {', '.join(images) or 'no arch'}"
+
+
+def plan_findings(plan: Plan, target: Target, from_release: Sequence[str]) -> Iterator[Finding]:
+    """`from_release` names the families that the release wheel supplies."""
+    profile = target.profile
+    needed = {family.name for family in profile.needs(target.vllm)}
+    for family in profile.catalogue.family:
+        units = [unit for unit in plan.units if unit.cuda and unit.family == family.name]
+        label = f"{family.title} ({family.name})"
+        if family.name in needed and not units and family.name not in from_release:
+            message = f"{label}: CMake would compile none of it for {profile.gpu.sm}."
+            yield Finding(id="family-dropped", severity="error", message=message, remedy=_REMEDY)
+        if wrong := [unit for unit in units if not _is_right(unit, family, target)]:
+            wanted = " or ".join(arch.sm for arch in target.archs.named(family.arch_set)) or "nothing"
+            yield Finding(
+                id="wrong-arch",
+                severity="error",
+                message=f"{label}: {len(wrong)} of {len(units)} units would not be built as {wanted} SASS alone.",
+                remedy=_REMEDY,
+                evidence=sample(map(_describe, wrong)),
+            )

@@ -1,0 +1,66 @@
+"""Runs one compiler command for ninja: `launcher.py JOURNAL SOURCE_ROOT COMPILER ARGUMENTS...`.
+
+It adds the flags that make an object the same in any folder, goes through ccache, and appends the
+unit's start and its cost to the journal. It runs once a unit, so it imports only the standard library.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+_KEPT_OUTPUT_BYTES = 1 << 16
+
+
+def same_bytes_flags(compiler: str, unit: str) -> list[str]:
+    seed = f"-frandom-seed={unit}"
+    if not compiler.endswith("nvcc"):
+        return [seed]
+    # nvcc hashes the source's real path into kernel names, and its process id into the object.
+    path = f"--orig_src_path_name={unit}"
+    return [f"-{seed}", "--objdir-as-tempdir", "-Xcicc", path, "-Xcudafe", path]
+
+
+def append(journal: str, **event: object) -> None:
+    # One unbuffered write in append mode, so that parallel units never interleave.
+    with Path(journal).open("ab", buffering=0) as stream:
+        stream.write(json.dumps(event).encode() + b"\n")
+
+
+def main(journal: str, root: str, compiler: str, *arguments: str) -> int:
+    unit = os.path.relpath(arguments[arguments.index("-c") + 1], root)
+    output = arguments[arguments.index("-o") + 1]
+    stats = Path(output + ".ccache")
+    stats.unlink(missing_ok=True)
+    start = time.time()
+    append(journal, unit=unit, object=output, start=start)
+    with subprocess.Popen(
+        ["ccache", compiler, *same_bytes_flags(compiler, unit), *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=os.environ | {"CCACHE_STATSLOG": str(stats.absolute())},
+    ) as process:
+        assert process.stdout
+        printed = process.stdout.read()
+        _, wait_status, usage = os.wait4(process.pid, 0)
+    status = os.waitstatus_to_exitcode(wait_status)
+    sys.stdout.buffer.write(printed)
+    append(
+        journal,
+        unit=unit,
+        object=output,
+        start=start,
+        end=time.time(),
+        status=status,
+        cpu_seconds=round(usage.ru_utime + usage.ru_stime, 2),
+        peak_mib=usage.ru_maxrss // 1024,
+        cached=stats.exists() and "cache_hit" in stats.read_text(),
+        output=printed[:_KEPT_OUTPUT_BYTES].decode(errors="replace") if status else "",
+    )
+    return 1 if status else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,80 @@
+"""CMake's own answer: each unit that it will compile, and for which archs."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from scikit_build_core.file_api.query import stateless_query
+from scikit_build_core.file_api.reply import load_reply_dir
+
+from vllm_kiln.build.workspace import Workspace
+from vllm_kiln.errors import BuildError
+from vllm_kiln.model import Frozen
+from vllm_kiln.process import supervise, tail
+from vllm_kiln.targets.arch import Arch, ArchField
+from vllm_kiln.targets.profile import Profile
+
+
+class Unit(Frozen):
+    source: str
+    library: str
+    family: str
+    cuda: bool
+    sass: tuple[ArchField, ...] = ()
+    ptx: tuple[ArchField, ...] = ()
+
+
+class Plan(Frozen):
+    """Units stand in link order, which is also the order of a library's containers."""
+
+    targets: tuple[str, ...]
+    units: tuple[Unit, ...]
+
+
+def _archs(flags: str, kind: str) -> tuple[Arch, ...]:
+    codes = " ".join(re.findall(r"\bcode=(\S+)", flags))
+    return tuple(sorted({Arch.parse(name) for name in re.findall(rf"{kind}_\d+[af]?", codes)}))
+
+
+def read_plan(reply: Path, profile: Profile) -> Plan:
+    codemodel = load_reply_dir(reply).reply.codemodel_v2
+    assert codemodel, "configure() asks for it"
+    targets = [target for target in codemodel.configurations[0].targets if target.type == "MODULE_LIBRARY"]
+
+    def units() -> Iterator[Unit]:
+        for target in targets:
+            library = str(target.nameOnDisk)
+            for source in target.sources:
+                if source.compileGroupIndex is None:
+                    continue
+                group = target.compileGroups[source.compileGroupIndex]
+                flags = " ".join(fragment.fragment for fragment in group.compileCommandFragments)
+                yield Unit(
+                    source=str(source.path),
+                    library=library,
+                    family=profile.catalogue.of_source(library, str(source.path), profile.families).name,
+                    cuda=group.language == "CUDA",
+                    sass=_archs(flags, "sm"),
+                    ptx=_archs(flags, "compute"),
+                )
+
+    return Plan(targets=tuple(target.name for target in targets), units=tuple(units()))
+
+
+def configure(workspace: Workspace) -> Plan:
+    """Let vLLM's setup.py run CMake as it always does, and stop it there."""
+    reply = stateless_query(workspace.build)
+    shutil.rmtree(reply, ignore_errors=True)
+    command: list[str | Path] = [workspace.toolchain.python, "setup.py", "build_ext"]
+    with workspace.log.open("ab") as log:
+        status = supervise(command, log, log, workspace.environment(), workspace.source)
+    if status:
+        text = tail(workspace.log, 200)
+        errors = re.findall(r"^CMake Error.*\n(?:(?: .*)?\n)*", text + "\n", re.MULTILINE)
+        raise BuildError(
+            f"CMake could not configure vLLM {workspace.target.vllm}:\n"
+            + (errors[0].strip() if errors else tail(workspace.log)),
+            f"The full log is {workspace.log}",
+        )
+    return read_plan(reply, workspace.target.profile)

@@ -1,0 +1,115 @@
+"""The folder in which one target is built: a patched copy of the source, CMake's files and the logs."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import PACKAGE, sha256
+from vllm_kiln.sources.patches import Patch, apply_patch
+from vllm_kiln.sources.vllm import Source
+from vllm_kiln.targets.resolve import Target
+from vllm_kiln.toolchain.layout import Toolchain, cmake_quote
+from vllm_kiln.toolchain.pypi import uv_environment
+
+DISK_GIB = 4
+# Upstream's optimisation level, without its -g.
+FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s"}
+_IGNORED = ("TORCH_CUDA_ARCH_LIST", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
+_IGNORED_PREFIXES = ("NVCC_", "CMAKE_", "VLLM_USE_PRECOMPILED", "VLLM_CUTLASS_")
+
+
+def stray_variables() -> list[str]:
+    return sorted(name for name in os.environ if name in _IGNORED or name.startswith(_IGNORED_PREFIXES))
+
+
+def require_plain_path(cache: Cache) -> None:
+    if unsafe := re.search(r"[^\w./+@-]", str(cache.root)):
+        raise InputError(
+            f"The cache path {cache.root} holds {unsafe[0]!r}, which vLLM's build does not quote.",
+            "Choose a path of letters, digits and ._-+@ with --cache-dir or VLLM_KILN_CACHE.",
+        )
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    cache: Cache
+    target: Target
+    toolchain: Toolchain
+    cutlass: Path
+
+    @property
+    def source(self) -> Path:
+        return self.root / "src"
+
+    @property
+    def build(self) -> Path:
+        return self.root / "build"
+
+    @property
+    def staging(self) -> Path:
+        return self.root / "staging"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "build.log"
+
+    @property
+    def journal(self) -> Path:
+        return self.root / "units.jsonl"
+
+    def prepare(self, source: Source, patches: Sequence[Patch], inputs: str) -> None:
+        """Keep the folder if it was made from the same inputs, which is how a build resumes."""
+        stamp, launcher = self.root / "inputs", PACKAGE / "build/launcher.py"
+        inputs = f"{inputs}\n{sha256(launcher)}\n{self._cmake_settings()}"
+        if stamp.exists() and stamp.read_text() == inputs:
+            return
+        stamp.unlink(missing_ok=True)
+        shutil.rmtree(self.root, ignore_errors=True)
+        self.build.mkdir(parents=True)
+        source.copy_to(self.source)
+        for patch in patches:
+            self.cache.reporter.step(f"Patch {patch.name}: {apply_patch(patch, self.source, source.version)}")
+        shutil.copy(launcher, self.root)
+        (self.root / "settings.cmake").write_text(self._cmake_settings())
+        stamp.write_text(inputs)
+
+    def _cmake_settings(self) -> str:
+        launcher = (self.toolchain.python, "-I", "-S", self.root / "launcher.py", self.journal, self.source)
+        settings = self.toolchain.cmake_settings() | {
+            "CMAKE_SKIP_RPATH": "ON",
+            # The schedule is written into build.ninja, and a regeneration would undo it.
+            "CMAKE_SUPPRESS_REGENERATION": "ON",
+            "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
+            "CMAKE_MODULE_LINKER_FLAGS": f"{FLAGS['link']} {self.toolchain.compat_object}",
+        }
+        for language in ("CXX", "CUDA"):
+            settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = FLAGS["compile"]
+            settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = ";".join(map(str, launcher))
+        return "".join(f'set({name} {cmake_quote(value)} CACHE STRING "" FORCE)\n' for name, value in settings.items())
+
+    def environment(self) -> dict[str, str]:
+        return {
+            **uv_environment(self.cache),
+            **self.toolchain.environment(),
+            **self.target.environment(),
+            "CMAKE_ARGS": f"-C {self.root / 'settings.cmake'}",
+            "KILN_BUILD_DIR": str(self.build),
+            "VLLM_CUTLASS_SRC_DIR": str(self.cutlass),
+            # setuptools-scm must not find a repository that happens to hold the cache.
+            "GIT_CEILING_DIRECTORIES": str(self.root),
+            "SETUPTOOLS_SCM_IGNORE_VCS_ROOTS": os.pathsep.join(map(str, self.root.parents)),
+            "PYTHONHASHSEED": "0",
+            "CCACHE_DIR": str(self.cache.root / "ccache"),
+            # Paths below the cache become relative, in the hash and in __FILE__ alike.
+            "CCACHE_BASEDIR": str(self.cache.root),
+            "CCACHE_NOHASHDIR": "1",
+            "CCACHE_DEPEND": "1",
+            "CCACHE_COMPILERCHECK": f"string:{self.toolchain.pins.digest()}",
+            "CCACHE_MAXSIZE": "10G",
+        }

@@ -1,0 +1,67 @@
+"""The user's cache: every entry is made under a lock, and counts only once it is whole."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from vllm_kiln.errors import BuildError
+from vllm_kiln.progress import Reporter
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+    reporter: Reporter
+
+    @classmethod
+    def open(cls, root: Path | None, reporter: Reporter) -> Self:
+        chosen = root or Path(os.environ.get("VLLM_KILN_CACHE") or user_cache_path("vllm-kiln"))
+        return cls(chosen.expanduser().resolve(), reporter)
+
+    @contextmanager
+    def locked(self, name: str) -> Iterator[Path]:
+        """Hold the entry `name` against other processes, and give its path."""
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_name(path.name + ".lock"))
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            self.reporter.step(f"Waiting for another vllm-kiln that is using {path}")
+            lock.acquire()
+        try:
+            yield path
+        finally:
+            lock.release()
+
+    def has(self, name: str) -> bool:
+        return (self.root / name / ".complete").exists()
+
+    def folder(self, name: str, fill: Callable[[Path], None]) -> Path:
+        """The folder `name`, filled on first use: in place, since environments cannot be moved."""
+        with self.locked(name) as path:
+            if not self.has(name):
+                shutil.rmtree(path, ignore_errors=True)
+                path.mkdir(parents=True)
+                fill(path)
+                (path / ".complete").touch()
+            return path
+
+
+def require_disk(folder: Path, needed_gib: float) -> None:
+    existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
+    free_gib = shutil.disk_usage(existing).free / GIB
+    if free_gib < needed_gib:
+        raise BuildError(
+            f"Too little disk: {folder} needs {needed_gib:.1f} GiB and has {free_gib:.1f} GiB free.",
+            "Free some space, or choose a larger disk with --cache-dir (or --out, for the results).",
+        )

@@ -1,0 +1,64 @@
+"""`profiles` and `resolve`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from vllm_kiln.cli.options import Cuda, Json, ProfileName, Python, minor
+from vllm_kiln.cli.output import print_json, print_table, say
+from vllm_kiln.targets import resolve as resolving
+from vllm_kiln.targets.profile import builtin_profiles, find_profile
+
+
+def profiles(json: Json = False) -> None:
+    """List the targets."""
+    known = builtin_profiles()
+    if json:
+        print_json({"profiles": known})
+        return
+    print_table(
+        ("Profile", "Target", "GPU", "CPU", "Driver's CUDA", "vLLM", "Also called"),
+        (
+            (
+                it.name,
+                it.title,
+                it.gpu.sm,
+                it.cpu,
+                str(it.platform.driver_cuda),
+                it.vllm,
+                ", ".join(it.aliases),
+            )
+            for it in known
+        ),
+    )
+
+
+def resolve(
+    profile: ProfileName,
+    vllm: Annotated[str | None, Option(help="A release. Default: the profile's.")] = None,
+    cuda: Cuda = None,
+    python: Python = None,
+    json: Json = False,
+) -> None:
+    """Show a profile's versions, arch sets and build variables, without fetching anything."""
+    target = resolving.resolve(find_profile(profile), vllm, minor("--cuda", cuda), minor("--python", python))
+    facts = {
+        "profile": target.profile.name,
+        "cpu": target.profile.cpu,
+        "vllm": target.vllm,
+        "cuda": str(target.cuda),
+        "python": str(target.python),
+        "driver_cuda": str(target.profile.platform.driver_cuda),
+        "torch_cuda_arch_list": str(target.archs.core),
+    }
+    sets = {name: [str(arch) for arch in target.archs.named(name)] for name in resolving.ARCH_SETS}
+    families = [family.name for family in target.profile.needs(target.vllm)]
+    if json:
+        print_json({**facts, "arch_sets": sets, "families": families, "env": target.environment()})
+        return
+    for name, value in facts.items():
+        say(value, label=name)
+    for name, archs in sets.items():
+        say(", ".join(archs) or "none", label=f"{name} archs")
+    say(", ".join(families), label="families")
+    say(" ".join(f"{name}={value}" for name, value in target.environment().items()), label="env")

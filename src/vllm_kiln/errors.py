@@ -1,0 +1,43 @@
+"""Errors that reach the user as a cause and a next step, never as a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm_kiln.findings import Finding
+
+
+class KilnError(Exception):
+    id = "failed"
+    exit_code = 1
+
+    def __init__(self, message: str, remedy: str, findings: "Iterable[Finding]" = ()) -> None:
+        super().__init__(message)
+        self.message = message
+        self.remedy = remedy
+        self.findings = tuple(findings)
+
+
+class InputError(KilnError):
+    """Bad usage, an impossible request or unreadable input."""
+
+    id = "bad-input"
+    exit_code = 2
+
+
+class BuildError(KilnError):
+    """A download, a tool or the machine let the work down."""
+
+    id = "build-failed"
+
+
+class GateError(KilnError):
+    """The plan or the wheel does not meet the profile."""
+
+    id = "gate-failed"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    close = get_close_matches(word, list(choices), n=1)
+    return f"Did you mean '{close[0]}'? " if close else ""

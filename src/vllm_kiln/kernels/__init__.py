@@ -1,0 +1,1 @@
+"""Reading, judging and rewriting the device code in libraries."""

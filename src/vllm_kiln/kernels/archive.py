@@ -1,0 +1,70 @@
+"""Opening a wheel that anyone may have made."""
+
+import lzma
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from email.message import Message
+from email.parser import BytesHeaderParser
+from pathlib import Path, PurePosixPath
+
+from vllm_kiln.errors import InputError
+
+MAX_UNPACKED_BYTES = 16 << 30
+MAX_FILES = 200_000
+# Retargeted libraries are padded with zeros, so real files swell a lot; only deflate's extreme is refused.
+MAX_RATIO = 500
+_RATIO_FROM_BYTES = 256 << 20
+_MAX_METADATA_BYTES = 16 << 20
+_REMEDY = "Download or build the wheel again, and check its hash."
+
+
+def _check_listing(path: Path, wheel: zipfile.ZipFile) -> None:
+    members = wheel.infolist()
+    if len(members) > MAX_FILES:
+        raise InputError(f"{path} holds more than the limit of {MAX_FILES} files.", _REMEDY)
+    total = sum(member.file_size for member in members)
+    if total > MAX_UNPACKED_BYTES or total > max(_RATIO_FROM_BYTES, MAX_RATIO * path.stat().st_size):
+        raise InputError(
+            f"{path} swells to {total >> 20} MiB, past the limit of 16 GiB or {MAX_RATIO} times its size.",
+            _REMEDY,
+        )
+    seen = set()
+    for member in members:
+        name = PurePosixPath(member.filename.replace("\\", "/"))
+        if name.is_absolute() or ".." in name.parts:
+            raise InputError(f"{path} holds '{member.filename}', which escapes its folder.", "Do not install it.")
+        if member.flag_bits & 1 or name in seen:
+            raise InputError(f"{path} holds '{member.filename}' twice or encrypted.", "Do not install it.")
+        seen.add(name)
+
+
+@contextmanager
+def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
+    """A zip that is safe to unpack. Damage found while reading it is an InputError too."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file.", "Check the path.")
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            _check_listing(path, wheel)
+            yield wheel
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError) as error:
+        raise InputError(f"{path} is truncated, damaged or not a wheel: {error}.", _REMEDY) from None
+
+
+def dist_info(wheel: zipfile.ZipFile) -> str:
+    """The name of vLLM's .dist-info folder."""
+    for name in wheel.namelist():
+        folder, _, leaf = name.partition("/")
+        if leaf == "METADATA" and folder.lower().startswith("vllm-") and folder.endswith(".dist-info"):
+            return folder
+    raise InputError(f"{wheel.filename} is not a vLLM wheel: it has no vllm-*.dist-info.", "Check the path.")
+
+
+def read_headers(wheel: zipfile.ZipFile, leaf: str) -> Message:
+    """METADATA or WHEEL."""
+    name = f"{dist_info(wheel)}/{leaf}"
+    if name not in wheel.namelist() or wheel.getinfo(name).file_size > _MAX_METADATA_BYTES:
+        raise InputError(f"{wheel.filename} has no {leaf} file of at most 16 MiB.", _REMEDY)
+    return BytesHeaderParser().parsebytes(wheel.read(name))

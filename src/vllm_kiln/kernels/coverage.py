@@ -1,0 +1,93 @@
+"""Kernel by kernel: which image of each container a GPU would get, and what that image holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from vllm_kiln.kernels.cubin import cubin_kernels, ptx_has_mma, ptx_kernels, sass_has_mma
+from vllm_kiln.kernels.elf import Library, refusing_damage, registered_kernels
+from vllm_kiln.kernels.fatbin import Container, Image, UnreadError
+from vllm_kiln.model import Minor
+from vllm_kiln.targets.arch import Arch, Status, cuda_of_ptx
+from vllm_kiln.targets.family import Families
+from vllm_kiln.targets.profile import Profile
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    library: str
+    family: str
+    status: Status
+    # The image that the GPU would get, and all that the container offers.
+    image: Image | None
+    container: Container | None
+
+
+def image_status(image: Image, gpu: Arch) -> Status:
+    if image.kind == "cubin":
+        return image.arch.sass_on(gpu)
+    if image.kind == "ptx":
+        return image.arch.ptx_on(gpu)
+    return Status.ABSENT if image.arch.ptx_on(gpu) == Status.ABSENT else Status.UNREAD
+
+
+def best_image(container: Container, gpu: Arch, driver: Minor | None = None) -> Image | None:
+    """As the driver picks: SASS before PTX, then the newest arch, then the most specific."""
+
+    def preference(image: Image) -> tuple[int, bool, Minor, int]:
+        loadable = image.kind != "ptx" or driver is None or cuda_of_ptx(image.isa) <= driver
+        specific = ("", "f", "a").index(image.arch.suffix)
+        return -image_status(image, gpu).rank, loadable, image.arch.capability, specific
+
+    usable = [image for image in container.images if image_status(image, gpu) != Status.ABSENT]
+    return max(usable, key=preference, default=None)
+
+
+def _container_kernels(
+    stream: BinaryIO, library: str, container: Container, image: Image | None, gpu: Arch, families: Families
+) -> Iterator[Kernel]:
+    status = image_status(image, gpu) if image else Status.ABSENT
+    readable = [other for other in container.images if other.kind != "unknown"]
+    # With nothing for this GPU, the names come from whichever image is cheapest to read.
+    cheapest = sorted(readable, key=lambda other: (other.kind == "ptx", other.size))
+    for source in ([image] if image in readable else []) + cheapest:
+        assert source
+        read, has_mma = (ptx_kernels, ptx_has_mma) if source.kind == "ptx" else (cubin_kernels, sass_has_mma)
+        try:
+            bodies = dict(read(source.code(stream)))
+        except UnreadError:
+            status = Status.UNREAD if source is image else status
+            continue
+        for (name, body), family in zip(bodies.items(), families.of_kernels(library, list(bodies)), strict=True):
+            hollow = source is image and family.gemm and family.gemm.search(name) and not has_mma(body)
+            yield Kernel(name, library, family.name, Status.HOLLOW if hollow else status, image, container)
+        return
+    raise UnreadError(status)
+
+
+def library_kernels(library: Library, profile: Profile, driver: Minor | None = None) -> list[Kernel]:
+    """Every kernel in the library, as the profile's GPU would find it."""
+    families, gpu = profile.catalogue, profile.gpu
+    owner = families.of_library(library.name)
+    if owner.external and owner.name not in profile.families:
+        return []
+    kernels: list[Kernel] = []
+    nameless = [Status.UNREAD] if library.unread else []
+    with refusing_damage(library.name), library.file.open("rb") as stream:
+        for container in library.containers:
+            image = best_image(container, gpu, driver)
+            try:
+                kernels += _container_kernels(stream, library.name, container, image, gpu, families)
+            except UnreadError:
+                nameless.append(Status.UNREAD if image else Status.ABSENT)
+    if nameless:
+        # No image names these kernels, but the host code that launches them does.
+        status = min(nameless, key=lambda status: status.rank)
+        orphans = sorted(registered_kernels(library) - {kernel.name for kernel in kernels})
+        if not orphans and status == Status.UNREAD:
+            orphans = ["(kernels whose names could not be read)"]
+        for name in orphans:
+            family = families.of_kernels(library.name, [name])[0]
+            kernels.append(Kernel(name, library.name, family.name, status, None, None))
+    return kernels

@@ -1,0 +1,163 @@
+"""Whether the host side of each library can load: CPU, symbols, torch, CUDA runtime, glibc and libstdc++."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from packaging.version import Version
+
+from vllm_kiln.findings import Finding, sample
+from vllm_kiln.kernels.elf import Library, read_exports
+from vllm_kiln.kernels.subject import Subject
+from vllm_kiln.model import Minor
+from vllm_kiln.targets.profile import Profile
+
+_NESTED = r"_Z(T[VISHWT]|GV)?Z?P?K?N?[rVK]*[RO]?"
+_TORCH = re.compile(rf"{_NESTED}(3c10|2at|5torch|6caffe2)|aoti_torch_|torch_")
+_CXX_RUNTIME = re.compile(rf"{_NESTED}(S[tabsiod]|9__gnu_cxx|10__cxxabiv1)|_Z(n[wa]|d[la])|_ZTIP?K?[a-zD]")
+# The CXXABI version that came with each GLIBCXX version.
+_CXXABI = {24: 11, 25: 11, 26: 12, 27: 12, 28: 12, 29: 13, 30: 13, 31: 14, 32: 14, 33: 15, 34: 15}
+
+
+@dataclass(frozen=True)
+class Providers:
+    """Libraries at hand that the subject will be loaded with. `complete` if they are all there is."""
+
+    folders: tuple[Path, ...]
+    torch: str
+    always: tuple[Path, ...] = ()
+    complete: bool = False
+    _read: dict[Path, tuple[frozenset[str], list[str]]] = field(default_factory=dict)
+
+    @classmethod
+    def installed(cls, site: Path) -> Self | None:
+        info = next(site.glob("torch-*.dist-info"), None)
+        return cls((site / "torch/lib",), info.stem.partition("-")[2]) if info else None
+
+    def find(self, soname: str) -> Path | None:
+        return next((folder / soname for folder in self.folders if (folder / soname).is_file()), None)
+
+    def lacking(self, library: Library) -> set[str]:
+        """The library's imports that nothing in the closure of what it needs defines."""
+        names = {symbol.name for symbol in library.imports}
+        queue, seen = [*self.always, *map(self.find, library.needed)], set()
+        while queue and names:
+            if (file := queue.pop(0)) is None or file in seen:
+                continue
+            seen.add(file)
+            if file not in self._read:
+                self._read[file] = read_exports(file)
+            exports, needed = self._read[file]
+            names = {name for name in names if name not in exports}
+            queue += map(self.find, needed)
+        return names
+
+
+def _newest(library: Library, prefix: str) -> Version:
+    numbers = (re.fullmatch(rf"{prefix}_(\d+(\.\d+)*)", version) for version in library.versions)
+    return max((Version(match[1]) for match in numbers if match), default=Version("0"))
+
+
+def system_findings(libraries: Sequence[Library], glibc: Minor, glibcxx: str, system: str) -> Iterator[Finding]:
+    limits = {"GLIBC": Version(str(glibc)), "GLIBCXX": Version(glibcxx)}
+    if cxxabi := _CXXABI.get(Version(glibcxx).micro):
+        limits["CXXABI"] = Version(f"1.3.{cxxabi}")
+    for prefix, limit in limits.items():
+        if too_new := [library for library in libraries if _newest(library, prefix) > limit]:
+            yield Finding(
+                id="glibc-too-new" if prefix == "GLIBC" else "libstdcxx-too-new",
+                severity="error",
+                message=f"Libraries need a newer {prefix} than the {limit} of {system}, and will not load.",
+                remedy="Use a wheel built against an older system. If yours is newer, say so in a profile file.",
+                evidence=sample(f"{library.name}: {prefix}_{_newest(library, prefix)}" for library in too_new),
+            )
+
+
+def _runtime_findings(libraries: Iterable[Library], profile: Profile, driver: Minor, build: str) -> Iterator[Finding]:
+    users: dict[int, list[str]] = {}
+    for library in libraries:
+        for soname in library.needed:
+            if match := re.fullmatch(r"libcudart\.so\.(\d+)(\.\d+)*", soname):
+                users.setdefault(int(match[1]), []).append(f"{library.name}: {soname}")
+    for major, evidence in users.items():
+        if major > driver.major:
+            yield Finding(
+                id="cuda-runtime",
+                severity="error",
+                message=f"It needs the CUDA {major} runtime, which a CUDA {driver} driver cannot run.",
+                remedy=f"Upgrade the driver, or use a wheel for CUDA {driver.major}.",
+                evidence=sample(evidence),
+            )
+        elif major < driver.major:
+            yield Finding(
+                id="cuda-runtime",
+                # On Jetson and Spark, torch comes for the platform's CUDA alone.
+                severity="error" if profile.platform.shared_memory else "note",
+                message=f"It needs libcudart.so.{major}, which a torch for CUDA {driver.major} does not bring.",
+                remedy=f"Install it beside a torch for CUDA {major}, or build for CUDA {driver.major}: {build}",
+                evidence=sample(evidence),
+            )
+
+
+def _symbol_findings(subject: Subject, providers: Providers | None, build: str) -> Iterator[Finding]:
+    own, torch = [], []
+    for library in subject.libraries:
+        lacking = providers.lacking(library) if providers else {symbol.name for symbol in library.imports}
+        for symbol in library.imports:
+            if symbol.name not in lacking:
+                continue
+            if _TORCH.match(symbol.name):
+                torch.append(f"{library.name}: {symbol.name}")
+            # Without the system's libraries at hand, only C++ names can be told to be vLLM's own.
+            elif (providers and providers.complete) or (
+                symbol.version is None and symbol.name.startswith("_Z") and not _CXX_RUNTIME.match(symbol.name)
+            ):
+                own.append(f"{library.name}: {symbol.name}")
+        if providers:
+            sonames = (name for name in library.needed if re.match(r"lib(torch|c10)", name))
+            torch += [f"{library.name}: {name}" for name in sonames if not providers.find(name)]
+    if own:
+        yield Finding(
+            id="undefined-symbol",
+            severity="error",
+            message="A library uses code that nothing defines, so importing it fails. "
+            "The usual cause is a source file left out for this arch while its caller stayed.",
+            remedy=f"Build it again: {build}",
+            evidence=sample(own),
+        )
+    if providers and torch:
+        yield Finding(
+            id="torch-abi",
+            severity="error",
+            message=f"torch {providers.torch} lacks what the libraries need: it is another version, or has no CUDA.",
+            remedy=f"Install a CUDA build of {subject.torch or 'the torch that they were built against'}.",
+            evidence=sample(torch),
+        )
+    elif torch:
+        stable = not any(": _Z" in line for line in torch)
+        yield Finding(
+            id="torch-unchecked",
+            severity="note",
+            message="No torch is at hand, so its symbols were not checked. The libraries use torch's "
+            + ("stable ABI." if stable else f"C++ ABI, and load only with {subject.torch or 'their own torch'}."),
+            remedy="Pass --python with an environment that has torch.",
+        )
+
+
+def linkage_findings(
+    subject: Subject, profile: Profile, driver: Minor, providers: Providers | None, build: str
+) -> Iterator[Finding]:
+    if foreign := [library for library in subject.libraries if library.cpu != profile.cpu]:
+        yield Finding(
+            id="wrong-cpu",
+            severity="error",
+            message=f"It is built for the {foreign[0].cpu} CPU, and {profile.name} is {profile.cpu}.",
+            remedy=f"Take the {profile.cpu} wheel, or build one: {build}",
+            evidence=sample(library.name for library in foreign),
+        )
+    platform = profile.platform
+    yield from system_findings(subject.libraries, platform.glibc, platform.glibcxx, f"{profile.name}'s system")
+    yield from _runtime_findings(subject.libraries, profile, driver, build)
+    yield from _symbol_findings(subject, providers, build)

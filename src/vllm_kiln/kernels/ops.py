@@ -1,0 +1,61 @@
+"""The one check that runs a wheel's code: does each op that the profile needs have a CUDA kernel?"""
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from ctypes.util import find_library
+from pathlib import Path
+
+import psutil
+
+from vllm_kiln.findings import Finding, sample
+from vllm_kiln.kernels.subject import Subject
+from vllm_kiln.machine import host_cpu
+from vllm_kiln.process import base_environment, capture
+from vllm_kiln.targets.family import Family
+
+
+def _unchecked(why: str, remedy: str, evidence: Sequence[str] = ()) -> Finding:
+    message = f"Op registration is unread: {why}."
+    return Finding(id="ops-unread", severity="warning", message=message, remedy=remedy, evidence=tuple(evidence))
+
+
+def op_findings(subject: Subject, families: Sequence[Family], python: Path, build: str) -> Iterator[Finding]:
+    libraries = [library for library in subject.libraries if library.containers]
+    if any(library.cpu != host_cpu() for library in libraries):
+        yield _unchecked(f"the libraries are not for this {host_cpu()} machine", "Run the check on the target.")
+        return
+    request = {
+        "libraries": [str(library.file.absolute()) for library in libraries],
+        "ops": [op for family in families for op in family.ops],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        if not find_library("cuda"):
+            # Registering ops calls nothing in the driver, so any library can stand in under its name.
+            libm = next(area.path for area in psutil.Process().memory_maps() if "/libm" in area.path)
+            Path(folder, "libcuda.so.1").symlink_to(libm)
+        env = base_environment() | {"LD_LIBRARY_PATH": folder}
+        result = capture([python, "-I", "-B", Path(__file__).with_name("load_ops.py"), json.dumps(request)], env)
+    if result.returncode:
+        last_lines = result.stderr.strip().splitlines()[-3:]
+        yield _unchecked(f"{python} could not load torch and the libraries", "Check that torch imports.", last_lines)
+        return
+    answer = json.loads(result.stdout.splitlines()[-1])
+    if answer["failures"]:
+        yield Finding(
+            id="load-failed",
+            severity="error",
+            message="A library does not load with this torch.",
+            remedy=f"Install a CUDA build of {subject.torch or 'the torch that it was built against'}.",
+            evidence=sample(answer["failures"]),
+        )
+        return
+    for family in families:
+        if missing := [op for op in family.ops if op not in answer["cuda"]]:
+            yield Finding(
+                id="op-missing",
+                severity="error",
+                message=f"{family.title} ({family.name}): ops have no CUDA kernel registered.",
+                remedy=f"Build it again: {build}",
+                evidence=tuple(missing),
+            )

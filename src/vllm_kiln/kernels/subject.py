@@ -1,0 +1,117 @@
+"""What is being verified: a wheel, an installed environment, one library or a release on the index."""
+
+import json
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from email.message import Message
+from email.parser import BytesHeaderParser
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import InvalidVersion, Version
+
+from vllm_kiln.cache import GIB, require_disk
+from vllm_kiln.errors import InputError
+from vllm_kiln.kernels.archive import open_wheel, read_headers
+from vllm_kiln.kernels.elf import Library, is_elf, read_library
+
+_BINARY = re.compile(r"\.so(\.\d+)*$|(^|/)vllm-rs$")
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    libraries: tuple[Library, ...]
+    # None for a lone library, which is then judged only on what it holds.
+    vllm: str | None = None
+    torch: Requirement | None = None
+    site_packages: Path | None = None
+
+
+def is_binary(name: str) -> bool:
+    return _BINARY.search(name) is not None
+
+
+def _describe(name: str, metadata: Message, libraries: Iterable[Library], site: Path | None = None) -> Subject:
+    try:
+        version = Version(str(metadata["Version"])).public
+        lines = [line for line in map(str, metadata.get_all("Requires-Dist", [])) if re.match(r"torch\b(?!-)", line)]
+        torch = Requirement(lines[0]) if lines else None
+    except (InvalidVersion, InvalidRequirement) as error:
+        raise InputError(f"The METADATA of {name} is damaged: {error}.", "Download or build it again.") from None
+    return Subject(name, tuple(libraries), version, torch, site)
+
+
+def read_tree(root: Path, folder: Path) -> list[Library]:
+    """The libraries below `folder`, named by their path from `root`."""
+    files = sorted(file for file in folder.rglob("*") if is_binary(file.name) and file.is_file())
+    return [read_library(file.relative_to(root).as_posix(), file) for file in files]
+
+
+def unpack(wheel: zipfile.ZipFile, names: Iterable[str], folder: Path) -> None:
+    """Write out members of a wheel from `open_wheel`, keeping which are executable."""
+    members = sorted((wheel.getinfo(name) for name in names), key=lambda member: -member.file_size)
+    require_disk(folder, sum(member.file_size for member in members) / GIB)
+
+    def write(member: zipfile.ZipInfo) -> None:
+        path = folder / member.filename
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with wheel.open(member) as source, path.open("wb") as destination:
+            shutil.copyfileobj(source, destination, 1 << 20)
+        path.chmod(0o755 if member.external_attr >> 16 & 0o100 else 0o644)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, (member for member in members if not member.is_dir())))
+
+
+def read_wheel(path: Path, folder: Path, everything: bool = False) -> Subject:
+    """Unpack the wheel's libraries, or all of it, into `folder`."""
+    with open_wheel(path) as wheel:
+        metadata = read_headers(wheel, "METADATA")
+        unpack(wheel, (name for name in wheel.namelist() if everything or is_binary(name)), folder)
+    return _describe(path.name, metadata, read_tree(folder, folder))
+
+
+def find_site_packages(path: Path, project: str) -> Path | None:
+    """Where `project` is installed, given an environment's folder, its python or its site-packages."""
+    prefix = path.absolute().parent.parent if path.is_file() else path
+    version = path.name if re.fullmatch(r"python3\.\d+", path.name) else "python3*"
+    nested = [found for lib in ("lib", "local/lib") for found in sorted(prefix.glob(f"{lib}/{version}/*-packages"))]
+    return next((site for site in (prefix, *nested) if any(site.glob(f"{project}-*.dist-info"))), None)
+
+
+def read_environment(path: Path) -> Subject:
+    site = find_site_packages(path, "vllm")
+    if site is None:
+        raise InputError(
+            f"vLLM is not installed in {path}.",
+            "Give a wheel, a library, or the folder or python of an environment.",
+        )
+    info, root = next(site.glob("vllm-*.dist-info")), site
+    if not (site / "vllm").is_dir() and (info / "direct_url.json").is_file():
+        # An editable install keeps its libraries in the checkout.
+        root = Path(unquote(urlparse(json.loads((info / "direct_url.json").read_bytes())["url"]).path))
+    metadata = BytesHeaderParser().parsebytes((info / "METADATA").read_bytes())
+    return _describe(str(path), metadata, read_tree(root, root / "vllm"), site)
+
+
+@contextmanager
+def open_subject(path: Path, scratch: Path) -> Iterator[Subject]:
+    """`scratch` is for unpacking: /tmp is often in memory, and libraries are large."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.", "Give a wheel, a library, an environment or vllm==VERSION.")
+    if path.is_dir() or re.fullmatch(r"python[\d.]*", path.name):
+        yield read_environment(path)
+    elif path.is_file() and is_elf(path):
+        yield Subject(path.name, (read_library(path.name, path),))
+    else:
+        scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            yield read_wheel(path, Path(folder))

@@ -1,0 +1,86 @@
+"""The one way in which tools are run: a clean environment, quiet until they fail, and never orphaned."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from vllm_kiln.errors import BuildError
+from vllm_kiln.files import PACKAGE
+
+Command = Sequence[str | Path]
+
+_INHERITED = re.compile(
+    r"HOME|TMPDIR|XDG_CONFIG_HOME|NETRC|SSH_AUTH_SOCK|(?i:(https?|all|no)_proxy)"
+    r"|SSL_(CERT_FILE|CERT_DIR|CLIENT_CERT)|(REQUESTS|CURL)_CA_BUNDLE|GIT_SSL_CAINFO"
+    r"|UV_(INDEX.*|DEFAULT_INDEX|EXTRA_INDEX_URL|NATIVE_TLS|SYSTEM_CERTS|HTTP_TIMEOUT|INSECURE_HOST)"
+)
+_TAIL_BYTES = 1 << 16
+
+
+def base_environment() -> dict[str, str]:
+    """Proxies, certificates and index settings pass; nothing else of the user's does."""
+    inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    return inherited | {"PATH": "/usr/bin:/bin", "LC_ALL": "C.UTF-8", "TZ": "UTC", "NO_COLOR": "1"}
+
+
+def redact(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]+@", "", text)
+
+
+def tail(log: Path, lines: int = 25) -> str:
+    with log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        return redact("\n".join(stream.read().decode(errors="replace").strip().splitlines()[-lines:]))
+
+
+def supervise(
+    command: Command,
+    stdout: IO[bytes],
+    stderr: IO[bytes],
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    tick: Callable[[], None] = lambda: None,
+) -> int:
+    """Run `command` under the guard, calling `tick` twice a second, and give its exit status."""
+    with subprocess.Popen(
+        [sys.executable, "-I", PACKAGE / "guard.py", *command],
+        stdin=subprocess.PIPE,
+        stdout=stdout,
+        stderr=stderr,
+        env=env or base_environment(),
+        cwd=cwd,
+        start_new_session=True,
+    ) as guard:
+        while True:
+            try:
+                return guard.wait(timeout=0.5)
+            except subprocess.TimeoutExpired:
+                tick()
+
+
+def capture(
+    command: Command, env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> subprocess.CompletedProcess[str]:
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        status = supervise(command, out, err, env, cwd)
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(
+            command, status, out.read().decode(errors="replace"), err.read().decode(errors="replace")
+        )
+
+
+def run(
+    command: Command, failure: str, remedy: str, env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> str:
+    """The command's standard output, or a BuildError that quotes the end of what it printed."""
+    result = capture(command, env, cwd)
+    if result.returncode:
+        output = "\n".join((result.stdout + result.stderr).strip().splitlines()[-25:])
+        raise BuildError(f"{failure}:\n{redact(output)}", remedy)
+    return result.stdout

@@ -1,0 +1,1 @@
+"""Writing wheels and their records."""

@@ -1,0 +1,74 @@
+"""The lock, which pins what went in, and the manifest, which says what came out."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field
+
+from vllm_kiln.files import sha256
+from vllm_kiln.kernels.verify import Report
+from vllm_kiln.model import Frozen, MinorField
+from vllm_kiln.sources.cutlass import CutlassPin
+from vllm_kiln.targets.profile import Profile
+from vllm_kiln.toolchain.assembler import Pins
+from vllm_kiln.toolchain.pins import ToolchainPins
+
+LOCK = "kiln.lock"
+MANIFEST = "manifest.json"
+Origin = Literal["compiled", "release", "release, assembled"]
+
+
+class Pinned(Frozen):
+    name: str
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        return cls(name=path.name, sha256=sha256(path))
+
+
+class Compilation(Frozen):
+    """All that decides what the compiler makes."""
+
+    source: Pinned
+    patches: tuple[Pinned, ...]
+    cutlass: CutlassPin
+    toolchain: ToolchainPins
+    environment: dict[str, str]
+    flags: dict[str, str]
+
+
+class Lock(Frozen):
+    format: Literal[1] = 1
+    kiln: str = Field(default_factory=lambda: version("vllm-kiln"))
+    profile: Profile
+    vllm: str
+    driver_cuda: MinorField
+    release_wheel: Pinned
+    assembler: Pins
+    # None for a retargeted wheel.
+    compilation: Compilation | None
+
+    def text(self) -> str:
+        return self.model_dump_json(indent=1) + "\n"
+
+
+class UnitCost(Frozen):
+    source: str
+    cpu_seconds: float
+    peak_mib: int
+    cached: bool
+
+
+class Manifest(Frozen):
+    format: Literal[1] = 1
+    wheel: Pinned
+    size: int
+    lock_sha256: str
+    profile: str
+    vllm: str
+    origins: dict[str, Origin]
+    left_out: tuple[str, ...]
+    verification: Report
+    units: tuple[UnitCost, ...] = ()

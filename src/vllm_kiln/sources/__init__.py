@@ -1,0 +1,1 @@
+"""Where vLLM, its patches and CUTLASS come from."""

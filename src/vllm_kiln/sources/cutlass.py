@@ -1,0 +1,129 @@
+"""CUTLASS's headers: the tag that vLLM pins, or the copy that a release carries."""
+
+import re
+import shutil
+import tarfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.errors import BuildError, InputError
+from vllm_kiln.files import sha256
+from vllm_kiln.kernels.archive import open_wheel
+from vllm_kiln.model import Frozen
+from vllm_kiln.process import redact
+from vllm_kiln.sources.git import git
+from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.vllm import Source
+
+UPSTREAM = "https://github.com/nvidia/cutlass.git"
+Route = Literal["pinned", "bundled"]
+
+# vLLM uses only the headers, so CUTLASS's own slow configure step is replaced.
+_CMAKELISTS = """\
+set(CUTLASS_DIR "${CMAKE_CURRENT_SOURCE_DIR}" CACHE PATH "" FORCE)
+set(CUTLASS_INCLUDE_DIR "${CUTLASS_DIR}/include" CACHE PATH "" FORCE)
+set(CUTLASS_TOOLS_UTIL_INCLUDE_DIR "${CUTLASS_DIR}/tools/util/include" CACHE PATH "" FORCE)
+"""
+_PARTS = r"(include|tools/util/include|python/cutlass_library)/.+"
+# Two headers from CUTLASS's examples, which vLLM's MLA kernel includes.
+_EXAMPLES = {"gather_tensor.hpp": "examples/common", "pow_2.hpp": "examples/77_blackwell_fmha/common"}
+
+
+class CutlassPin(Frozen):
+    route: Route
+    origin: str
+    revision: str
+
+
+@dataclass(frozen=True)
+class Cutlass:
+    pin: CutlassPin
+    tree: Path
+
+
+def _pinned(cache: Cache, url: str, tag: str) -> Cutlass:
+    def clone(folder: Path) -> None:
+        cache.reporter.step(f"Cloning CUTLASS {tag}")
+        git("clone", "--quiet", "--depth=1", f"--branch={tag}", "--", url, folder / "tree")
+        (folder / "commit").write_text(git("rev-parse", "HEAD", cwd=folder / "tree").strip())
+        shutil.rmtree(folder / "tree/.git")
+        (folder / "tree/CMakeLists.txt").write_text(_CMAKELISTS)
+
+    pin = CutlassPin(route="pinned", origin=f"{redact(url)}@{tag}", revision="")
+    folder = cache.folder(f"cutlass/{pin.digest()[:16]}", clone)
+    return Cutlass(pin.model_copy(update={"revision": (folder / "commit").read_text()}), folder / "tree")
+
+
+def _members(archive: Path) -> Iterator[tuple[str, Callable[[], bytes]]]:
+    if archive.suffix == ".whl":
+        with open_wheel(archive) as wheel:
+            for name in wheel.namelist():
+                yield name, lambda name=name: wheel.read(name)  # type: ignore[misc]
+        return
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            if member.isfile() and ".." not in member.name and (stream := tar.extractfile(member)):
+                yield member.name, stream.read
+
+
+def _whole_copy(names: list[str]) -> str | None:
+    """The folder of a copy that has the utility headers too; DeepGEMM's copy does not."""
+    found = (re.match(r"(.*/cutlass/)tools/util/include/cutlass/util/", name) for name in names)
+    return next((match[1] for match in found if match), None)
+
+
+def _bundled(cache: Cache, archive: Path) -> Cutlass | None:
+    def extract(folder: Path) -> None:
+        prefix = _whole_copy([name for name, _ in _members(archive)])
+        for name, read in _members(archive) if prefix else ():
+            leaf = PurePosixPath(name).name
+            if match := re.fullmatch(f"{re.escape(prefix or '')}({_PARTS})", name):
+                path = folder / match[1]
+            elif leaf in _EXAMPLES:
+                path = folder / _EXAMPLES[leaf] / leaf
+            else:
+                continue
+            if not name.endswith("/") and not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(read())
+        (folder / "CMakeLists.txt").write_text(_CMAKELISTS)
+
+    pin = CutlassPin(route="bundled", origin=archive.name, revision=sha256(archive))
+    tree = cache.folder(f"cutlass/{pin.revision[:16]}", extract)
+    return Cutlass(pin, tree) if (tree / "include").is_dir() else None
+
+
+def fetch_bundled(cache: Cache, source: Source, wheel: Path, needs_generator: bool) -> Cutlass:
+    """From the release wheel or, where that has too little, from the FlashInfer that vLLM pins."""
+    cutlass = _bundled(cache, wheel)
+    if cutlass and (not needs_generator or (cutlass.tree / "python/cutlass_library").is_dir()):
+        return cutlass
+    version = source.flashinfer_version
+    if version and (cutlass := _bundled(cache, Index(cache).sdist("flashinfer-python", version))):
+        return cutlass
+    raise BuildError(
+        f"Neither the wheel of vLLM {source.version} nor its FlashInfer carries CUTLASS.",
+        "Pass --cutlass pinned, with --cutlass-url if GitHub is out of reach.",
+    )
+
+
+def fetch_cutlass(
+    cache: Cache, source: Source, wheel: Path, route: Route | None, url: str, needs_generator: bool
+) -> Cutlass:
+    tag = source.cutlass_tag
+    if route == "pinned" and not tag:
+        raise InputError(f"{source.name} sets no CUTLASS_REVISION.", "Pass --cutlass bundled.")
+    if route != "bundled" and tag:
+        try:
+            return _pinned(cache, url, tag)
+        except BuildError:
+            if route == "pinned":
+                raise
+            cache.reporter.warn(
+                f"git cannot fetch CUTLASS {tag} from {redact(url)}. Using the bundled headers, "
+                "which are not the version that vLLM tested."
+            )
+    return fetch_bundled(cache, source, wheel, needs_generator)

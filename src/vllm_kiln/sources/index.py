@@ -1,0 +1,101 @@
+"""Release files from the package index, checked by hash and kept in the cache."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+from packaging.version import InvalidVersion, Version
+from pypi_simple import (
+    PYPI_SIMPLE_ENDPOINT,
+    DigestMismatchError,
+    DistributionPackage,
+    NoDigestsError,
+    NoSuchProjectError,
+    PyPISimple,
+    UnsupportedContentTypeError,
+)
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.errors import BuildError, InputError
+from vllm_kiln.files import replacing
+from vllm_kiln.process import redact
+
+_TIMEOUT_SECONDS = 60
+_FAILURES = (
+    requests.RequestException,
+    DigestMismatchError,
+    NoDigestsError,
+    NoSuchProjectError,
+    UnsupportedContentTypeError,
+)
+
+
+def index_url() -> str:
+    settings = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
+    return next((os.environ[name] for name in settings if os.environ.get(name)), PYPI_SIMPLE_ENDPOINT)
+
+
+def _version(package: DistributionPackage) -> Version | None:
+    try:
+        return Version(package.version or "")
+    except InvalidVersion:
+        return None
+
+
+@dataclass(frozen=True)
+class Index:
+    cache: Cache
+
+    def sdist(self, project: str, version: str) -> Path:
+        return self._fetch(project, version, "source release", lambda name: name.endswith(".tar.gz"))
+
+    def wheel(self, project: str, version: str, cpu: str) -> Path:
+        return self._fetch(project, version, f"{cpu} wheel", lambda name: name.endswith(f"_{cpu}.whl"))
+
+    def latest(self, project: str) -> str:
+        versions = (_version(package) for package in self._packages(project) if not package.is_yanked)
+        return str(max(version for version in versions if version and not version.is_prerelease))
+
+    def _client(self) -> PyPISimple:
+        session = requests.Session()
+        session.verify = os.environ.get("SSL_CERT_FILE") or True
+        return PyPISimple(index_url(), session=session)
+
+    def _packages(self, project: str) -> list[DistributionPackage]:
+        try:
+            with self._client() as client:
+                return client.get_project_page(project, timeout=_TIMEOUT_SECONDS).packages
+        except _FAILURES as error:
+            raise _unreachable(f"list the releases of {project}", error) from None
+
+    def _fetch(self, project: str, version: str, what: str, wanted: Callable[[str], bool]) -> Path:
+        with self.cache.locked(f"downloads/{project}-{Version(version)}") as folder:
+            if cached := sorted(path for path in folder.glob("*") if wanted(path.name)):
+                return cached[-1]
+            packages = [package for package in self._packages(project) if wanted(package.filename)]
+            matches = [package for package in packages if _version(package) == Version(version)]
+            if not matches:
+                newest = sorted(set(filter(None, map(_version, packages))))[-3:]
+                raise InputError(
+                    f"The index has no {what} of {project} {version}.",
+                    f"Choose another release; the newest are {', '.join(map(str, newest)) or 'none'}.",
+                )
+            # A later upload for the same version is a rebuild that replaces the first.
+            package = matches[-1]
+            path = folder / Path(package.filename).name
+            self.cache.reporter.step(f"Downloading {path.name}")
+            try:
+                with self._client() as client, replacing(path) as partial:
+                    client.download_package(package, partial, verify=True, timeout=_TIMEOUT_SECONDS)
+            except _FAILURES as error:
+                raise _unreachable(f"download {path.name}", error) from None
+            return path
+
+
+def _unreachable(action: str, error: Exception) -> BuildError:
+    return BuildError(
+        redact(f"Could not {action} from {index_url()}: {error}"),
+        "Check the network, the proxy and UV_DEFAULT_INDEX, then run the same command again.",
+    )

@@ -1,0 +1,118 @@
+"""A vLLM source: a release from the index, a source archive, or a folder that is never changed."""
+
+import hashlib
+import os
+import re
+import shutil
+import tarfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from email.parser import HeaderParser
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import sha256
+from vllm_kiln.model import read_toml
+from vllm_kiln.sources.git import git
+
+MAX_UNPACKED_BYTES = 8 << 30
+_NOT_SOURCE = {".git", ".venv", ".deps", "build", "dist", "__pycache__"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A pristine tree, to be read and copied only."""
+
+    name: str
+    sha256: str
+    tree: Path
+    version: str
+
+    def text(self, relative: str) -> str:
+        path = self.tree / relative
+        return path.read_text(encoding="utf-8") if path.is_file() else ""
+
+    @property
+    def requires_python(self) -> str:
+        return str(read_toml(self.tree / "pyproject.toml").get("project", {}).get("requires-python", ""))
+
+    @property
+    def build_requires(self) -> list[Requirement]:
+        system = read_toml(self.tree / "pyproject.toml").get("build-system", {})
+        return [Requirement(line) for line in system.get("requires", [])]
+
+    @property
+    def cutlass_tag(self) -> str | None:
+        match = re.search(r'set\(CUTLASS_REVISION "([^"]+)"', self.text("CMakeLists.txt"))
+        return match[1] if match else None
+
+    @property
+    def flashinfer_version(self) -> str | None:
+        match = re.search(r"flashinfer-python\s*==\s*([\w.]+)", self.text("requirements/cuda.txt"))
+        return match[1] if match else None
+
+    def copy_to(self, destination: Path) -> None:
+        for relative in _files(self.tree):
+            (destination / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(self.tree / relative, destination / relative)
+
+
+def _files(tree: Path) -> Iterator[Path]:
+    """What git would commit, in a checkout; otherwise all but the usual build products."""
+    if (tree / ".git").exists():
+        listed = git("ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=tree)
+        yield from sorted({Path(name) for name in listed.split("\0") if (tree / name).is_file()})
+        return
+    for folder, subfolders, names in os.walk(tree):
+        skipped = _NOT_SOURCE if Path(folder) == tree else {"__pycache__"}
+        subfolders[:] = sorted(set(subfolders) - skipped)
+        paths = (Path(folder, name) for name in sorted(names))
+        yield from (path.relative_to(tree) for path in paths if path.is_file())
+
+
+def tree_digest(tree: Path) -> str:
+    listing = "".join(f"{sha256(tree / path)} {path}\n" for path in sorted(_files(tree)))
+    return hashlib.sha256(os.fsencode(listing)).hexdigest()
+
+
+def unpack(archive: Path, destination: Path) -> None:
+    remedy = "Give a source release (.tar.gz), a folder or a version."
+    try:
+        with tarfile.open(archive) as tar:
+            total = 0
+            for member in tar:
+                if (total := total + member.size) > MAX_UNPACKED_BYTES:
+                    raise InputError(f"{archive} unpacks to more than the limit of 8 GiB.", remedy)
+                tar.extract(member, destination, filter="data")
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        reason = str(error).splitlines()[0].rstrip(":")
+        raise InputError(f"{archive} is not a sound source archive: {reason}.", remedy) from None
+
+
+def _version(tree: Path) -> str:
+    if (tree / "PKG-INFO").is_file():
+        return str(HeaderParser().parsestr((tree / "PKG-INFO").read_text(encoding="utf-8"))["Version"])
+    if (tree / ".git").exists():
+        tags = git("tag", "--merged", "HEAD", "--list", "v[0-9]*", "--sort=-v:refname", cwd=tree).split()
+        if tags:
+            return tags[0].removeprefix("v")
+    raise InputError(
+        f"The vLLM version of {tree} is unknown: it has no PKG-INFO and no tag such as v0.35.0.",
+        "Run `git fetch --tags` there, or use a source release.",
+    )
+
+
+def open_source(path: Path, cache: Cache) -> Source:
+    tree = path.resolve()
+    if path.is_file():
+        digest = sha256(path)
+        unpacked = cache.folder(f"sources/{digest[:16]}", lambda folder: unpack(path, folder))
+        tree = next((file.parent for file in unpacked.glob("*/setup.py")), unpacked)
+    for name in ("setup.py", "CMakeLists.txt", "pyproject.toml"):
+        if not (tree / name).is_file():
+            raise InputError(f"{path} is not a vLLM source: it has no {name}.", "Check the path given to --vllm.")
+    return Source(path.resolve().name, digest if path.is_file() else tree_digest(tree), tree, _version(tree))

@@ -1,0 +1,1 @@
+"""What a GPU needs: profiles, architectures and kernel families."""

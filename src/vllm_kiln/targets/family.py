@@ -1,0 +1,107 @@
+"""Kernel families: how each is recognised, and what it means to a user."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from packaging.specifiers import SpecifierSet
+from pydantic import AfterValidator
+
+from vllm_kiln.model import Frozen, read_toml, validate
+from vllm_kiln.targets.arch import Arch, ArchField
+
+CORE = "core"
+HELPERS = "helpers"
+
+
+def _specifier(text: str) -> str:
+    return str(SpecifierSet(text))
+
+
+Releases = Annotated[str, AfterValidator(_specifier)]
+
+
+def covers(releases: str, vllm: str) -> bool:
+    return SpecifierSet(releases).contains(vllm, prereleases=True)
+
+
+class Refusal(Frozen):
+    """Host code that will not use a family on a GPU, although the kernels are there."""
+
+    gpus: tuple[ArchField, ...]
+    vllm: Releases = ""
+    reason: str
+
+    def applies(self, gpu: Arch, vllm: str) -> bool:
+        return gpu.capability in {arch.capability for arch in self.gpus} and covers(self.vllm, vllm)
+
+
+class Family(Frozen):
+    name: str
+    title: str
+    kernel: re.Pattern[str] | None = None
+    library: re.Pattern[str] | None = None
+    source: re.Pattern[str] | None = None
+    gemm: re.Pattern[str] | None = None
+    arch_set: Literal["core", "cutlass", "fa2", "fa3", "marlin"] = "core"
+    external: bool = False
+    whole_unit: bool = False
+    releases: Releases = ""
+    ops: tuple[str, ...] = ()
+    refused: tuple[Refusal, ...] = ()
+
+    def refusal(self, gpu: Arch, vllm: str | None) -> str | None:
+        return next((rule.reason for rule in self.refused if vllm and rule.applies(gpu, vllm)), None)
+
+
+class Feature(Frozen):
+    """What a user asks for. `fallback` serves it on a GPU that has none of `families`."""
+
+    name: str
+    families: tuple[str, ...]
+    fallback: tuple[str, ...] = ()
+
+
+class Families(Frozen):
+    """An ordered list: the first family that matches wins, and what nothing matches is core."""
+
+    format: Literal[1] = 1
+    family: tuple[Family, ...]
+    feature: tuple[Feature, ...]
+
+    def __getitem__(self, name: str) -> Family:
+        return next(family for family in self.family if family.name == name)
+
+    def names(self) -> list[str]:
+        return [family.name for family in self.family]
+
+    def extended(self, extra: Iterable[Family]) -> "Families":
+        return Families(family=(*extra, *self.family), feature=self.feature)
+
+    def of_library(self, library: str) -> Family:
+        return next((family for family in self.family if _found(family.library, library)), self[CORE])
+
+    def of_kernels(self, library: str, kernels: Sequence[str]) -> list[Family]:
+        """The family of each kernel of one unit."""
+        owner = self.of_library(library)
+        candidates = [self[HELPERS]] if owner.external else self.family
+        found = [next((it for it in candidates if _found(it.kernel, name)), owner) for name in kernels]
+        whole = next((family for family in found if family.whole_unit), None)
+        return [whole] * len(kernels) if whole else found
+
+    def of_source(self, library: str, source: str, wanted: Collection[str]) -> Family:
+        """One source may hold a family for each of several GPUs; then the wanted one counts."""
+        found = [family for family in self.family if _found(family.source, source)]
+        return min(found, key=lambda family: family.name not in wanted, default=self.of_library(library))
+
+
+def _found(pattern: re.Pattern[str] | None, text: str) -> bool:
+    return pattern is not None and pattern.search(text) is not None
+
+
+@cache
+def builtin_families() -> Families:
+    path = Path(__file__).with_name("families.toml")
+    return validate(Families, read_toml(path), path, "Reinstall vllm-kiln.")

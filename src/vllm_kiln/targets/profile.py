@@ -1,0 +1,126 @@
+"""Profiles: a GPU, its CPU and platform, and the kernel families that it must have."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from vllm_kiln.errors import InputError, did_you_mean
+from vllm_kiln.files import shipped
+from vllm_kiln.model import Frozen, MinorField, read_toml, validate
+from vllm_kiln.targets.arch import Arch, ArchField, Status
+from vllm_kiln.targets.family import CORE, Families, Family, builtin_families, covers
+
+FORMAT = 1
+_CPU_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Word = Annotated[str, BeforeValidator(_lowered)]
+
+
+class ArchSets(Frozen):
+    """What to compile for, from one CUDA version on."""
+
+    since_cuda: MinorField
+    core: ArchField
+    cutlass: tuple[ArchField, ...]
+    fa2: tuple[ArchField, ...] = Field(min_length=1)
+    fa3: tuple[ArchField, ...] = ()
+    marlin: tuple[ArchField, ...] = Field(min_length=1)
+
+    def named(self, name: str) -> tuple[Arch, ...]:
+        return (self.core,) if name == "core" else tuple(getattr(self, name))
+
+    def every(self) -> set[Arch]:
+        return {self.core, *self.cutlass, *self.fa2, *self.fa3, *self.marlin}
+
+
+class Platform(Frozen):
+    """What the target machine runs."""
+
+    driver_cuda: MinorField
+    python: MinorField
+    glibc: MinorField
+    glibcxx: str = Field(pattern=r"^3\.4\.\d+$")
+    cuda: MinorField | None = None
+    shared_memory: bool = False
+    torch_index: str | None = None
+
+
+class Profile(Frozen):
+    format: Literal[1]
+    name: Word = Field(pattern=r"^[a-z0-9]+([-_.][a-z0-9]+)*$", max_length=64)
+    title: str
+    aliases: tuple[str, ...] = ()
+    gpu: ArchField
+    cpu: Literal["aarch64", "x86_64"]
+    vllm: str
+    families: tuple[Word, ...]
+    platform: Platform
+    archs: tuple[ArchSets, ...] = Field(min_length=1)
+    family: tuple[Family, ...] = ()
+
+    @property
+    def catalogue(self) -> Families:
+        return builtin_families().extended(self.family)
+
+    def needs(self, vllm: str | None) -> list[Family]:
+        """The families that this release must have; all that are listed, if the release is unknown."""
+        listed = (self.catalogue[name] for name in self.families)
+        return [family for family in listed if vllm is None or covers(family.releases, vllm)]
+
+    @field_validator("cpu", mode="before")
+    @classmethod
+    def _usual_cpu_name(cls, value: object) -> object:
+        name = _lowered(value)
+        return _CPU_NAMES.get(name, name) if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        known = self.catalogue.names()
+        for name in self.families:
+            if name not in known:
+                raise ValueError(f"families: '{name}' is unknown. {did_you_mean(name, known)}".rstrip(". "))
+        if CORE not in self.families:
+            raise ValueError("families: 'core' must be listed")
+        for arch in sorted(arch for sets in self.archs for arch in sets.every()):
+            if arch.sass_on(self.gpu) == Status.ABSENT:
+                raise ValueError(f"archs: code for {arch} does not run on a {self.gpu} GPU")
+        return self
+
+
+def read_profile(path: Path) -> Profile:
+    data = read_toml(path)
+    version = data.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(f"{path} has format {version}; this release reads {FORMAT}.", "Upgrade vllm-kiln.")
+    return validate(Profile, data, path, "Correct the file; docs/profiles.md lists the keys.")
+
+
+def builtin_profiles() -> list[Profile]:
+    return [read_profile(path) for path in sorted(shipped("profiles").glob("*.toml"))]
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def find_profile(name: str) -> Profile:
+    """By name or alias, however it is spelled, or by the path of a TOML file."""
+    if "/" in name or name.lower().endswith(".toml"):
+        return read_profile(Path(name).expanduser())
+    profiles = builtin_profiles()
+    known = {word: profile for profile in profiles for word in (profile.name, *profile.aliases)}
+    for word, profile in known.items():
+        if _spelling(word) == _spelling(name):
+            return profile
+    raise InputError(
+        f"There is no profile '{name}'.",
+        f"{did_you_mean(name.lower(), known)}Choose from {', '.join(profile.name for profile in profiles)}, "
+        "or give the path of a TOML file.",
+    )

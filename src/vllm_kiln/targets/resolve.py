@@ -1,0 +1,117 @@
+"""From a profile and options to versions, arch sets and environment. Pure and instant."""
+
+from pathlib import Path
+from typing import Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.model import Frozen, Minor, MinorField, read_toml, validate
+from vllm_kiln.targets.profile import ArchSets, Profile
+
+ARCH_SETS = ("cutlass", "fa2", "fa3", "marlin")
+# The sysroot that everything is compiled against, and so the wheel's manylinux tag.
+GLIBC = Minor(2, 28)
+GLIBCXX = "3.4.24"
+# Releases whose torch is for CUDA 13 on PyPI.
+BUILDABLE = ">=0.20"
+
+
+class Release(Frozen):
+    since: str
+    python: str
+    cuda: MinorField
+
+
+class Releases(Frozen):
+    format: Literal[1]
+    release: tuple[Release, ...]
+
+
+class Target(Frozen):
+    profile: Profile
+    vllm: str
+    cuda: MinorField
+    python: MinorField
+
+    @property
+    def archs(self) -> ArchSets:
+        return arch_sets(self.profile, self.cuda)
+
+    @property
+    def wheel_version(self) -> str:
+        public = Version(self.vllm).public
+        return str(Version(f"{public}+{self.profile.name}.cu{self.cuda.major}{self.cuda.minor}"))
+
+    @property
+    def platform_tag(self) -> str:
+        return f"manylinux_{GLIBC.major}_{GLIBC.minor}_{self.profile.cpu}"
+
+    def environment(self) -> dict[str, str]:
+        """What vLLM's build, and our patches to it, read."""
+        return {
+            "TORCH_CUDA_ARCH_LIST": str(self.archs.core),
+            **{f"KILN_{name.upper()}_ARCHS": ";".join(map(str, self.archs.named(name))) for name in ARCH_SETS},
+            "VLLM_TARGET_DEVICE": "cuda",
+            "VLLM_VERSION_OVERRIDE": self.wheel_version,
+            "VLLM_DISABLE_SCCACHE": "1",
+            "NVCC_THREADS": "1",
+        }
+
+
+def arch_sets(profile: Profile, cuda: Minor) -> ArchSets:
+    usable = [sets for sets in profile.archs if sets.since_cuda <= cuda]
+    if not usable:
+        oldest = min(sets.since_cuda for sets in profile.archs)
+        raise InputError(
+            f"CUDA {cuda} cannot compile for {profile.name} ({profile.gpu.sm}), which needs CUDA {oldest} or newer.",
+            f"Pass --cuda {profile.platform.driver_cuda}, or leave --cuda out and choose a recent --vllm.",
+        )
+    return max(usable, key=lambda sets: sets.since_cuda)
+
+
+def parse_release(text: str) -> Version:
+    try:
+        return Version(text.strip().lower().removeprefix("vllm=="))
+    except InvalidVersion:
+        raise InputError(f"'{text}' is not a vLLM release.", "Write it like 0.35.0.") from None
+
+
+def release_facts(vllm: Version) -> Release:
+    path = Path(__file__).with_name("releases.toml")
+    releases = validate(Releases, read_toml(path), path, "Reinstall vllm-kiln.").release
+    known = [release for release in releases if Version(release.since) <= Version(vllm.base_version)]
+    if not known:
+        raise InputError(f"vLLM {vllm} is too old.", f"Choose {releases[0].since} or newer.")
+    return known[-1]
+
+
+def require_python(vllm: str, specifier: str, python: Minor) -> None:
+    if not SpecifierSet(specifier).contains(str(python)):
+        raise InputError(
+            f"vLLM {vllm} needs Python {specifier}, not {python}.",
+            "Choose another Python with --python, or another release with --vllm.",
+        )
+
+
+def resolve(
+    profile: Profile, vllm: str | None = None, cuda: Minor | None = None, python: Minor | None = None
+) -> Target:
+    version = parse_release(vllm or profile.vllm)
+    release = release_facts(version)
+    platform = profile.platform
+    target = Target(
+        profile=profile,
+        vllm=str(version),
+        cuda=cuda or platform.cuda or release.cuda,
+        python=python or platform.python,
+    )
+    arch_sets(profile, target.cuda)
+    require_python(target.vllm, release.python, target.python)
+    if target.cuda.major > platform.driver_cuda.major:
+        raise InputError(
+            f"Code from CUDA {target.cuda} does not load with {profile.name}'s CUDA {platform.driver_cuda} driver.",
+            f"Pass --cuda {platform.driver_cuda}, or choose the profile of a newer platform.",
+        )
+    return target

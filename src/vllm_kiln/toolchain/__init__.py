@@ -1,0 +1,1 @@
+"""Compilers and libraries, pinned and installed in the user's cache."""

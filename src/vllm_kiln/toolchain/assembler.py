@@ -1,0 +1,95 @@
+"""NVIDIA's ptxas and fatbinary, in a version that reads the PTX and whose output the driver loads."""
+
+import hashlib
+import re
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import replacing, write_atomically
+from vllm_kiln.machine import host_cpu
+from vllm_kiln.model import Minor
+from vllm_kiln.process import run
+from vllm_kiln.targets.arch import Arch
+from vllm_kiln.toolchain import pypi
+from vllm_kiln.toolchain.pypi import PythonPackage
+
+Pins = tuple[PythonPackage, ...]
+_PINS = TypeAdapter(Pins)
+_PYTHON = Minor(*sys.version_info[:2])
+# Options come from the wheel, so only those that shape the code pass: none that names a file.
+_CODE_OPTION = re.compile(
+    r"-O[0-3]|\d+|true|false|c[agsv]|w[bt]"
+    r"|--?(fmad|maxrregcount|opt-level|register-usage-level|dlcm|dscm|def-(load|store)-cache)(=\w+)?"
+)
+
+
+def assembler_cuda(ptx_cuda: Minor, driver: Minor) -> Minor:
+    if ptx_cuda.major > driver.major:
+        raise InputError(
+            f"The PTX is from CUDA {ptx_cuda}, and no ptxas that reads it makes code for a CUDA {driver} driver.",
+            f"Use a wheel for CUDA {driver.major}, or upgrade the driver.",
+        )
+    return Minor(12, 9) if driver.major == 12 else max(ptx_cuda, Minor(driver.major, 0))
+
+
+def pin_assembler(cache: Cache, cuda: Minor) -> Pins:
+    # CUDA 12's package has ptxas alone.
+    wanted = [f"nvidia-cuda-nvcc=={max(cuda, Minor(13, 0))}.*"]
+    wanted += [f"nvidia-cuda-nvcc-cu12=={cuda}.*"] if cuda.major == 12 else []
+    with cache.locked(f"pins/ptxas-{cuda}.json") as path:
+        if not path.exists():
+            pins = pypi.pin(cache, wanted, _PYTHON, host_cpu(), dependencies=False)
+            write_atomically(path, _PINS.dump_json(pins).decode())
+        return _PINS.validate_json(path.read_bytes())
+
+
+@dataclass(frozen=True)
+class Assembler:
+    cache: Cache
+    folder: Path
+
+    def assemble(self, ptx: bytes, arch: Arch, options: list[str]) -> bytes:
+        """A fatbin that holds the PTX as one compressed cubin. Results are kept in the cache."""
+        options = [option for option in options if _CODE_OPTION.fullmatch(option)]
+        key = hashlib.sha256(repr((self.folder.name, arch.sm, options)).encode() + ptx).hexdigest()
+        path = self.cache.root / "cubins" / f"{key}.fatbin"
+        if not path.exists():
+            ptxas = max(self.folder.glob("nvidia/*/bin/ptxas"))  # cuda_nvcc, for CUDA 12, sorts after cu13.
+            fatbinary = next(self.folder.glob("nvidia/*/bin/fatbinary"))
+            remedy = "Build from source instead, with `vllm-kiln build`."
+            with replacing(path) as partial, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                Path(scratch, "unit.ptx").write_bytes(ptx)
+                command: list[str | Path] = [
+                    ptxas,
+                    f"-arch={arch.sm}",
+                    *options,
+                    "unit.ptx",
+                    "-o",
+                    "unit.cubin",
+                ]
+                run(command, f"ptxas could not assemble a unit for {arch.sm}", remedy, cwd=Path(scratch))
+                image = f"--image3=kind=elf,sm={arch.sm.removeprefix('sm_')},file=unit.cubin"
+                command = [
+                    fatbinary,
+                    "--64",
+                    "--compress-all",
+                    "--compress-mode=size",
+                    image,
+                    f"--create={partial}",
+                ]
+                run(command, "fatbinary could not pack a unit", remedy, cwd=Path(scratch))
+        return path.read_bytes()
+
+
+def provision_assembler(cache: Cache, pins: Pins) -> Assembler:
+    name = "-".join(package.version for package in pins)
+    folder = cache.folder(
+        f"assemblers/{name}", lambda folder: pypi.install_in_folder(cache, pins, _PYTHON, host_cpu(), folder)
+    )
+    return Assembler(cache, folder)

@@ -1,0 +1,106 @@
+"""Where each tool of a provisioned toolchain is, and the settings that select it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_kiln.toolchain.pins import ToolchainPins
+
+_CUDA_TARGETS = {"x86_64": "x86_64-linux", "aarch64": "sbsa-linux"}
+
+
+def cmake_quote(value: object) -> str:
+    return f"[==[{value}]==]"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    root: Path
+    pins: ToolchainPins
+
+    @property
+    def compilers(self) -> Path:
+        return self.root / "compilers"
+
+    @property
+    def venv(self) -> Path:
+        return self.root / "venv"
+
+    @property
+    def python(self) -> Path:
+        return self.venv / "bin/python"
+
+    @property
+    def target_packages(self) -> Path:
+        return self.root / "target-packages"
+
+    @property
+    def target_python(self) -> Path:
+        return self.root / "target-python"
+
+    @property
+    def cuda(self) -> Path:
+        return self.root / "cuda"
+
+    @property
+    def cuda_target(self) -> Path:
+        return self.cuda / "targets" / _CUDA_TARGETS[self.pins.target_cpu]
+
+    @property
+    def nvcc(self) -> Path:
+        return self.cuda / "bin/nvcc"
+
+    @property
+    def torch(self) -> Path:
+        return self.target_packages / "torch"
+
+    @property
+    def python_include(self) -> Path:
+        return self.target_python / f"include/python{self.pins.python}"
+
+    @property
+    def libpython(self) -> Path:
+        return self.target_python / f"lib/libpython{self.pins.python}.so"
+
+    @property
+    def compat_object(self) -> Path:
+        return self.root / "compat.o"
+
+    @property
+    def triple(self) -> str:
+        return f"{self.pins.target_cpu}-conda-linux-gnu"
+
+    def gnu(self, tool: str) -> Path:
+        return self.compilers / "bin" / f"{self.triple}-{tool}"
+
+    def library_folders(self) -> list[Path]:
+        """Where the target's torch, CUDA and system libraries are."""
+        sysroot = self.compilers / self.triple / "sysroot"
+        cuda = self.cuda_target / "lib"
+        gcc = self.compilers.glob(f"lib/gcc/{self.triple}/*")
+        return [self.torch / "lib", cuda, cuda / "stubs", sysroot / "lib64", *gcc]
+
+    def environment(self) -> dict[str, str]:
+        folders = (self.venv / "bin", self.cuda / "bin", self.compilers / "bin", "/usr/bin", "/bin")
+        return {
+            "PATH": ":".join(map(str, folders)),
+            "CUDA_HOME": str(self.cuda),
+            "CUDA_TOOLKIT_ROOT": str(self.cuda),
+            "NVCC_CCBIN": str(self.gnu("g++")),
+            "CC": str(self.gnu("gcc")),
+            "CXX": str(self.gnu("g++")),
+        }
+
+    def cmake_settings(self) -> dict[str, object]:
+        settings: dict[str, object] = {
+            "CMAKE_C_COMPILER": self.gnu("gcc"),
+            "CMAKE_CXX_COMPILER": self.gnu("g++"),
+            "CMAKE_CUDA_HOST_COMPILER": self.gnu("g++"),
+            "CUDA_TOOLKIT_ROOT_DIR": self.cuda,
+            "CUDAToolkit_ROOT": self.cuda,
+            "Torch_DIR": self.torch / "share/cmake/Torch",
+            "Caffe2_DIR": self.torch / "share/cmake/Caffe2",
+            "Python_INCLUDE_DIR": self.python_include,
+        }
+        if self.pins.cross:
+            settings |= {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": self.pins.target_cpu}
+        return settings

@@ -1,0 +1,100 @@
+"""Installing a pinned toolchain in the cache."""
+
+import re
+import shutil
+from pathlib import Path
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.process import run
+from vllm_kiln.toolchain import conda, pypi
+from vllm_kiln.toolchain.layout import Toolchain
+from vllm_kiln.toolchain.pins import ToolchainPins
+
+DISK_GIB = 12
+
+# GCC 14 calls this, and a libstdc++ old enough for manylinux_2_28 lacks it. torch exports the other new ones.
+_COMPAT = """\
+#include <cxxabi.h>
+#include <exception>
+extern "C" [[gnu::visibility("hidden"), noreturn]] void __cxa_call_terminate(void* thrown) noexcept {
+  if (thrown) abi::__cxa_begin_catch(thrown);
+  std::terminate();
+}
+"""
+
+
+def entry_name(pins: ToolchainPins) -> str:
+    return f"toolchains/{pins.digest()[:16]}"
+
+
+def link_unversioned(folder: Path) -> None:
+    """PyPI's CUDA libraries lack the `libX.so` names that the linker looks for."""
+    for library in sorted(folder.glob("lib*.so.*")):
+        link = folder / (library.name.partition(".so.")[0] + ".so")
+        if not link.exists():
+            link.symlink_to(library.name)
+
+
+def _lay_out_cuda(toolchain: Toolchain, compiler_packages: Path) -> None:
+    """Shape PyPI's packages as one toolkit: the host's programs, and the target's headers and libraries."""
+    home = f"nvidia/cu{toolchain.pins.cuda.major}"
+    target = toolchain.cuda_target
+    target.parent.mkdir(parents=True)
+    (toolchain.target_packages / home).rename(target)
+    for name in ("bin", "nvvm"):
+        (compiler_packages / home / name).rename(toolchain.cuda / name)
+    shutil.copy(compiler_packages / home / "include/fatbinary_section.h", target / "include")
+    shutil.rmtree(compiler_packages)
+    link_unversioned(target / "lib")
+    for name, folder in (("include", "include"), ("lib64", "lib")):
+        (toolchain.cuda / name).symlink_to((target / folder).relative_to(toolchain.cuda))
+    (target / "lib64").symlink_to("lib")
+
+
+def _compile(toolchain: Toolchain, code: str, output: Path, *flags: str) -> None:
+    source = output.with_suffix(".cpp")
+    source.write_text(code)
+    run(
+        [toolchain.gnu("g++"), "-O2", "-fPIC", *flags, source.name, "-o", output.name],
+        "The compiler from conda-forge does not work here",
+        "Check that the cache is on a disk that allows programs to run.",
+        cwd=output.parent,
+    )
+
+
+def _make_driver_stub(toolchain: Toolchain) -> None:
+    """A libcuda to link against. Every call answers CUDA_ERROR_STUB_LIBRARY, as NVIDIA's stub does."""
+    stubs = toolchain.cuda_target / "lib/stubs"
+    stubs.mkdir(exist_ok=True)
+    header = (toolchain.cuda_target / "include/cuda.h").read_text(errors="replace")
+    names = set(re.findall(r"\bcu[A-Z]\w+", header))
+    names |= {name + suffix for name in names for suffix in ("_ptds", "_ptsz")}
+    code = "".join(f'extern "C" int {name}() {{ return 34; }}\n' for name in sorted(names))
+    _compile(toolchain, code, stubs / "libcuda.so.1", "-shared", "-Wl,-soname,libcuda.so.1,--as-needed")
+    link_unversioned(stubs)
+
+
+def _drop_builtin_rpath(toolchain: Toolchain) -> None:
+    """conda-forge's GCC writes its own folder into the RPATH of all that it links."""
+    for specs in toolchain.compilers.glob(f"lib/gcc/{toolchain.triple}/*/*specs"):
+        text = re.sub(r"-rpath \S*?/compilers/lib", "", specs.read_text())
+        specs.unlink()  # It may be a hard link into the package cache.
+        specs.write_text(text)
+
+
+def provision(cache: Cache, pins: ToolchainPins) -> Toolchain:
+    def fill(root: Path) -> None:
+        toolchain = Toolchain(root, pins)
+        cache.reporter.step("Installing GCC, Python and ccache from conda-forge")
+        conda.install(cache, pins.compilers, toolchain.compilers, pins.host_cpu)
+        conda.install(cache, pins.target_python, toolchain.target_python, pins.target_cpu)
+        _drop_builtin_rpath(toolchain)
+        cache.reporter.step("Installing torch, CUDA, CMake and ninja (several GB the first time)")
+        pypi.install_in_venv(cache, pins.build_packages, toolchain.compilers / "bin/python", toolchain.venv)
+        pypi.install_in_folder(cache, pins.target_packages, pins.python, pins.target_cpu, toolchain.target_packages)
+        pypi.install_in_folder(cache, pins.cuda_compiler, pins.python, pins.host_cpu, root / "nvcc")
+        _lay_out_cuda(toolchain, root / "nvcc")
+        _make_driver_stub(toolchain)
+        _compile(toolchain, _COMPAT, toolchain.compat_object, "-c")
+
+    return Toolchain(cache.folder(entry_name(pins), fill), pins)

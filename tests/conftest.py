@@ -1,0 +1,95 @@
+"""Real toolchains, shared by all tests. They are kept in the user's vllm-kiln cache, as a build's are."""
+
+import os
+import shutil
+import tomllib
+import uuid
+
+import pytest
+from hypothesis import settings
+from packaging.requirements import Requirement
+from support import CUTLASS_FILES, TOY, Compiler, official_wheel, small_profile, write_files
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.machine import host_cpu
+from vllm_kiln.model import Minor
+from vllm_kiln.progress import Reporter
+from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.targets.resolve import resolve
+from vllm_kiln.toolchain import pypi
+from vllm_kiln.toolchain.pins import pin_toolchain
+from vllm_kiln.toolchain.provision import provision
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+os.environ.pop("MAX_JOBS", None)
+os.environ.setdefault("VLLM_KILN_CACHE", f"{Cache.open(None, Reporter()).root}-tests")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cache" in item.fixturenames:
+            item.add_marker(pytest.mark.toolchain)
+
+
+@pytest.fixture(scope="session")
+def cache():
+    """Downloads and toolchains stay from run to run; nothing that was compiled does."""
+    cache = Cache.open(None, Reporter())
+    if cache.root.name.endswith("-tests"):
+        for name in ("work", "ccache", "cubins", "costs"):
+            shutil.rmtree(cache.root / name, ignore_errors=True)
+    return cache
+
+
+def make_compiler(cache, profile, folder):
+    requires = tomllib.loads((TOY / "pyproject.toml").read_text())["build-system"]["requires"]
+    pins = pin_toolchain(cache, resolve(find_profile(profile)), list(map(Requirement, requires)))
+    write_files(folder, {"cutlass/cutlass.h": CUTLASS_FILES["include/cutlass/cutlass.h"]})
+    return Compiler(provision(cache, pins), folder)
+
+
+@pytest.fixture(scope="session")
+def arm(cache, tmp_path_factory):
+    return make_compiler(cache, "thor", tmp_path_factory.mktemp("arm"))
+
+
+@pytest.fixture(scope="session")
+def x86(cache, tmp_path_factory):
+    return make_compiler(cache, "ampere", tmp_path_factory.mktemp("x86"))
+
+
+@pytest.fixture(scope="session")
+def arm_wheel(arm, tmp_path_factory):
+    return official_wheel(arm, tmp_path_factory.mktemp("arm-wheel"))
+
+
+@pytest.fixture(scope="session")
+def x86_wheel(x86, tmp_path_factory):
+    return official_wheel(x86, tmp_path_factory.mktemp("x86-wheel"))
+
+
+@pytest.fixture(scope="session")
+def profiles(tmp_path_factory):
+    """The shipped profiles, cut down to the families that the toy has."""
+    folder = tmp_path_factory.mktemp("profiles")
+    own = {"thor": ["cutlass_fp8_sm100"], "ampere": ["cutlass_int8_sm80"], "spark": [], "orin": [], "hopper": ["fa3"]}
+    return {name: small_profile(folder, name, ["core", "moe", "marlin", "fa2", *extra]) for name, extra in own.items()}
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """A copy of the toy that no earlier build has seen."""
+    copy = shutil.copytree(TOY, tmp_path / "toy")
+    for source in (copy / "csrc").rglob("*.c*"):
+        source.write_text(f"// {uuid.uuid4()}\n{source.read_text()}")
+    return copy
+
+
+@pytest.fixture(scope="session")
+def cuobjdump(cache):
+    def install(folder):
+        python, wanted = Minor(3, 12), ["nvidia-cuda-cuobjdump==13.2.*", "nvidia-cuda-nvdisasm==13.2.*"]
+        pypi.install_in_folder(cache, pypi.pin(cache, wanted, python, host_cpu()), python, host_cpu(), folder)
+
+    return cache.folder("cuobjdump", install) / "nvidia/cu13/bin/cuobjdump"

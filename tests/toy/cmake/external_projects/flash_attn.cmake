@@ -1,0 +1,1 @@
+message(FATAL_ERROR "This is where flash-attention would be cloned.")

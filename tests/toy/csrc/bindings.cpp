@@ -1,0 +1,12 @@
+#include "ops.h"
+
+static Op ops[] = {
+    {"_C", "rms_norm"},
+    {"_C", "silu_and_mul"},
+    {"_C", "rotary_embedding"},
+    {"_C", "cutlass_scaled_mm"},
+    {"_C_cache_ops", "reshape_and_cache_flash"},
+};
+
+void launch_rms_norm(float* x);
+void forward(float* x) { launch_rms_norm(x); }

@@ -1,0 +1,2 @@
+// Host code only, like vLLM's entry units.
+const char* entry_file() { return __FILE__; }

@@ -1,0 +1,5 @@
+#include "ops.h"
+
+static Op ops[] = {{"_moe_C", "topk_softmax"}, {"_moe_C", "moe_align_block_size"}};
+
+__global__ void topk_gating(float* x) { x[threadIdx.x] = expf(x[threadIdx.x]); }

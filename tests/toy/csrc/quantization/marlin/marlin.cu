@@ -1,0 +1,11 @@
+#include "mma.cuh"
+#include "ops.h"
+
+static Op ops[] = {{"_C", "gptq_marlin_repack"}, {"_C", "awq_marlin_repack"}};
+
+namespace marlin {
+template <int bits>
+__global__ void Marlin(unsigned* x) { multiply(x + bits); }
+template __global__ void Marlin<4>(unsigned*);
+template __global__ void Marlin<8>(unsigned*);
+}  // namespace marlin

@@ -87,7 +87,15 @@ def unpack(archive: Path, destination: Path) -> None:
             for member in tar:
                 if (total := total + member.size) > MAX_UNPACKED_BYTES:
                     raise InputError(f"{archive} unpacks to more than the limit of 8 GiB.", remedy)
-                tar.extract(member, destination, filter="data")
+                # By hand, since Debian 12's Python has no extraction filter. Links are left out.
+                if member.name.startswith("/") or ".." in Path(member.name).parts:
+                    raise InputError(f"{archive} holds '{member.name}', which escapes its folder.", remedy)
+                if member.isfile() and (content := tar.extractfile(member)):
+                    path = destination / member.name
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with path.open("wb") as file:
+                        shutil.copyfileobj(content, file)
+                    path.chmod(0o755 if member.mode & 0o100 else 0o644)
     except (tarfile.TarError, EOFError, zlib.error) as error:
         reason = str(error).splitlines()[0].rstrip(":")
         raise InputError(f"{archive} is not a sound source archive: {reason}.", remedy) from None

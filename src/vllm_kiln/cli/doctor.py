@@ -1,0 +1,79 @@
+"""`doctor`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.cli.options import CacheDir, Json
+from vllm_kiln.cli.output import err, print_findings, print_json, reporting, say
+from vllm_kiln.diagnose.case import Case
+from vllm_kiln.diagnose.doctor import examine, open_case
+from vllm_kiln.errors import InputError
+from vllm_kiln.findings import Finding, has_errors
+from vllm_kiln.serve.environment import open_environment
+from vllm_kiln.serve.mend import apply_mend, plan_mend
+
+
+def print_examination(case: Case, findings: Sequence[Finding], json: bool, **more: object) -> None:
+    profile = case.profile.name if case.profile else None
+    if json:
+        facts = {"python": case.environment.python, "profile": profile, "driver_cuda": case.driver and str(case.driver)}
+        print_json({"ok": not has_errors(findings), **facts, **more, "findings": findings})
+        return
+    print_findings(findings)
+    counts = {kind: sum(it.severity == kind for it in findings) for kind in ("error", "warning")}
+    summary = " and ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in counts.items())
+    say(f"{case.environment.python}{f' for {profile}' if profile else ''}: {summary}.")
+
+
+def _agreed() -> bool:
+    if not sys.stdin.isatty():
+        raise InputError("Nothing was changed: there is no terminal to ask on.", "Pass --yes to take these steps.")
+    err.print("Go ahead? [y/N] ", end="")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _fix(case: Case, yes: bool, cache_dir: Path | None) -> list[str]:
+    """The steps that were taken."""
+    mend = plan_mend(case.environment)
+    if not mend or not (steps := mend.steps()):
+        say("Nothing to fix: " + ("its CUDA packages match and link." if mend else "it has no CUDA 13 packages."), err)
+        return []
+    say(f"In {case.environment.prefix}, --fix will:", err)
+    for step in steps:
+        say(f"  - {step}", err)
+    if not yes and not _agreed():
+        say("Nothing was changed.", err)
+        return []
+    with reporting() as reporter:
+        apply_mend(Cache.open(cache_dir, reporter), mend, os.environ)
+    return steps
+
+
+def doctor(
+    python: Annotated[
+        Path | None, Option("--python", "--venv", help="An environment's python or folder. Default: the active one.")
+    ] = None,
+    profile: Annotated[
+        str | None, Option("--profile", "-p", help="Default: the GPU's, or else the environment's.")
+    ] = None,
+    fix: Annotated[bool, Option("--fix", help="Mend the environment's CUDA packages and links.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="With --fix, do not ask.")] = False,
+    cache_dir: CacheDir = None,
+    json: Json = False,
+) -> None:
+    """Find what would stop vLLM from serving on this machine, in any environment."""
+    if fix and python is None:
+        raise InputError("--fix changes only an environment that you name.", "Pass --python PATH.")
+    case = open_case(open_environment(python), os.environ, profile)
+    fixed = _fix(case, yes, cache_dir) if fix else []
+    if fixed:
+        case = open_case(open_environment(python), os.environ, profile)
+    findings = examine(case)
+    print_examination(case, findings, json, **({"fixed": fixed} if fix else {}))
+    raise Exit(1 if has_errors(findings) else 0)

@@ -1,0 +1,92 @@
+"""`install` and `env`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.cli.doctor import print_examination
+from vllm_kiln.cli.options import CacheDir, Json, Python, minor
+from vllm_kiln.cli.output import err, print_json, reporting, say
+from vllm_kiln.diagnose.case import Case
+from vllm_kiln.diagnose.doctor import examine
+from vllm_kiln.errors import InputError
+from vllm_kiln.findings import has_errors
+from vllm_kiln.serve import install as installing
+from vllm_kiln.serve.environment import open_environment, quote
+from vllm_kiln.serve.formats import Format, render, whole_values
+from vllm_kiln.serve.mend import plan_mend
+from vllm_kiln.serve.toolkits import best_toolkit
+from vllm_kiln.serve.variables import serving_variables
+from vllm_kiln.serve.wheel import Wheel, read_wheel_needs
+from vllm_kiln.targets.detect import detect_hardware, detect_profile, find_target
+from vllm_kiln.targets.profile import Profile
+
+
+def _wheel_profile(wheel: Wheel, name: str | None) -> Profile:
+    if name is not None:
+        return find_target(name)
+    if wheel.lock is None:
+        raise InputError(
+            f"{wheel.path.name} was not made by vllm-kiln, so it does not say which GPU it is for.",
+            "Pass --profile auto, or a target from `vllm-kiln profiles`.",
+        )
+    return wheel.lock.profile
+
+
+def install(
+    wheel: Annotated[Path, Argument(help="Any vLLM wheel for this machine's CPU.")],
+    venv: Annotated[Path, Option(help="The folder of the new environment.")],
+    profile: Annotated[str | None, Option("--profile", "-p", help="Default: the one the wheel was built for.")] = None,
+    python: Python = None,
+    torch_index: Annotated[str | None, Option(metavar="URL", help="Default: the profile's, or else PyPI.")] = None,
+    own_gcc: Annotated[bool, Option("--own-gcc", help="Take GCC from conda-forge, whatever the machine has.")] = False,
+    update: Annotated[bool, Option("--update", help="Change the environment if it exists.")] = False,
+    cache_dir: CacheDir = None,
+    json: Json = False,
+) -> None:
+    """Make an environment that is ready to serve: the wheel, its torch and a CUDA toolkit."""
+    needs, folder = read_wheel_needs(wheel.expanduser()), Path(os.path.normpath(venv.expanduser().absolute()))
+    target = _wheel_profile(needs, profile)
+    order = installing.Order(needs, target, folder, minor("--python", python), torch_index, own_gcc, update)
+    with reporting() as reporter:
+        environment = installing.install(Cache.open(cache_dir, reporter), order)
+        reporter.step("Examining it, with the variables that `env` prints")
+        variables = serving_variables(environment, best_toolkit(environment, os.environ), target).over(os.environ)
+        case = Case(environment, detect_hardware(), os.environ | variables, target)
+        findings = examine(case)
+    print_examination(case, findings, json, venv=folder)
+    if not json:
+        ready = "It is installed. Mend the errors above, then" if has_errors(findings) else "It is ready. To"
+        say(f'{ready} serve:\n  eval "$(vllm-kiln env --venv {quote(folder)})"\n  vllm serve MODEL')
+    raise Exit(1 if has_errors(findings) else 0)
+
+
+def env(
+    profile: Annotated[
+        str | None, Option("--profile", "-p", help="Default: the environment's, or else the GPU's.")
+    ] = None,
+    venv: Annotated[
+        Path | None, Option("--venv", "--python", help="An environment's folder or python. Default: the active one.")
+    ] = None,
+    style: Annotated[Format, Option("--format", case_sensitive=False, help="Who will read it.")] = Format.SHELL,
+    jobs: Annotated[int | None, Option("--jobs", "-j", min=1, help="MAX_JOBS. Default: what memory allows.")] = None,
+    json: Json = False,
+) -> None:
+    """Print the variables to serve with, for a shell, a systemd unit or a Docker env file."""
+    environment = open_environment(venv)
+    target = find_target(profile) if profile is not None else environment.recorded_profile() or detect_profile()
+    toolkit, mend = best_toolkit(environment, os.environ), plan_mend(environment)
+    doctor = f"vllm-kiln doctor --python {quote(environment.python)}"
+    if toolkit is None:
+        say(f"There is no CUDA toolkit for this environment, so CUDA_HOME is left out. Run: {doctor}", err, "warning")
+    elif mend and mend.home == toolkit.home and mend.steps():
+        say(f"The environment's CUDA toolkit is not ready to compile and link. Run: {doctor} --fix", err, "warning")
+    variables = serving_variables(environment, toolkit, target, jobs)
+    if json:
+        values = variables.over(os.environ) if style == Format.SHELL else whole_values(variables, style)
+        print_json({"profile": target.name, "env": values})
+    else:
+        print(render(variables, style))

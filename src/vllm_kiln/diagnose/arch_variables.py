@@ -1,0 +1,45 @@
+"""Variables that choose the arch of run-time compiles, as container images leave them behind."""
+
+import re
+from collections.abc import Iterator
+
+from vllm_kiln.diagnose.case import Case
+from vllm_kiln.findings import Finding, Severity, sample
+from vllm_kiln.targets.arch import Arch, Status
+
+_TORCH, _FLASHINFER = "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST"
+_VARIABLES = (_TORCH, _FLASHINFER, "CUTE_DSL_ARCH", "TRITON_OVERRIDE_ARCH", "CUDAARCHS")
+_ARCH = re.compile(r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx|-real|-virtual)?")
+_FLASHINFER_LIST = re.compile(r"\d+\.\d[af]?( \d+\.\d[af]?)*")
+
+
+def arch_fault(name: str, value: str, gpu: Arch | None) -> tuple[Severity, str] | None:
+    if name == _FLASHINFER and not _FLASHINFER_LIST.fullmatch(value):
+        return "error", "is not versions with one space between them, which is all that FlashInfer reads"
+    words = re.findall(r"[^\s;,]+", value.lower())
+    matches = [match for word in words if (match := _ARCH.fullmatch(word))]
+    archs = [(Arch(int(it[1]), int(it[2]), it[3]), it[4]) for it in matches]
+    if name == _TORCH and any(arch.suffix == "f" for arch, _ in archs):
+        return "error", "has the suffix f, which torch's extension builder rejects"
+    if not words or words == ["native"]:
+        return None
+    if gpu is None or len(archs) < len(words):
+        return "note", "is set, and was not checked against a GPU"
+    foreign = [arch for arch, _ in archs if arch.sass_on(gpu) == Status.ABSENT]
+    if len(foreign) < len(archs):
+        return ("warning", f"also names archs that {gpu.sm} cannot use, which slows every compile") if foreign else None
+    if any(kind in ("+ptx", "-virtual") and arch.ptx_on(gpu) == Status.JIT for arch, kind in archs):
+        return "warning", f"gives {gpu.sm} only PTX"
+    return "error", f"names no arch that runs on {gpu.sm}, so what is compiled at run time fails"
+
+
+def arch_variable_findings(case: Case) -> Iterator[Finding]:
+    for name in _VARIABLES:
+        if name in case.variables and (fault := arch_fault(name, case.variables[name], case.gpu)):
+            yield Finding(
+                id="stray-arch-variable",
+                severity=fault[0],
+                message=f"{name} {fault[1]}.",
+                remedy=f"unset {name}",
+                evidence=sample([f"{name}={case.variables[name]}"]),
+            )

@@ -1,0 +1,72 @@
+"""What `doctor` examines, and the commands that its findings offer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from vllm_kiln.model import Minor
+from vllm_kiln.serve.compiler import HostCompiler, host_compiler
+from vllm_kiln.serve.environment import Environment, quote
+from vllm_kiln.serve.toolkits import Toolkit, own_toolkit, winning_toolkit
+from vllm_kiln.targets.arch import Arch
+from vllm_kiln.targets.detect import Hardware
+from vllm_kiln.targets.profile import Profile
+
+
+@dataclass(frozen=True)
+class Case:
+    environment: Environment
+    hardware: Hardware
+    variables: Mapping[str, str]
+    profile: Profile | None
+    # As the user would type it, where the environment does not record it.
+    profile_option: str | None = None
+
+    @property
+    def gpu(self) -> Arch | None:
+        return self.profile.gpu if self.profile else next((gpu.arch for gpu in self.hardware.gpus), None)
+
+    @property
+    def present(self) -> bool:
+        """Whether the GPU in question is in this machine."""
+        return any(self.gpu and gpu.arch.capability == self.gpu.capability for gpu in self.hardware.gpus)
+
+    @property
+    def driver(self) -> Minor | None:
+        measured = self.hardware.driver_cuda if self.present else None
+        return measured or (self.profile.platform.driver_cuda if self.profile else None)
+
+    @cached_property
+    def compiler(self) -> HostCompiler:
+        return host_compiler(self.variables)
+
+    @cached_property
+    def winner(self) -> Toolkit | None:
+        return winning_toolkit(self.variables)
+
+    @cached_property
+    def own(self) -> Toolkit | None:
+        return own_toolkit(self.environment)
+
+    @property
+    def toolkit(self) -> Toolkit | None:
+        """The one meant for this environment: that which a variable names, else its own, else the winner."""
+        return self.winner if self.winner and self.winner.named else self.own or self.winner
+
+    def _profile_flag(self) -> str:
+        return f" --profile {quote(self.profile_option)}" if self.profile_option else ""
+
+    @property
+    def fix_command(self) -> str:
+        return f"vllm-kiln doctor --python {quote(self.environment.python)}{self._profile_flag()} --fix"
+
+    @property
+    def env_command(self) -> str:
+        profile = self._profile_flag() if self.profile else " --profile PROFILE"
+        return f'eval "$(vllm-kiln env --python {quote(self.environment.python)}{profile})"'
+
+    def install_command(self, *options: str) -> str:
+        return " ".join([f"vllm-kiln install WHEEL --venv NEW_FOLDER{self._profile_flag()}", *options])
+
+    def uv_install(self, *arguments: str) -> str:
+        return " ".join(["uv pip install --python", *map(quote, (self.environment.python, *arguments))])

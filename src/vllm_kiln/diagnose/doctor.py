@@ -1,0 +1,108 @@
+"""Every check of a machine and an environment, gravest findings first."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from vllm_kiln.diagnose.arch_variables import arch_variable_findings
+from vllm_kiln.diagnose.case import Case
+from vllm_kiln.diagnose.jit_checks import jit_findings
+from vllm_kiln.diagnose.pip_cuda_checks import pip_cuda_findings
+from vllm_kiln.diagnose.toolkit_checks import toolkit_findings
+from vllm_kiln.diagnose.torch_checks import torch_findings
+from vllm_kiln.errors import InputError
+from vllm_kiln.findings import Finding
+from vllm_kiln.kernels.linkage import Providers
+from vllm_kiln.kernels.subject import read_environment
+from vllm_kiln.kernels.verify import Check, verify
+from vllm_kiln.model import Minor
+from vllm_kiln.serve.environment import Environment
+from vllm_kiln.targets.detect import detect_hardware, driver_remedy, match_profile
+from vllm_kiln.targets.profile import Profile, find_profile
+
+
+def open_case(environment: Environment, variables: Mapping[str, str], name: str | None) -> Case:
+    """The profile is the one named, else the GPU's, else the environment's."""
+    hardware = detect_hardware()
+    if name is not None:
+        profile = match_profile(hardware) if name.strip().lower() == "auto" else find_profile(name)
+        return Case(environment, hardware, variables, profile, name)
+    with suppress(InputError):
+        profile = match_profile(hardware)
+        return Case(environment, hardware, variables, profile, profile.name)
+    return Case(environment, hardware, variables, environment.recorded_profile())
+
+
+def _gpu_findings(case: Case) -> Iterator[Finding]:
+    hardware, profile = case.hardware, case.profile
+    evidence = (hardware.describe(),)
+    if not hardware.gpus:
+        assumed = f"{profile.name} with a CUDA {case.driver} driver is assumed" if profile else ""
+        yield Finding(
+            id="no-gpu",
+            # A driver that is installed and fails is a fault; a machine without one may only be for building.
+            severity="note" if "not installed" in hardware.trouble and not hardware.spark else "warning",
+            message=f"No NVIDIA GPU was found, so {assumed or 'what depends on the GPU is not checked'}.",
+            remedy=("" if profile else "Name the target with --profile. ") + driver_remedy(hardware),
+            evidence=(*evidence, hardware.trouble),
+        )
+    elif profile is None:
+        try:
+            match_profile(hardware)
+        except InputError as error:
+            message = f"{error.message} vLLM's kernels are not checked."
+            yield Finding(id="no-profile", severity="warning", message=message, remedy=error.remedy, evidence=evidence)
+    elif not case.present:
+        yield Finding(
+            id="other-gpu",
+            severity="warning",
+            message=f"The checks are for {profile.name} ({profile.gpu.sm}), which is not this machine's GPU.",
+            remedy="To serve here: vllm-kiln doctor --profile auto",
+            evidence=evidence,
+        )
+    else:
+        yield Finding(id="gpu", severity="note", message=f"The GPU's profile is {profile.name}.", evidence=evidence)
+
+
+def _on_this_system(profile: Profile, environment: Environment) -> Profile:
+    """A profile assumes the oldest system; here the real one is at hand."""
+    folders = (environment.base_prefix / "lib", Path("/usr/lib64"), Path("/usr/lib"), *Path("/usr/lib").glob("*-gnu"))
+    names = (file.name for folder in folders for file in folder.glob("libstdc++.so.6.0.*"))
+    releases = [int(match[1]) for name in names if (match := re.search(r"\.(\d+)$", name))]
+    system: dict[str, object] = {"glibc": Minor.parse((os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "))}
+    system |= {"glibcxx": f"3.4.{max(releases)}"} if releases else {}
+    return profile.model_copy(update={"platform": profile.platform.model_copy(update=system)})
+
+
+def _kernel_findings(case: Case) -> Iterator[Finding]:
+    environment, profile = case.environment, case.profile
+    if not (vllm := environment.packages.get("vllm")):
+        yield Finding(
+            id="no-vllm",
+            severity="note",
+            message="vLLM is not installed in this environment.",
+            remedy=f"Name another with --python, or make one: {case.install_command()}",
+            evidence=(str(environment.python),),
+        )
+    elif profile and case.driver:
+        torch = environment.packages.get("torch")
+        providers = Providers.installed(torch.info.parent) if torch else None
+        check = Check(_on_this_system(profile, environment), case.driver, providers=providers)
+        try:
+            yield from verify(read_environment(vllm.info.parent), check).findings
+        except InputError as error:
+            remedy = f"Install it again: {case.install_command()}"
+            yield Finding(
+                id="vllm-damaged", severity="error", message=error.message, remedy=remedy, evidence=(str(vllm.info),)
+            )
+
+
+def examine(case: Case) -> list[Finding]:
+    checks = (
+        *(_gpu_findings, torch_findings, pip_cuda_findings, toolkit_findings),
+        *(jit_findings, arch_variable_findings, _kernel_findings),
+    )
+    findings = [finding for check in checks for finding in check(case)]
+    return sorted(findings, key=lambda finding: ("error", "warning", "note").index(finding.severity))

@@ -1,0 +1,113 @@
+"""What Triton and FlashInfer need besides a toolkit: a compiler, Python.h, ninja, a ptxas and memory."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+from vllm_kiln.diagnose.case import Case
+from vllm_kiln.findings import Finding
+from vllm_kiln.serve.compiler import own_compilers
+from vllm_kiln.serve.environment import quote
+from vllm_kiln.serve.toolkits import best_toolkit
+from vllm_kiln.serve.triton import ptxas_fault, triton_ptxas
+from vllm_kiln.serve.variables import LIGHT_JOB_MIB, compile_room, safe_jobs
+
+_FLASHINFER = "flashinfer-python"
+
+
+def _tool_findings(case: Case) -> Iterator[Finding]:
+    environment = case.environment
+    if trouble := case.compiler.trouble:
+        usual = f"sudo apt install g++ && unset CC, or with no root: {case.install_command('--own-gcc')}"
+        yield Finding(
+            id="no-compiler",
+            severity="error",
+            message="There is no working C++ compiler, which nvcc and Triton both need.",
+            remedy=case.env_command if own_compilers(environment) else usual,
+            evidence=(f"{case.compiler}: {trouble}",),
+        )
+    if not environment.has_headers:
+        yield Finding(
+            id="no-python-h",
+            severity="error",
+            message=f"Python {environment.version} has no Python.h, so Triton cannot compile its launchers.",
+            remedy=f"sudo apt install python{environment.version}-dev, or with no root: {case.install_command()}",
+            evidence=tuple(f"{folder}/Python.h does not exist" for folder in environment.includes),
+        )
+    if _FLASHINFER not in environment.packages:
+        return
+    path = case.variables.get("PATH", "")
+    if not shutil.which("ninja", path=path):
+        yield Finding(
+            id="no-ninja",
+            severity="warning",
+            message="ninja is not on PATH, so FlashInfer cannot compile.",
+            remedy=case.env_command if "ninja" in environment.packages else case.uv_install("ninja"),
+            evidence=(f"PATH={path}",),
+        )
+    folders = (environment.prefix, *([case.toolkit.home] if case.toolkit else []))
+    if spaced := [str(folder) for folder in folders if re.search(r"[\s$]", str(folder))]:
+        yield Finding(
+            id="path-has-space",
+            severity="warning",
+            message="FlashInfer does not quote the paths in its build files, so it cannot compile from here.",
+            remedy=f"Use a folder with no space or $ in its path: {case.install_command()}",
+            evidence=tuple(spaced),
+        )
+
+
+def _ptxas_findings(case: Case) -> Iterator[Finding]:
+    gpu = case.gpu
+    ptxas = triton_ptxas(case.environment, gpu, case.variables) if gpu else None
+    if not gpu or not ptxas or not (fault := ptxas_fault(ptxas.path, gpu, case.driver)):
+        return
+    toolkit = best_toolkit(case.environment, case.variables)
+    if toolkit and not ptxas_fault(toolkit.home / "bin/ptxas", gpu, case.driver):
+        remedy = f"export {ptxas.variable}={quote(toolkit.home / 'bin/ptxas')}"
+    else:
+        remedy = f"Make an environment whose toolkit has one: {case.install_command()}"
+    ignored = ptxas.variable != "TRITON_PTXAS_PATH" and "TRITON_PTXAS_PATH" in case.variables
+    yield Finding(
+        id="triton-ptxas",
+        severity="error",
+        message=f"Triton's ptxas cannot assemble for {gpu.sm} here, so every Triton kernel fails.",
+        remedy=remedy,
+        evidence=(
+            f"{ptxas.path}: {fault}",
+            *(["this Triton ignores TRITON_PTXAS_PATH on this GPU"] if ignored else []),
+        ),
+    )
+
+
+def _memory_findings(case: Case) -> Iterator[Finding]:
+    stated = case.variables.get("MAX_JOBS", "")
+    if not stated and _FLASHINFER not in case.environment.packages:
+        return
+    shared = case.profile.platform.shared_memory if case.profile else bool(case.hardware.jetpack)
+    room = compile_room(shared)
+    # FlashInfer ignores what is not a number; ninja then runs two jobs more than there are cores, and for 0, all.
+    number = int(stated) if re.fullmatch(r"[0-9]{1,9}", stated) else 0
+    jobs = number or len(os.sched_getaffinity(0)) + 2
+    if jobs * LIGHT_JOB_MIB <= room.memory_mib:
+        return
+    remedy = f"export MAX_JOBS={safe_jobs(room)}"
+    if jobs == 1:
+        remedy = "Start once with `vllm serve --gpu-memory-utilization 0.5`, or add swap: compiled kernels are kept."
+    yield Finding(
+        id="jit-memory",
+        severity="warning",
+        message=f"FlashInfer would compile with {jobs} job{'s' * (jobs > 1)} of 3 to 8 GiB, and may run out of memory.",
+        remedy=remedy,
+        evidence=(
+            f"MAX_JOBS is {stated or 'unset'}",
+            f"about {room.memory_mib / 1024:.1f} GiB is left beside the server"
+            + (", whose GPU shares this memory" if shared else ""),
+        ),
+    )
+
+
+def jit_findings(case: Case) -> Iterator[Finding]:
+    yield from _tool_findings(case)
+    yield from _ptxas_findings(case)
+    yield from _memory_findings(case)

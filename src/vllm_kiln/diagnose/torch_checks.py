@@ -1,0 +1,107 @@
+"""Whether the installed torch has CUDA, has code for the GPU, and is the one that vLLM asks for."""
+
+import re
+from collections.abc import Iterator
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from vllm_kiln.diagnose.case import Case
+from vllm_kiln.findings import Finding
+from vllm_kiln.model import Minor
+from vllm_kiln.serve.environment import Environment, text_of
+from vllm_kiln.serve.wheel import pytorch_index
+from vllm_kiln.targets.arch import ORIN, Arch, Status
+
+_ARCH_HEADER = "torch/include/ATen/cuda/CUDAConfig.h"
+# The releases that PyTorch keeps an index for.
+_INDEXED = (Minor(12, 6), Minor(12, 8), Minor(13, 0))
+
+
+def _vllm_pin(environment: Environment) -> SpecifierSet | None:
+    vllm = environment.packages.get("vllm")
+    metadata = text_of(vllm.info / "METADATA") if vllm else ""
+    match = re.search(r"^Requires-Dist: torch *\(?([=<>~!][^;)\n]+)\)?$", metadata, re.MULTILINE)
+    try:
+        return SpecifierSet(match[1]) if match else None
+    except InvalidSpecifier:
+        return None
+
+
+def _reinstall(case: Case, newer: bool = False) -> str:
+    """From an index that has no CPU-only build to fall back on."""
+    cuda = max((it for it in _INDEXED if case.driver is None or it <= case.driver), default=_INDEXED[0])
+    index = (case.profile and case.profile.platform.torch_index) or pytorch_index(cuda)
+    version = (case.environment.torch_fact("__version__") or "").partition("+")[0]
+    pin = _vllm_pin(case.environment) or (f"=={version}" if version and not newer else "")
+    return case.uv_install("--reinstall-package", "torch", "--index", index, f"torch{pin}")
+
+
+def _arch_findings(case: Case, gpu: Arch, name: str, cuda: Minor) -> Iterator[Finding]:
+    header = case.environment.find(_ARCH_HEADER)
+    codes = list(
+        dict.fromkeys(re.findall(r"\b(?:code=\[?|,)((?:sm|compute)_\d{2,3}[af]?)\b", text_of(header) if header else ""))
+    )
+    if not codes:
+        yield Finding(
+            id="torch-archs-unknown",
+            severity="note",
+            message=f"{name} does not record its archs in its files, so they were not checked.",
+            remedy="List them on the GPU: python -c 'import torch; print(torch.cuda.get_arch_list())'",
+            evidence=(f"no -gencode in {header or _ARCH_HEADER}",),
+        )
+        return
+    sass = [Arch.parse(code) for code in codes if code.startswith("sm")]
+    ptx = [Arch.parse(code) for code in codes if code.startswith("compute")]
+    # From CUDA 13.2, PyTorch serves Orin with its sm_80 code.
+    shared = gpu.capability == ORIN and cuda >= Minor(13, 2) and Arch(8, 0) in sass
+    if shared or any(arch.sass_on(gpu) != Status.ABSENT for arch in sass):
+        return
+    jit = any(arch.ptx_on(gpu) == Status.JIT for arch in ptx) and (case.driver is None or cuda <= case.driver)
+    yield Finding(
+        id="torch-lacks-arch",
+        severity="warning" if jit else "error",
+        message=f"{name} has {'only PTX, which is slow to start,' if jit else 'no code'} for {gpu.sm}.",
+        remedy=_reinstall(case, newer=True),
+        evidence=(f"it is built for {' '.join(codes)}", str(header)),
+    )
+
+
+def torch_findings(case: Case) -> Iterator[Finding]:
+    environment = case.environment
+    module, cuda = environment.find("torch/version.py"), environment.torch_cuda
+    if not module:
+        yield Finding(
+            id="no-torch",
+            severity="error" if "vllm" in environment.packages else "note",
+            message="torch is not installed in this environment.",
+            remedy=_reinstall(case),
+            evidence=(str(environment.python),),
+        )
+        return
+    version = environment.torch_fact("__version__") or "0"
+    name, evidence = f"torch {version}", (f"{module}: cuda = {cuda}",)
+    if (pin := _vllm_pin(environment)) and not pin.contains(version, prereleases=True):
+        yield Finding(
+            id="torch-version",
+            severity="warning",
+            message=f"vLLM asks for torch{pin}, and {name} is installed.",
+            remedy=_reinstall(case),
+            evidence=(str(environment.packages["vllm"].info / "METADATA"), str(module)),
+        )
+    if cuda is None:
+        build = "is built for ROCm" if environment.torch_fact("hip") else "is CPU-only"
+        message = f"{name} {build}: it cannot use an NVIDIA GPU."
+        yield Finding(
+            id="torch-cpu-only", severity="error", message=message, remedy=_reinstall(case), evidence=evidence
+        )
+        return
+    if case.driver and cuda.major > case.driver.major:
+        yield Finding(
+            id="torch-too-new",
+            severity="error",
+            message=f"{name} needs a driver for CUDA {cuda.major}, and the driver is for CUDA {case.driver}.",
+            remedy=f"Upgrade the driver, or take a torch and a vLLM for CUDA {case.driver.major}: {_reinstall(case)}",
+            evidence=evidence,
+        )
+    if case.gpu:
+        yield from _arch_findings(case, case.gpu, name, cuda)

@@ -1,0 +1,1 @@
+"""From a wheel to a server: environments, their CUDA toolkits and their variables."""

@@ -1,0 +1,50 @@
+"""What an environment stands on: a Python with headers and a GCC that nvcc accepts, the machine's if they fit."""
+
+import os
+import shutil
+from pathlib import Path
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.errors import InputError
+from vllm_kiln.machine import host_cpu
+from vllm_kiln.model import Minor
+from vllm_kiln.serve.compiler import glibc_clashes, host_compiler, newest_gcc
+from vllm_kiln.serve.environment import open_environment
+from vllm_kiln.targets.resolve import GLIBC
+from vllm_kiln.toolchain import conda
+from vllm_kiln.toolchain.pins import GCC
+
+
+def _machine_python(cache: Cache, version: Minor) -> Path | None:
+    name = f"python{version}"
+    for folder in ("/usr/bin", *os.environ.get("PATH", "").split(":")):
+        if not (found := shutil.which(name, path=folder)):
+            continue
+        try:
+            python = open_environment(Path(found))
+        except InputError:  # Such as a pyenv shim for a version that is not selected.
+            continue
+        # The cache may be deleted, and another environment too.
+        real = python.python.resolve()
+        if python.version == version and python.has_headers and not real.is_relative_to(cache.root):
+            return real
+    return None
+
+
+def _machine_gcc_fits(cuda: Minor) -> bool:
+    compiler = host_compiler(os.environ)
+    return not (compiler.trouble or (compiler.gcc or 0) > newest_gcc(cuda) or glibc_clashes(compiler.glibc, cuda))
+
+
+def provide_base(cache: Cache, prefix: Path, python: Minor, cuda: Minor, own_gcc: bool) -> Path:
+    """An interpreter. What comes from conda-forge goes in `prefix`, as hard links or copies of the cache's files."""
+    own_gcc = own_gcc or not _machine_gcc_fits(cuda)
+    # A distribution's Python.h includes files from /usr/include, which conda-forge's GCC does not search.
+    if not own_gcc and (found := _machine_python(cache, python)):
+        return found
+    cpu = host_cpu()
+    subdir, gcc = conda.SUBDIRS[cpu], min(int(GCC), newest_gcc(cuda))
+    compilers = [f"gxx_impl_{subdir} {gcc}.*", f"sysroot_{subdir} {GLIBC}.*"] if own_gcc else []
+    cache.reporter.step(f"Installing Python {python}{f' and GCC {gcc}' if own_gcc else ''} from conda-forge")
+    conda.install(cache, conda.solve(cache, [f"python {python}.*", *compilers], cpu), prefix, cpu)
+    return prefix / "bin/python"

@@ -1,0 +1,48 @@
+"""Variables as a shell, a systemd unit and a Docker env file each read them."""
+
+import re
+import shlex
+from enum import StrEnum
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.serve.variables import Variables
+
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Where some container runtimes mount the driver.
+_MOUNTED_DRIVER = "/usr/local/nvidia/lib64"
+
+
+class Format(StrEnum):
+    SHELL = "shell"
+    SYSTEMD = "systemd"
+    DOCKER = "docker"
+
+
+def _shell(variables: Variables) -> list[str]:
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.values.items()]
+    # An empty entry in a search path would mean the current folder.
+    for name, folders in variables.paths.items():
+        lines.append(f'export {name}={shlex.quote(":".join(folders))}"${{{name}:+:${name}}}"')
+    return lines
+
+
+def _systemd_word(text: str) -> str:
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", text).replace("%", "%%") + '"'
+
+
+def whole_values(variables: Variables, style: Format) -> dict[str, str]:
+    """For readers that expand nothing, the search paths end in the system's usual folders."""
+    driver = {"LD_LIBRARY_PATH": _MOUNTED_DRIVER} if style == Format.DOCKER else {}
+    return variables.over({"PATH": _SYSTEM_PATH, **driver})
+
+
+def render(variables: Variables, style: Format) -> str:
+    if style == Format.SHELL:
+        return "\n".join(_shell(variables))
+    values = whole_values(variables, style)
+    if broken := [name for name, value in values.items() if re.search(r"[\r\n]", value)]:
+        raise InputError(f"{broken[0]} has a line break, which a {style} file cannot hold.", "Rename that folder.")
+    lines = [f"{name}={value}" for name, value in values.items()]
+    if style == Format.SYSTEMD:
+        lines = ["[Service]", *(f"Environment={_systemd_word(line)}" for line in lines)]
+    return "\n".join(lines)

@@ -1,0 +1,130 @@
+"""A serving environment: the wheel, its torch, its dependencies and one toolkit."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import write_atomically
+from vllm_kiln.model import Minor
+from vllm_kiln.process import redact
+from vllm_kiln.serve.base import provide_base
+from vllm_kiln.serve.cuda12 import provide_cuda12
+from vllm_kiln.serve.environment import Environment, open_environment
+from vllm_kiln.serve.mend import apply_mend, plan_mend
+from vllm_kiln.serve.toolkits import best_toolkit
+from vllm_kiln.serve.wheel import Wheel
+from vllm_kiln.targets.profile import Profile
+from vllm_kiln.toolchain import pypi
+
+
+@dataclass(frozen=True)
+class Order:
+    wheel: Wheel
+    profile: Profile
+    venv: Path
+    python: Minor | None = None
+    torch_index: str | None = None
+    own_gcc: bool = False
+    update: bool = False
+
+
+def _require_python(wheel: Wheel, python: Minor) -> None:
+    if not wheel.requires_python.contains(str(python)) or wheel.only_python not in (None, python):
+        needed = wheel.only_python or wheel.requires_python
+        raise InputError(
+            f"{wheel.path.name} needs Python {needed}, not {python}.", "Choose another with --python, in a new --venv."
+        )
+
+
+def _is_new(order: Order) -> bool:
+    venv = order.venv
+    if ":" in str(venv):
+        raise InputError(f"{venv} has a colon, which PATH cannot hold.", "Choose a folder without one.")
+    if not venv.exists() or (venv.is_dir() and not any(venv.iterdir())):
+        return True
+    if not (venv / "pyvenv.cfg").is_file():
+        raise InputError(f"{venv} exists and is not a virtual environment.", "Give --venv a new or empty folder.")
+    if not order.update:
+        raise InputError(f"{venv} is already an environment.", "Pass --update to change it, or choose a new folder.")
+    if order.own_gcc:
+        raise InputError("--own-gcc needs a new environment, since it brings its Python.", "Choose a new folder.")
+    return False
+
+
+@contextmanager
+def _undone_on_failure(venv: Path) -> Iterator[None]:
+    """Half an environment would make the same command refuse to run again."""
+    existed = venv.exists()
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(venv.resolve(), ignore_errors=True)
+        if existed:
+            venv.resolve().mkdir(exist_ok=True)
+        raise
+
+
+def _install_packages(cache: Cache, order: Order) -> None:
+    wheel, lock = order.wheel, order.wheel.lock
+    install = ("pip", "install", "--python", order.venv / "bin/python")
+    built_with = lock.compilation.toolchain.target_packages if lock and lock.compilation else ()
+    pins = [f"torch=={package.version.partition('+')[0]}" for package in built_with if package.name == "torch"]
+    if index := order.torch_index or order.profile.platform.torch_index or wheel.torch_index():
+        # Apart from the rest: such an index also has stale copies of common packages, which uv would prefer.
+        cache.reporter.step(f"Installing torch from {redact(index)}")
+        family = wheel.torch_family
+        wanted = [*(f"{it.name}{it.specifier}" for it in family), *pins, "torch"]
+        wanted += [f"--reinstall-package={it.name}" for it in family]
+        pypi.uv(cache, *install, f"--index={index}", *wanted, failure=f"Installing torch from {redact(index)} failed")
+        pins = [f"torch=={open_environment(order.venv).packages['torch'].version}"]
+    cache.reporter.step(f"Installing {wheel.path.name} and its dependencies (several GB the first time)")
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
+        constraints.write("".join(f"{pin}\n" for pin in pins))
+        constraints.flush()
+        options = ("--constraints", constraints.name, "--reinstall-package=vllm")
+        pypi.uv(cache, *install, *options, f"vllm @ {wheel.path.as_uri()}", failure="Installing the wheel failed")
+
+
+def _install_toolkit(cache: Cache, environment: Environment) -> None:
+    if mend := plan_mend(environment):
+        cache.reporter.step("Setting up the CUDA toolkit for the run-time compilers")
+        apply_mend(cache, mend, os.environ)
+    elif cuda := environment.torch_cuda:
+        toolkit = best_toolkit(environment, os.environ)
+        if not toolkit or toolkit.version != cuda:
+            provide_cuda12(cache, environment, cuda)
+
+
+def _fill(cache: Cache, order: Order) -> Environment:
+    _install_packages(cache, order)
+    environment = open_environment(order.venv)
+    _install_toolkit(cache, environment)
+    record = {"wheel": str(order.wheel.path), "profile": order.profile.model_dump(mode="json")}
+    write_atomically(environment.extras / "install.json", json.dumps(record, indent=1) + "\n")
+    return open_environment(order.venv)
+
+
+def install(cache: Cache, order: Order) -> Environment:
+    wheel, venv = order.wheel, order.venv
+    if not _is_new(order):
+        present = open_environment(venv).version
+        if order.python not in (None, present):
+            raise InputError(f"{venv} has Python {present}, not {order.python}.", "Choose a new folder.")
+        _require_python(wheel, present)
+        return _fill(cache, order)
+    built_for = wheel.lock.compilation.toolchain.python if wheel.lock and wheel.lock.compilation else None
+    python = order.python or wheel.only_python or built_for or order.profile.platform.python
+    _require_python(wheel, python)
+    with _undone_on_failure(venv):
+        cuda = wheel.cuda or order.profile.platform.driver_cuda
+        base = provide_base(cache, venv / "kiln/base", python, cuda, order.own_gcc)
+        options = ("--no-project", "--allow-existing", "--python", base)
+        pypi.uv(cache, "venv", *options, venv, failure="Making a virtual environment failed")
+        return _fill(cache, order)

@@ -1,0 +1,91 @@
+"""What a wheel says about the environment that it needs."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.kernels.archive import dist_info, open_wheel, read_headers
+from vllm_kiln.machine import host_cpu
+from vllm_kiln.model import Minor
+from vllm_kiln.publish.records import LOCK, Lock
+from vllm_kiln.targets.resolve import release_facts
+
+_MAX_LOCK_BYTES = 16 << 20
+_TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
+
+
+def pytorch_index(cuda: Minor) -> str:
+    return f"https://download.pytorch.org/whl/cu{cuda.major}{cuda.minor}"
+
+
+@dataclass(frozen=True)
+class Wheel:
+    path: Path
+    version: Version
+    requires_python: SpecifierSet
+    # The one Python that it loads in, unless it uses the stable ABI.
+    only_python: Minor | None
+    # torch and the libraries that must come from the same index.
+    torch_family: tuple[Requirement, ...]
+    lock: Lock | None
+
+    @property
+    def pypi_cuda(self) -> Minor | None:
+        """The CUDA of the torch that PyPI has for this release."""
+        with suppress(InputError):
+            return release_facts(self.version).cuda
+        return None
+
+    @property
+    def cuda(self) -> Minor | None:
+        if self.lock and self.lock.compilation:
+            return self.lock.compilation.toolchain.cuda
+        label = re.search(r"\bcu(\d\d)(\d)\b", self.version.local or "")
+        return Minor(int(label[1]), int(label[2])) if label else self.pypi_cuda
+
+    def torch_index(self) -> str | None:
+        """PyTorch's own, for a wheel of another CUDA major than PyPI's torch."""
+        cuda, pypi = self.cuda, self.pypi_cuda
+        return pytorch_index(cuda) if cuda and pypi and cuda.major != pypi.major else None
+
+
+def read_wheel_needs(path: Path) -> Wheel:
+    with open_wheel(path) as archive:
+        metadata, lock_name = read_headers(archive, "METADATA"), f"{dist_info(archive)}/{LOCK}"
+        lock_text = b""
+        if lock_name in archive.namelist():
+            with archive.open(lock_name) as stream:
+                lock_text = stream.read(_MAX_LOCK_BYTES)
+    try:
+        _, version, _, tags = parse_wheel_filename(path.name)
+        requires = [Requirement(str(line)) for line in metadata.get_all("Requires-Dist", [])]
+        requires_python = SpecifierSet(str(metadata.get("Requires-Python", "")))
+    except ValueError as error:
+        raise InputError(
+            f"The name or the METADATA of {path} is not a wheel's: {error}.",
+            "Give it back the name that it was built with, or download it again.",
+        ) from None
+    try:
+        lock = Lock.model_validate_json(lock_text) if lock_text else None
+    except ValueError:
+        raise InputError(
+            f"The {LOCK} in {path} is damaged or from a newer vllm-kiln.",
+            "Upgrade vllm-kiln, or build the wheel again.",
+        ) from None
+    if not any(tag.platform == "any" or tag.platform.endswith(host_cpu()) for tag in tags):
+        raise InputError(
+            f"{path.name} is not for this machine's {host_cpu()} CPU.",
+            "Copy it to the machine that will serve, and run `vllm-kiln install` there.",
+        )
+    abi = re.fullmatch(r"cp3(\d+)", next(iter(tags)).abi)
+    family = [
+        it for it in requires if it.name in _TORCH_FAMILY and (not it.marker or it.marker.evaluate({"extra": ""}))
+    ]
+    return Wheel(path.absolute(), version, requires_python, Minor(3, int(abi[1])) if abi else None, tuple(family), lock)

@@ -1,0 +1,67 @@
+"""`smoke`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from rich.text import Text
+from typer import Argument, Exit, Option
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.cli.options import CacheDir, Json
+from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say
+from vllm_kiln.errors import InputError
+from vllm_kiln.kernels.subject import open_subject
+from vllm_kiln.smoke.host import choose_profile, find_python, probe
+from vllm_kiln.smoke.suite import Outcome, Report, Suite
+from vllm_kiln.targets.profile import find_profile
+
+_STYLES = {"passed": "green", "not-run": "yellow"}
+_SUBJECTS = "Give a wheel, a library, or the folder or python of an environment."
+
+
+def _row(name: str, outcome: Outcome) -> tuple[str, Text, str, str]:
+    errors = [check.error for check in outcome.checks if check.error is not None]
+    worst = f"{max(errors):.2g}" if errors and len(errors) == len(outcome.checks) else "-"
+    return name, Text(outcome.status, _STYLES.get(outcome.status, "bold red")), worst, f"{outcome.seconds:.0f}"
+
+
+def _print_report(report: Report) -> None:
+    gpu = report.gpu
+    say(f"{gpu.name}, compute capability {gpu.capability}, torch {gpu.torch}, profile {report.profile}", label="GPU")
+    print_table(("Family", "Status", "Worst error", "Seconds"), (_row(*item) for item in report.families.items()))
+    print_findings(report.findings)
+    passed = sum(outcome.status == "passed" for outcome in report.families.values())
+    say(f"{report.subject} {'passes' if report.ok else 'FAILS'}: {passed} of {len(report.families)} cases passed.")
+
+
+def smoke(
+    subject: Annotated[
+        Path | None, Argument(help="A wheel, a library, or an environment's folder or python. Default: the active one.")
+    ] = None,
+    python: Annotated[Path | None, Option(help="A Python with torch. Default: the environment's.")] = None,
+    profile: Annotated[str, Option("--profile", "-p", help="A target or TOML file. Default: the GPU's.")] = "auto",
+    families: Annotated[
+        list[str] | None, Option("--family", "-f", help="Only this family, or `load`. Repeat it or use commas.")
+    ] = None,
+    eager: Annotated[bool, Option("--eager", help="Run every case with CUDA_MODULE_LOADING=EAGER.")] = False,
+    timeout: Annotated[int, Option(min=1, metavar="SECONDS", help="The time limit of each case.")] = 300,
+    cache_dir: CacheDir = None,
+    json: Json = False,
+) -> None:
+    """Run a small case for each kernel family on this GPU, and compare it with torch."""
+    wanted = None if profile.strip().lower() == "auto" else find_profile(profile)
+    path = subject and subject.expanduser()
+    if path and not path.exists():
+        raise InputError(f"{path} does not exist.", _SUBJECTS)
+    with reporting() as reporter:
+        host = probe(find_python(python, path))
+        target = choose_profile(host.gpu, wanted)
+        if not (path := path or host.vllm_site):
+            raise InputError(f"vLLM is not installed for {host.python}.", _SUBJECTS)
+        with open_subject(path, Cache.open(cache_dir, reporter).root / "scratch") as opened:
+            report = Suite(opened, host, target, eager, timeout).run(families or (), reporter)
+    if json:
+        print_json(report)
+    else:
+        _print_report(report)
+    raise Exit(0 if report.ok else 1)

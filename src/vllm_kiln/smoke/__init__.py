@@ -1,0 +1,1 @@
+"""`smoke`: kernels run on the user's GPU and compared with torch."""

@@ -1,0 +1,153 @@
+"""Runs a profile's cases one after another, and judges what each process left behind."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from vllm_kiln.errors import InputError, did_you_mean
+from vllm_kiln.findings import Finding, has_errors, sample
+from vllm_kiln.kernels.coverage import best_image
+from vllm_kiln.kernels.subject import Subject
+from vllm_kiln.machine import host_cpu
+from vllm_kiln.model import Frozen
+from vllm_kiln.progress import Reporter
+from vllm_kiln.smoke.child import Reply, ask
+from vllm_kiln.smoke.host import Gpu, Host
+from vllm_kiln.targets.family import covers
+from vllm_kiln.targets.profile import Profile
+
+LOAD = "load"
+Status = Literal["passed", "failed", "crashed", "timed-out", "not-run"]
+
+
+class Comparison(Frozen):
+    name: str
+    # None where the output has the wrong shape or is not finite.
+    error: float | None
+    tolerance: float
+
+    def complaint(self) -> str | None:
+        if self.error is None:
+            return f"{self.name}: the output is unwritten, not finite or of the wrong shape"
+        return f"{self.name}: off by {self.error:.3g}, over {self.tolerance:g}" if self.error > self.tolerance else None
+
+
+class Outcome(Frozen):
+    status: Status
+    reason: str = ""
+    evidence: tuple[str, ...] = ()
+    checks: tuple[Comparison, ...] = ()
+    # vLLM itself would not use the family here, so nothing is missed.
+    unused: bool = False
+    seconds: float = 0
+
+
+class Report(Frozen):
+    ok: bool
+    subject: str
+    profile: str
+    gpu: Gpu
+    families: dict[str, Outcome]
+    findings: tuple[Finding, ...]
+
+
+def judge(reply: Reply) -> Outcome:
+    if reply.answer is None:
+        status: Status = "timed-out" if reply.timed_out else "crashed"
+        return Outcome(status=status, reason=f"its process {reply.ending}", evidence=reply.last_lines)
+    checks = tuple(Comparison(**check) for check in reply.answer.get("checks", ()))
+    wrong = [complaint for check in checks if (complaint := check.complaint())]
+    if failure := reply.answer.get("failure"):
+        reason, *details = failure.splitlines()
+        return Outcome(status="failed", reason=reason, evidence=sample([*wrong, *filter(None, details)]), checks=checks)
+    if wrong:
+        return Outcome(status="failed", reason="its result differs from torch's", evidence=sample(wrong), checks=checks)
+    if "not_run" in reply.answer or not checks:
+        return Outcome(status="not-run", reason=reply.answer.get("not_run", "no kernel was launched"), checks=checks)
+    return Outcome(status="passed", checks=checks)
+
+
+def choose_cases(profile: Profile, vllm: str | None, wanted: Sequence[str]) -> list[str]:
+    names = [part.strip().lower().replace("-", "_") for name in wanted for part in name.split(",")]
+    known = [LOAD, *profile.families]
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"The profile {profile.name} has no family '{name}'.",
+                f"{did_you_mean(name, known)}Choose from {', '.join(known)}.",
+            )
+    return list(dict.fromkeys(names)) or [LOAD, *(family.name for family in profile.needs(vllm))]
+
+
+def _findings(outcomes: dict[str, Outcome], profile: Profile) -> Iterator[Finding]:
+    verify = f"`vllm-kiln verify --profile {profile.name}` says whether the kernels are there and fit this torch."
+    for name, outcome in outcomes.items():
+        if outcome.status == "not-run":
+            message = f"{name} was not run: {outcome.reason}."
+            yield Finding(id="smoke-not-run", severity="note" if outcome.unused else "warning", message=message)
+        elif outcome.status != "passed":
+            slow = "If the driver is compiling PTX, retarget the wheel or raise --timeout."
+            yield Finding(
+                id=f"smoke-{outcome.status}",
+                severity="error",
+                message=f"{name}: {outcome.reason.rstrip('.')}.",
+                remedy=slow if outcome.status == "timed-out" else verify,
+                evidence=outcome.evidence,
+            )
+    if all(outcome.status == "not-run" for outcome in outcomes.values()):
+        yield Finding(id="smoke-empty", severity="error", message="No case ran.", remedy="Choose other families.")
+
+
+@dataclass(frozen=True)
+class Suite:
+    subject: Subject
+    host: Host
+    profile: Profile
+    eager: bool
+    limit_seconds: float
+
+    def run(self, wanted: Sequence[str], reporter: Reporter) -> Report:
+        if foreign := {library.cpu for library in self.subject.libraries if library.containers} - {host_cpu()}:
+            raise InputError(
+                f"{self.subject.name} is for {min(foreign)}, and this machine is {host_cpu()}.",
+                f"Give the {host_cpu()} wheel, or run smoke on the target.",
+            )
+        outcomes = {}
+        for name in choose_cases(self.profile, self.subject.vllm, wanted):
+            reporter.step(f"Running {name}")
+            outcomes[name] = self._outcome(name)
+        findings = tuple(_findings(outcomes, self.profile))
+        return Report(
+            ok=not has_errors(findings),
+            subject=self.subject.name,
+            profile=self.profile.name,
+            gpu=self.host.gpu,
+            families=outcomes,
+            findings=findings,
+        )
+
+    def _outcome(self, name: str) -> Outcome:
+        vllm, gpu = self.subject.vllm, self.host.gpu.capability
+        family = None if name == LOAD else self.profile.catalogue[name]
+        if family and vllm and not covers(family.releases, vllm):
+            return Outcome(status="not-run", reason=f"vLLM {vllm} does not have it", unused=True)
+        if family and (refusal := family.refusal(gpu, vllm)):
+            return Outcome(status="not-run", reason=f"vLLM {vllm} does not use it here, as {refusal}", unused=True)
+        libraries = [
+            {
+                "name": library.name,
+                "file": str(library.file.absolute()),
+                "containers": [(box.offset, box.size, best_image(box, gpu) is not None) for box in library.containers],
+            }
+            for library in self.subject.libraries
+        ]
+        request = {
+            "case": name,
+            "libraries": libraries,
+            "required_ops": family.ops if family else (),
+            "whole": vllm is not None,
+        }
+        started = time.monotonic()
+        reply = ask(self.host.python, request, self.limit_seconds, eager=self.eager or name == LOAD)
+        return judge(reply).model_copy(update={"seconds": round(time.monotonic() - started, 1)})

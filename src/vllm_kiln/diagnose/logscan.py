@@ -1,0 +1,89 @@
+"""One pass over a log: where each signature first shows, before and after the log's last success."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from vllm_kiln.diagnose.logtext import Block, Quote
+from vllm_kiln.diagnose.signature_phrases import Phrase
+from vllm_kiln.diagnose.signatures import Catalogue, Rule, Signature
+
+NEAR_BYTES = 4000
+# On a log of one line, a traceback's `File "` or an escaped newline ends the reach of the level before it.
+_LOG_LEVEL = re.compile(rb'(?:(WARNING|INFO|DEBUG)|ERROR|CRITICAL) \d\d-\d\d |File "|\\n')
+
+
+@dataclass
+class Sightings:
+    """By signature id. What came before a success is `survived`; after it, `warned` if vLLM logged it and went on."""
+
+    standing: dict[str, Quote] = field(default_factory=dict)
+    warned: dict[str, Quote] = field(default_factory=dict)
+    survived: dict[str, Quote] = field(default_factory=dict)
+    success: Quote | None = None
+    empty: bool = True
+
+
+def _positions(phrases: Sequence[Phrase], block: Block) -> list[int]:
+    return sorted(match.start() for phrase in phrases for match in phrase.find(block))
+
+
+def _is_near(positions: Sequence[int], position: int) -> bool:
+    index = bisect_left(positions, position - NEAR_BYTES)
+    return index < len(positions) and positions[index] <= position + NEAR_BYTES
+
+
+def _is_only_logged(block: Block, position: int) -> bool:
+    """vLLM logs errors, and whole tracebacks, as warnings when an optional part is missing."""
+    levels = _LOG_LEVEL.findall(block.text, block.line_start(position), position + 20)
+    return bool(levels and levels[-1])
+
+
+def _spans(rule: Rule, block: Block, start: int) -> Iterator[tuple[int, int]]:
+    """The rule's matches in the block, in no order."""
+    context = None
+    for phrase in rule.any:
+        for match in phrase.find(block, start, rule.exact_case):
+            near, unless = context = context or (_positions(rule.near, block), _positions(rule.unless_near, block))
+            if rule.near and not near:
+                return
+            at = match.start()
+            if at < block.end and (not rule.near or _is_near(near, at)) and not _is_near(unless, at):
+                yield match.span()
+
+
+def _record(seen: Sightings, signature: Signature, block: Block, success_at: int) -> None:
+    id_ = signature.id
+    if success_at >= 0:
+        for found in (seen.standing, seen.warned):
+            if id_ in found:
+                seen.survived.setdefault(id_, found.pop(id_))
+    if id_ in seen.standing:
+        return
+    first = max(block.start, success_at) if id_ in seen.survived else block.start
+    for start, end in sorted(span for rule in signature.match for span in _spans(rule, block, first)):
+        if start < success_at:
+            found = seen.survived
+        elif signature.silent or not _is_only_logged(block, start):
+            seen.standing[id_] = block.quote(start, end)
+            return
+        elif signature.weak:
+            continue
+        else:
+            found = seen.warned
+        if id_ not in found:
+            found[id_] = block.quote(start, end)
+
+
+def scan(blocks: Iterable[Block], catalogue: Catalogue) -> Sightings:
+    seen = Sightings()
+    for block in blocks:
+        seen.empty = seen.empty and not block.words
+        matches = (match for phrase in catalogue.success for match in phrase.find(block, block.start))
+        success = max((match.span() for match in matches if match.start() < block.end), default=None)
+        if success:
+            seen.success = block.quote(*success)
+        for signature in catalogue.signature:
+            _record(seen, signature, block, success[0] if success and not signature.silent else -1)
+    return seen

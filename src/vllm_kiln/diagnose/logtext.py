@@ -1,0 +1,117 @@
+"""A log of any size as overlapping blocks. Never as lines: one line may be the whole log."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import BinaryIO, NamedTuple
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.process import redact
+
+# Small enough that most blocks lack a word of most phrases.
+BLOCK_BYTES = 1 << 18
+# What a block shares with each neighbour: room for a match and the text that counts as near it.
+MARGIN = 1 << 13
+_QUOTE_BYTES = 400
+
+_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]{0,500}+(?:\x07|\x1b\\)|\(B)?")
+# JSON, syslog, `cat -v` and web pages each spell the escape character in their own way, or lose it.
+_SPELLED_ESCAPES = (rb"\u001b[", rb"\x1b[", b"#033[", b"^[[", "\u241b[".encode(), "\ufffd[".encode())
+_BARE_COLOUR = re.compile(rb"\[(?:\d[\d;]{0,20}+m(?:\[K)?|m\[K)")
+_CONTROL = re.compile(rb"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+_LETTERS_ONLY = bytes(byte if 0x61 <= byte <= 0x7A else 0x20 for byte in range(256))
+
+
+class Quote(NamedTuple):
+    offset: int
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.text}"
+
+
+@dataclass
+class Block:
+    """Matches that begin in `text[start:end]` belong to this block; the rest is context."""
+
+    text: bytes
+    start: int
+    end: int
+    offset: int
+    lines_before: int
+    newline: bytes
+
+    @cached_property
+    def searchable(self) -> bytes:
+        # In JSON and in Python's repr, a line ends in a backslash and an n.
+        return self.text.replace(rb"\n", b"  ")
+
+    @cached_property
+    def folded(self) -> bytes:
+        return self.searchable.lower()
+
+    @cached_property
+    def words(self) -> frozenset[bytes]:
+        return frozenset(self.folded.translate(_LETTERS_ONLY).split())
+
+    def line_start(self, position: int) -> int:
+        """Where the line of `position` begins, looking back no further than a quote reaches."""
+        floor = max(0, position - _QUOTE_BYTES)
+        return max(floor, self.text.rfind(b"\n", floor, position) + 1, self.text.rfind(b"\r", floor, position) + 1)
+
+    def quote(self, start: int, end: int) -> Quote:
+        """The lines of a match, or its surroundings where they are too long to read."""
+        first = self.line_start(start)
+        last = end + len(re.split(rb"[\r\n]", self.text[end : end + _QUOTE_BYTES])[0])
+        text = " ".join(line.strip() for line in self.text[first:last].decode(errors="replace").splitlines())
+        text, lead = redact(text).lstrip("\ufeff\ufffd"), start - first
+        if len(text) > _QUOTE_BYTES:
+            cut = max(0, min(lead - _QUOTE_BYTES // 4, len(text) - _QUOTE_BYTES))
+            text = "..." * (cut > 0) + text[cut : cut + _QUOTE_BYTES] + "..." * (cut + _QUOTE_BYTES < len(text))
+        return Quote(self.offset + start, self.lines_before + self.text.count(self.newline, 0, start) + 1, text)
+
+
+def _plain(raw: bytes) -> bytes:
+    if b"\0" in raw:
+        raw = raw.replace(b"\0", b"")
+    for spelling in _SPELLED_ESCAPES:
+        if spelling[:1] in raw:
+            raw = raw.replace(spelling, b"\x1b[")
+    return _BARE_COLOUR.sub(b"", _ESCAPE.sub(b"", raw)).replace("\u00a0".encode(), b" ")
+
+
+def _pieces(stream: BinaryIO) -> Iterator[bytes]:
+    """The text without colour codes, cut at white space so that no code is cut in two."""
+    held = b""
+    while raw := stream.read(BLOCK_BYTES):
+        raw = held + raw
+        cut = max(raw.rfind(b" ", -1024), raw.rfind(b"\n", -1024)) + 1 or len(raw)
+        held = raw[cut:]
+        yield _plain(raw[:cut])
+    yield _plain(held)
+
+
+def require_text(head: bytes) -> None:
+    if len(_CONTROL.findall(head)) > 2 + len(head) // 50:
+        raise InputError("The log is not text.", "If it is compressed: zcat LOG.gz | vllm-kiln explain -")
+
+
+def blocks(stream: BinaryIO, lines_before: int = 0) -> Iterator[Block]:
+    text, start, offset, returns, newline = b"", 0, 0, 0, b"\r"
+
+    def block(end: int) -> Block:
+        # A bare CR redraws a progress bar, and is no new line to grep or an editor, unless the log has no LF.
+        return Block(text, start, end, offset, lines_before + (returns if newline == b"\r" else 0), newline)
+
+    for piece in _pieces(stream):
+        text += piece
+        if b"\n" in piece:
+            newline = b"\n"
+        if (done := len(text) - 2 * MARGIN) > 0:
+            yield block(len(text) - MARGIN)
+            lines_before += text.count(b"\n", 0, done)
+            returns += text.count(b"\r", 0, done) if newline == b"\r" else 0
+            text, start, offset = text[done:], MARGIN, offset + done
+    yield block(len(text))

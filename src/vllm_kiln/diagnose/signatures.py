@@ -1,0 +1,69 @@
+"""Kinds of failure, read from TOML: what the tools print, what it means and what to do."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PlainValidator
+
+from vllm_kiln.diagnose.signature_phrases import Phrase
+from vllm_kiln.errors import InputError, did_you_mean
+from vllm_kiln.findings import Severity
+from vllm_kiln.model import Frozen, read_toml, validate
+
+BUILTIN = Path(__file__).with_name("signatures.toml")
+_REMEDY = "Correct the file; docs/explain.md describes the format."
+
+Phrases = tuple[Annotated[Phrase, PlainValidator(Phrase.parse)], ...]
+
+
+class Rule(Frozen):
+    any: Phrases = Field(min_length=1)
+    near: Phrases = ()
+    unless_near: Phrases = ()
+    exact_case: bool = False
+
+
+class Signature(Frozen):
+    id: str = Field(pattern=r"^[a-z0-9]+(-[a-z0-9]+)*$")
+    message: str = Field(min_length=1)
+    remedy: str = Field(min_length=1)
+    severity: Severity = "error"
+    follows: tuple[str, ...] = ()
+    weak: bool = False
+    silent: bool = False
+    match: tuple[Rule, ...] = Field(min_length=1)
+
+
+class Catalogue(Frozen):
+    format: Literal[1]
+    success: Phrases = ()
+    signature: tuple[Signature, ...] = ()
+
+
+def _read(path: Path, known: Sequence[str]) -> Catalogue:
+    data = read_toml(path)
+    if data.get("format") != 1:
+        raise InputError(f"{path} is not a signature file of format 1.", "Begin it with `format = 1`.")
+    catalogue = validate(Catalogue, data, path, _REMEDY)
+    ids = [signature.id for signature in catalogue.signature]
+    for signature in catalogue.signature:
+        if ids.count(signature.id) > 1:
+            raise InputError(f"{path} defines '{signature.id}' twice.", "Give one signature several `match` tables.")
+        for cause in signature.follows:
+            if cause not in ids and cause not in known:
+                hint = did_you_mean(cause, [*ids, *known])
+                raise InputError(f"{path}: '{signature.id}' follows '{cause}', which is no signature.", hint + _REMEDY)
+    return catalogue
+
+
+def load_catalogue(extra: Sequence[Path] = ()) -> Catalogue:
+    """The built-in signatures and the user's. A later file wins a tie, and replaces a signature of the same id."""
+    signatures: list[Signature] = []
+    success: list[Phrase] = []
+    for path in (BUILTIN, *extra):
+        catalogue = _read(path, [signature.id for signature in signatures])
+        replaced = {signature.id for signature in catalogue.signature}
+        signatures = [*catalogue.signature, *(it for it in signatures if it.id not in replaced)]
+        success += catalogue.success
+    return Catalogue.model_construct(format=1, success=tuple(success), signature=tuple(signatures))

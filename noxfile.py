@@ -9,7 +9,19 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "tests"]
 
 VENV = Path(__file__).parent / ".venv"
-COMMANDS = ["profiles", "resolve", "plan", "build", "verify", "retarget"]
+COMMANDS = [
+    "profiles",
+    "resolve",
+    "plan",
+    "build",
+    "verify",
+    "retarget",
+    "install",
+    "env",
+    "doctor",
+    "smoke",
+    "explain",
+]
 
 
 def sync(session: nox.Session, *options: str) -> None:

@@ -21,11 +21,16 @@ GIB = 1 << 30
 class Cache:
     root: Path
     reporter: Reporter
+    offline: bool = False
 
     @classmethod
-    def open(cls, root: Path | None, reporter: Reporter) -> Self:
+    def open(cls, root: Path | None, reporter: Reporter, offline: bool = False) -> Self:
         chosen = root or Path(os.environ.get("VLLM_KILN_CACHE") or user_cache_path("vllm-kiln"))
-        return cls(chosen.expanduser().resolve(), reporter)
+        return cls(chosen.expanduser().resolve(), reporter, offline)
+
+    def require_network(self, what: str) -> None:
+        if self.offline:
+            raise BuildError(f"--offline was given, and the cache lacks {what}.", "Run `plan` once without it.")
 
     @contextmanager
     def locked(self, name: str) -> Iterator[Path]:

@@ -6,13 +6,16 @@ from pathlib import Path
 
 from vllm_kiln.build.plan import Plan
 from vllm_kiln.build.workspace import Workspace
+from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
 from vllm_kiln.findings import Finding
-from vllm_kiln.kernels.archive import dist_info, open_wheel
+from vllm_kiln.kernels.archive import dist_info, open_wheel, read_headers
 from vllm_kiln.kernels.rewrite import Rewrite, is_wanted, plan_rewrite
 from vllm_kiln.kernels.subject import Subject, read_wheel, unpack
 from vllm_kiln.kernels.verify import Check, verify
+from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import Source
+from vllm_kiln.targets.resolve import Target
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,29 @@ class Externals:
     findings: tuple[Finding, ...]
 
 
+def release_wheel(cache: Cache, given: Path | None, source: Source, target: Target) -> Path:
+    try:
+        path = given or Index(cache).wheel("vllm", target.vllm, target.profile.cpu)
+    except InputError as error:
+        raise InputError(error.message, "Give a wheel to take the externals from, with --release-wheel.") from None
+    with open_wheel(path) as wheel:
+        version = str(read_headers(wheel, "METADATA")["Version"]).partition("+")[0]
+    if not source.is_release:
+        cache.reporter.warn(f"The externals come from release {version}, and this source may pin others.")
+    elif version != target.vllm.partition("+")[0]:
+        raise InputError(
+            f"{path.name} is vLLM {version}, and the source is {target.vllm}.",
+            "Give the wheel of the same release to --release-wheel.",
+        )
+    return path
+
+
 def survey_externals(workspace: Workspace, wheel: Path, plan: Plan, check: Check) -> Externals:
     """Unpack the release's libraries that we do not compile into the wheel's staging folder, and judge them."""
     shutil.rmtree(workspace.staging, ignore_errors=True)
     release = read_wheel(wheel, workspace.staging)
-    if release.vllm != workspace.target.vllm.partition("+")[0]:
-        raise InputError(
-            f"{wheel.name} is vLLM {release.vllm}, and the source is {workspace.target.vllm}.",
-            "Give the wheel of the same release to --release-wheel.",
-        )
+    for info in workspace.staging.glob("*.dist-info"):
+        shutil.rmtree(info)
     compiled = {unit.library for unit in plan.units}
     external = [library for library in release.libraries if library.file.name not in compiled]
     wanted = tuple(library for library in external if is_wanted(library, check.profile))

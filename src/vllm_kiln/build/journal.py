@@ -1,9 +1,12 @@
 """The launcher's record of each unit's start and end."""
 
+import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from vllm_kiln.files import write_atomically
 from vllm_kiln.model import Frozen
 
 
@@ -30,3 +33,26 @@ def read_journal(path: Path, since: float = 0) -> dict[str, Event]:
         if event.start >= since:
             events[event.unit] = event
     return events
+
+
+def write_timeline(events: Iterable[Event], path: Path) -> None:
+    """Chrome's trace format, which Perfetto opens: a row for each job slot."""
+    finished = sorted((event for event in events if event.end), key=lambda event: event.start)
+    slots: list[float] = []
+    spans = []
+    for event in finished:
+        assert event.end
+        slot = next((number for number, end in enumerate(slots) if end <= event.start), len(slots))
+        slots[slot : slot + 1] = [event.end]
+        spans.append(
+            {
+                "name": event.unit,
+                "ph": "X",
+                "pid": 1,
+                "tid": slot + 1,
+                "ts": round((event.start - finished[0].start) * 1e6),
+                "dur": int((event.end - event.start) * 1e6),
+                "args": event.model_dump(include={"cpu_seconds", "peak_mib", "cached", "status"}),
+            }
+        )
+    write_atomically(path, json.dumps({"traceEvents": spans}))

@@ -9,28 +9,26 @@ from typing import Literal
 
 from vllm_kiln.build import costs, workspace
 from vllm_kiln.build.compile import compile_wheel
-from vllm_kiln.build.externals import Externals, merge, survey_externals
+from vllm_kiln.build.externals import Externals, merge, release_wheel, survey_externals
 from vllm_kiln.build.finish import finish
 from vllm_kiln.build.gate1 import plan_findings
-from vllm_kiln.build.journal import read_journal
+from vllm_kiln.build.journal import read_journal, write_timeline
 from vllm_kiln.build.plan import Plan, configure
 from vllm_kiln.build.probe import probe, providers
-from vllm_kiln.build.request import Request, open_request
+from vllm_kiln.build.request import Request, open_request, request_capacity, request_patches
 from vllm_kiln.build.schedule import Schedule, choose_schedule
 from vllm_kiln.build.workspace import Workspace
 from vllm_kiln.cache import Cache, require_disk
 from vllm_kiln.errors import GateError
 from vllm_kiln.kernels.rewrite import apply_rewrite
 from vllm_kiln.kernels.verify import Check
-from vllm_kiln.machine import capacity
 from vllm_kiln.model import Frozen, Minor
 from vllm_kiln.publish.deliver import require_writable
 from vllm_kiln.publish.records import Compilation, Lock, Manifest, Pinned, UnitCost
 from vllm_kiln.sources.cutlass import fetch_cutlass
-from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.patches import select_patches
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.toolchain import provision
+from vllm_kiln.toolchain.assembler import provision_assembler
 from vllm_kiln.toolchain.pins import pin_toolchain
 
 # The newest stable ABI that any of vLLM's extensions asks for.
@@ -78,12 +76,12 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
     workspace.require_plain_path(cache)
     target, source = open_request(request, cache)
     profile = target.profile
-    patches = select_patches(target.vllm, request.skip_patches, request.patches)
+    patches = request_patches(request, target.vllm, cache)
     if stray := workspace.stray_variables():
         report.warn(f"Ignoring {', '.join(stray)} from the environment: the profile and the toolchain decide.")
     pins = pin_toolchain(cache, target, source.build_requires)
     require_disk(cache.root, workspace.DISK_GIB + (0 if cache.has(provision.entry_name(pins)) else provision.DISK_GIB))
-    wheel = request.release_wheel or Index(cache).wheel("vllm", target.vllm, profile.cpu)
+    wheel = release_wheel(cache, request.release_wheel, source, target)
     cutlass = fetch_cutlass(cache, source, wheel, request.cutlass, request.cutlass_url, "machete" in profile.families)
     toolchain = provision.provision(cache, pins)
     report.step("Probing " + ", ".join(f"{name} {version}" for name, version in pins.versions().items()))
@@ -102,12 +100,15 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
         space = Workspace(root, cache, target, toolchain, cutlass.tree)
         space.prepare(source, patches, compilation.digest())
         report.step(f"Configuring; the log is {space.log}")
-        plan = configure(space)
+        with space.explaining():
+            plan = configure(space)
         externals = survey_externals(space, wheel, plan, check)
         if findings := [*plan_findings(plan, target, list(externals.families)), *externals.findings]:
             message = f"Gate 1: the plan does not meet the {profile.name} profile. Nothing was compiled."
             raise GateError(message, f"CMake's log is {space.log}", findings)
         report.step(f"Gate 1 passed: {len(plan.units)} units")
+        if externals.rewrite.assembler:
+            provision_assembler(cache, externals.rewrite.assembler)  # Now, so that `plan` fetches everything.
         lock = Lock(
             profile=profile,
             vllm=target.vllm,
@@ -117,7 +118,7 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
             compilation=compilation,
         )
         unit_costs = costs.estimate(plan.units, profile.catalogue, cache, _costs_name(space))
-        schedule = choose_schedule(unit_costs, capacity(request.jobs, request.memory_mib))
+        schedule = choose_schedule(unit_costs, request_capacity(request))
         yield Planned(source, space, lock, plan, externals, check, unit_costs, schedule)
 
 
@@ -125,20 +126,22 @@ def _compile(ready: Planned, request: Request) -> Path:
     space, cache = ready.workspace, ready.workspace.cache
     # One compile at a time, since each counts on all the memory that it finds free.
     with cache.locked("work/compile"):
-        limits = capacity(request.jobs, request.memory_mib)
+        limits = request_capacity(request)
         schedule = choose_schedule(ready.costs, limits)
         apply_rewrite(cache, ready.externals.rewrite, limits)
         cache.reporter.step(f"Compiling with {schedule.jobs} jobs, in at most about {schedule.peak_mib / 1024:.1f} GiB")
         abi = min(space.target.python, _STABLE_ABI)
         started = time.time()
         try:
-            return compile_wheel(space, ready.plan, ready.costs, schedule, f"cp{abi.major}{abi.minor}")
+            with space.explaining():
+                return compile_wheel(space, ready.plan, ready.costs, schedule, f"cp{abi.major}{abi.minor}")
         finally:
             events = read_journal(space.journal, started).values()
             measured = {
                 it.unit: costs.Cost(it.cpu_seconds, it.peak_mib) for it in events if it.status == 0 and not it.cached
             }
             costs.remember(measured, cache, _costs_name(space))
+            write_timeline(read_journal(space.journal).values(), space.root / "timeline.json")
 
 
 def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:

@@ -1,14 +1,15 @@
 """What the user asked to have built, and the source that it names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln.cache import Cache, require_disk
-from vllm_kiln.errors import InputError
-from vllm_kiln.machine import requested_jobs
+from vllm_kiln.machine import Capacity, capacity, host_cpu, requested_jobs
 from vllm_kiln.model import Minor
 from vllm_kiln.sources.cutlass import UPSTREAM, Route
 from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.patches import Patch, read_patch, shipped_patches
+from vllm_kiln.sources.remote import VLLM_REPOSITORY, fetch_pull_request, fetch_source, split_url
 from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import Target, require_python, resolve
@@ -27,7 +28,10 @@ class Request:
     cutlass: Route | None = None
     cutlass_url: str = UPSTREAM
     patches: tuple[Path, ...] = ()
+    pull_requests: tuple[int, ...] = ()
+    pull_request_url: str = VLLM_REPOSITORY
     skip_patches: tuple[str, ...] = ()
+    with_patches: tuple[str, ...] = ()
     jobs: int | None = None
     memory_mib: int | None = None
 
@@ -42,16 +46,31 @@ def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:
 
     requested_jobs(request.jobs)
     wanted = (request.vllm or request.profile.vllm).strip()
-    if "/" in wanted or wanted.startswith((".", "~")) or wanted.endswith(".tar.gz") or Path(wanted).is_dir():
-        path = Path(wanted).expanduser()
-        if not path.exists():
-            raise InputError(f"{wanted} does not exist.", "Give --vllm a release, `latest`, a folder or a .tar.gz.")
+    if remote := split_url(wanted):
+        source = fetch_source(cache, *remote)
+    elif "/" in wanted or wanted.startswith((".", "~")) or wanted.endswith(".tar.gz") or Path(wanted).is_dir():
+        source = open_source(Path(wanted).expanduser(), cache)
     else:
         index = Index(cache)
         version = target_for(index.latest("vllm") if wanted.lower() == "latest" else wanted).vllm
         require_disk(cache.root, _SOURCE_DISK_GIB)
-        path = index.sdist("vllm", version)
-    source = open_source(path, cache)
+        source = open_source(index.sdist("vllm", version), cache)
     target = target_for(source.version)
     require_python(target.vllm, source.requires_python, target.python)
     return target, source
+
+
+def request_patches(request: Request, vllm: str, cache: Cache) -> list[Patch]:
+    """The user's come first, since they are written against upstream's files."""
+    ours = shipped_patches(vllm, request.skip_patches, request.with_patches)
+    pulled = (fetch_pull_request(cache, request.pull_request_url, number) for number in request.pull_requests)
+    return [*map(read_patch, request.patches), *pulled, *ours]
+
+
+def request_capacity(request: Request) -> Capacity:
+    limits = capacity(request.jobs, request.memory_mib)
+    on_the_device = request.profile.platform.shared_memory and request.profile.cpu == host_cpu()
+    if on_the_device and request.memory_mib is None:
+        # The GPU's driver draws on the same RAM, and stalls the machine when there is none.
+        return replace(limits, memory_mib=limits.memory_mib * 9 // 10)
+    return limits

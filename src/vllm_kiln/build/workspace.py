@@ -3,12 +3,14 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.cache import Cache
-from vllm_kiln.errors import InputError
+from vllm_kiln.diagnose.explain import explain_file
+from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.files import PACKAGE, sha256
 from vllm_kiln.sources.patches import Patch, apply_patch
 from vllm_kiln.sources.vllm import Source
@@ -79,6 +81,16 @@ class Workspace:
         (self.root / "settings.cmake").write_text(self._cmake_settings())
         stamp.write_text(inputs)
 
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Add to a failure the causes that `explain` finds in what the block logs."""
+        start = self.log.stat().st_size if self.log.exists() else 0
+        try:
+            yield
+        except BuildError as error:
+            causes = (finding for finding in explain_file(self.log, start) if finding.severity == "error")
+            raise BuildError(error.message, error.remedy, causes) from None
+
     def _cmake_settings(self) -> str:
         launcher = (self.toolchain.python, "-I", "-S", self.root / "launcher.py", self.journal, self.source)
         settings = self.toolchain.cmake_settings() | {
@@ -112,4 +124,5 @@ class Workspace:
             "CCACHE_DEPEND": "1",
             "CCACHE_COMPILERCHECK": f"string:{self.toolchain.pins.digest()}",
             "CCACHE_MAXSIZE": "10G",
+            "CCACHE_REMOTE_STORAGE": os.environ.get("CCACHE_REMOTE_STORAGE", ""),
         }

@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from vllm_kiln.build import pipeline
 from vllm_kiln.build.request import Request
@@ -13,7 +13,8 @@ from vllm_kiln.cli.options import CacheDir, Cuda, Jobs, Json, ProfileName, Pytho
 from vllm_kiln.cli.output import duration, print_json, print_table, reporting, say
 from vllm_kiln.cli.verify import print_published
 from vllm_kiln.sources.cutlass import UPSTREAM
-from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.sources.remote import VLLM_REPOSITORY
+from vllm_kiln.targets.detect import find_target
 
 
 class CutlassRoute(StrEnum):
@@ -21,47 +22,18 @@ class CutlassRoute(StrEnum):
     BUNDLED = "bundled"
 
 
-Vllm = Annotated[str | None, Option(help="A release, `latest`, a folder or a .tar.gz. Default: the profile's.")]
+Vllm = Annotated[
+    str | None, Option(help="A release, `latest`, GIT_URL@REF, a folder or a .tar.gz. Default: the profile's.")
+]
 ReleaseWheel = Annotated[Path | None, Option(help="The wheel to take externals from. Default: the index's.")]
 Cutlass = Annotated[
     CutlassRoute | None,
     Option(case_sensitive=False, help="Default: pinned if git can reach it, else bundled."),
 ]
-CutlassUrl = Annotated[str, Option(help="Where to clone the pinned CUTLASS from.")]
-Patches = Annotated[list[Path] | None, Option("--patch", help="A diff to apply to vLLM. May be repeated.")]
-SkipPatches = Annotated[list[str] | None, Option("--skip-patch", help="One of our patches to leave out.")]
 Memory = Annotated[
     float | None,
     Option(metavar="GIB", min=0.5, max=1e6, help="The memory budget. Default: what is available."),
 ]
-
-
-def _request(
-    profile: str,
-    vllm: str | None,
-    cuda: str | None,
-    python: str | None,
-    release_wheel: Path | None,
-    cutlass: CutlassRoute | None,
-    cutlass_url: str,
-    patches: list[Path] | None,
-    skip_patches: list[str] | None,
-    jobs: int | None,
-    memory: float | None,
-) -> Request:
-    return Request(
-        profile=find_profile(profile),
-        vllm=vllm,
-        cuda=minor("--cuda", cuda),
-        python=minor("--python", python),
-        release_wheel=release_wheel,
-        cutlass=cutlass.value if cutlass else None,
-        cutlass_url=cutlass_url,
-        patches=tuple(patches or ()),
-        skip_patches=tuple(skip_patches or ()),
-        jobs=jobs,
-        memory_mib=round(memory * 1024) if memory and memory > 0 else None,
-    )
 
 
 def _print_plan(ready: pipeline.Planned, json: bool) -> None:
@@ -101,50 +73,48 @@ def _print_plan(ready: pipeline.Planned, json: bool) -> None:
     )
 
 
-def plan(
+def plan_or_build(
+    context: Context,
     profile: ProfileName,
     vllm: Vllm = None,
+    out: Annotated[Path | None, Option(help="Where `build` puts its results. Default: dist/PROFILE.")] = None,
     cuda: Cuda = None,
     python: Python = None,
     release_wheel: ReleaseWheel = None,
     cutlass: Cutlass = None,
-    cutlass_url: CutlassUrl = UPSTREAM,
-    patches: Patches = None,
-    skip_patches: SkipPatches = None,
+    cutlass_url: Annotated[str, Option(help="Where to clone the pinned CUTLASS from.")] = UPSTREAM,
+    patch: Annotated[list[Path] | None, Option(help="A diff to apply to vLLM. May be repeated.")] = None,
+    pr: Annotated[list[int] | None, Option(min=1, help="A pull request to apply. May be repeated.")] = None,
+    pr_repo: Annotated[str, Option(help="The repository that --pr refers to.")] = VLLM_REPOSITORY,
+    skip_patch: Annotated[list[str] | None, Option(help="One of our patches to leave out.")] = None,
+    with_patch: Annotated[list[str] | None, Option(help="One of our opt-in patches to apply.")] = None,
     jobs: Jobs = None,
     memory: Memory = None,
+    offline: Annotated[bool, Option("--offline", help="Use only what an earlier run fetched.")] = False,
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
-    """Configure the build and hold it against the profile (gate 1), compiling nothing."""
-    request = _request(
-        profile, vllm, cuda, python, release_wheel, cutlass, cutlass_url, patches, skip_patches, jobs, memory
-    )
-    with reporting() as reporter, pipeline.planned(request, Cache.open(cache_dir, reporter)) as ready:
-        _print_plan(ready, json)
-
-
-def build(
-    profile: ProfileName,
-    vllm: Vllm = None,
-    out: Annotated[Path | None, Option(help="The folder for the results. Default: dist/PROFILE.")] = None,
-    cuda: Cuda = None,
-    python: Python = None,
-    release_wheel: ReleaseWheel = None,
-    cutlass: Cutlass = None,
-    cutlass_url: CutlassUrl = UPSTREAM,
-    patches: Patches = None,
-    skip_patches: SkipPatches = None,
-    jobs: Jobs = None,
-    memory: Memory = None,
-    cache_dir: CacheDir = None,
-    json: Json = False,
-) -> None:
-    """Compile vLLM for one GPU, and publish the wheel if its kernels are all there."""
-    request = _request(
-        profile, vllm, cuda, python, release_wheel, cutlass, cutlass_url, patches, skip_patches, jobs, memory
+    """Both commands take the same options, so that a plan is of the very build that follows."""
+    request = Request(
+        profile=find_target(profile),
+        vllm=vllm,
+        cuda=minor("--cuda", cuda),
+        python=minor("--python", python),
+        release_wheel=release_wheel,
+        cutlass=cutlass.value if cutlass else None,
+        cutlass_url=cutlass_url,
+        patches=tuple(patch or ()),
+        pull_requests=tuple(pr or ()),
+        pull_request_url=pr_repo,
+        skip_patches=tuple(skip_patch or ()),
+        with_patches=tuple(with_patch or ()),
+        jobs=jobs,
+        memory_mib=round(memory * 1024) if memory and memory > 0 else None,
     )
     with reporting() as reporter:
-        cache = Cache.open(cache_dir, reporter)
-        wheel, manifest = pipeline.build(request, cache, out or Path("dist", request.profile.name))
-    print_published(wheel, manifest, json)
+        cache = Cache.open(cache_dir, reporter, offline)
+        if context.info_name == "plan":
+            with pipeline.planned(request, cache) as ready:
+                _print_plan(ready, json)
+        else:
+            print_published(*pipeline.build(request, cache, out or Path("dist", request.profile.name)), json)

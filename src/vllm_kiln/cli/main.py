@@ -3,11 +3,14 @@
 import os
 import signal
 import sys
+import threading
+import time
 from types import FrameType
 
+import psutil
 import typer
 
-from vllm_kiln.cli import build, targets, verify
+from vllm_kiln.cli import build, doctor, explain, serve, smoke, targets, verify
 from vllm_kiln.cli.output import err, print_findings, print_json, say
 from vllm_kiln.errors import BuildError, InputError, KilnError
 from vllm_kiln.findings import Finding
@@ -20,7 +23,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (targets.profiles, targets.resolve, build.plan, build.build, verify.verify, verify.retarget):
+app.command("plan", help="Configure and check the plan (gate 1), compiling nothing.")(build.plan_or_build)
+app.command("build", help="Compile vLLM for one GPU, and publish the wheel if it is whole.")(build.plan_or_build)
+for command in (
+    *(targets.profiles, targets.resolve, verify.verify, verify.retarget),
+    *(serve.install, serve.env, doctor.doctor, smoke.smoke, explain.explain),
+):
     app.command()(command)
 
 
@@ -30,6 +38,20 @@ class Stopped(BaseException):
 
 def _stop(number: int, _frame: FrameType | None) -> None:
     raise Stopped(number)
+
+
+def _stop_with_uv() -> None:
+    """`uvx` and `uv run` stay as our parent, and cannot pass a SIGKILL on."""
+    parent = psutil.Process().parent()
+    if parent is None or parent.name() != "uv":
+        return
+
+    def watch() -> None:
+        while os.getppid() == parent.pid:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _fail(error: KilnError) -> None:
@@ -51,6 +73,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _stop)
+    _stop_with_uv()
     try:
         app(prog_name="vllm-kiln")
     except KilnError as error:

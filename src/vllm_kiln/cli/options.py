@@ -8,7 +8,7 @@ from typer import Option
 from vllm_kiln.errors import InputError
 from vllm_kiln.model import Minor
 
-ProfileName = Annotated[str, Option("--profile", "-p", help="A target from `profiles`, or a TOML file.")]
+ProfileName = Annotated[str, Option("--profile", "-p", help="A target from `profiles`, `auto`, or a TOML file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
 CacheDir = Annotated[
     Path | None, Option("--cache-dir", help="Default: VLLM_KILN_CACHE, or vllm-kiln in the user's cache.")

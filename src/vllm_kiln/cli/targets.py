@@ -7,7 +7,8 @@ from typer import Option
 from vllm_kiln.cli.options import Cuda, Json, ProfileName, Python, minor
 from vllm_kiln.cli.output import print_json, print_table, say
 from vllm_kiln.targets import resolve as resolving
-from vllm_kiln.targets.profile import builtin_profiles, find_profile
+from vllm_kiln.targets.detect import find_target
+from vllm_kiln.targets.profile import builtin_profiles
 
 
 def profiles(json: Json = False) -> None:
@@ -41,7 +42,7 @@ def resolve(
     json: Json = False,
 ) -> None:
     """Show a profile's versions, arch sets and build variables, without fetching anything."""
-    target = resolving.resolve(find_profile(profile), vllm, minor("--cuda", cuda), minor("--python", python))
+    target = resolving.resolve(find_target(profile), vllm, minor("--cuda", cuda), minor("--python", python))
     facts = {
         "profile": target.profile.name,
         "cpu": target.profile.cpu,

@@ -19,7 +19,8 @@ from vllm_kiln.kernels.verify import Check, Report
 from vllm_kiln.machine import capacity
 from vllm_kiln.publish.records import Manifest
 from vllm_kiln.sources.index import Index
-from vllm_kiln.targets.profile import Profile, builtin_profiles, find_profile
+from vllm_kiln.targets.detect import find_target
+from vllm_kiln.targets.profile import Profile, builtin_profiles
 from vllm_kiln.targets.resolve import parse_release
 
 
@@ -91,7 +92,7 @@ def verify(
 ) -> None:
     """Say what a vLLM wheel will do on a GPU, with no GPU and no torch."""
     names = [part for name in profiles for part in ([name] if Path(name).is_file() else name.split(","))]
-    targets = builtin_profiles() if [name.lower() for name in names] == ["all"] else list(map(find_profile, names))
+    targets = builtin_profiles() if [name.lower() for name in names] == ["all"] else list(map(find_target, names))
     driver = minor("--driver-cuda", driver_cuda)
     reports = {}
     with reporting() as reporter:
@@ -125,7 +126,7 @@ def retarget(
     json: Json = False,
 ) -> None:
     """Make an existing wheel native for one GPU, with no C++ compiled."""
-    target = find_profile(profile)
+    target = find_target(profile)
     driver = minor("--driver-cuda", driver_cuda) or target.platform.driver_cuda
     limits = capacity(jobs)
     with reporting() as reporter:

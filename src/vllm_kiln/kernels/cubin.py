@@ -23,6 +23,9 @@ _MMA_OPCODES = {
     0x1F3: "QGMMA",
     0x1EA: "UTCxMMA",
 }
+_PTX_MMA = re.compile(rb"mma(\.|_async)")
+_PTX_NEXT = re.compile(rb"\.(?:func|entry)\b")
+_PTX_CALL = re.compile(rb"call(?:\.uni)?\s+(?:\([^()]*\)\s*,\s*)?([\w$]+)")
 _PTX_ENTRY = re.compile(rb"\.entry\s+([\w$]+)")
 
 
@@ -70,5 +73,21 @@ def ptx_kernels(ptx: bytes) -> Iterator[tuple[str, memoryview]]:
         yield entry[1].decode(), memoryview(ptx)[entry.end() : end]
 
 
+def _own_text(text: memoryview) -> memoryview:
+    following = _PTX_NEXT.search(text)
+    return text[: following.start()] if following else text
+
+
 def ptx_has_mma(text: memoryview) -> bool:
-    return re.search(rb"mma[._]", text) is not None
+    """Whether a kernel from `ptx_kernels`, or a function that it calls, has a matrix instruction."""
+    if (first := _PTX_MMA.search(text)) and not _PTX_NEXT.search(text, 0, first.start()):
+        return True
+    module, bodies, seen = memoryview(text.obj), [_own_text(text)], set()
+    while bodies:
+        if _PTX_MMA.search(body := bodies.pop()):
+            return True
+        for callee in set(_PTX_CALL.findall(body)) - seen:
+            seen.add(callee)
+            if definition := re.search(re.escape(callee) + rb"\s*\([^;{]*\{", module):
+                bodies.append(_own_text(module[definition.end() :]))
+    return False

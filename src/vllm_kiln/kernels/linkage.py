@@ -15,7 +15,7 @@ from vllm_kiln.model import Minor
 from vllm_kiln.targets.profile import Profile
 
 _NESTED = r"_Z(T[VISHWT]|GV)?Z?P?K?N?[rVK]*[RO]?"
-_TORCH = re.compile(rf"{_NESTED}(3c10|2at|5torch|6caffe2)|aoti_torch_|torch_")
+_TORCH = re.compile(rf"{_NESTED}(3c10|2at|5torch|6caffe2|8pybind11)|aoti_torch_|torch_")
 _CXX_RUNTIME = re.compile(rf"{_NESTED}(S[tabsiod]|9__gnu_cxx|10__cxxabiv1)|_Z(n[wa]|d[la])|_ZTIP?K?[a-zD]")
 # The CXXABI version that came with each GLIBCXX version.
 _CXXABI = {24: 11, 25: 11, 26: 12, 27: 12, 28: 12, 29: 13, 30: 13, 31: 14, 32: 14, 33: 15, 34: 15}

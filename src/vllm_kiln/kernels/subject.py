@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from email.message import Message
 from email.parser import BytesHeaderParser
+from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
@@ -22,6 +23,8 @@ from vllm_kiln.errors import InputError
 from vllm_kiln.kernels.archive import open_wheel, read_headers
 from vllm_kiln.kernels.elf import Library, is_elf, read_library
 
+_LOCK = "vllm-*.dist-info/kiln.lock"
+_MAX_LOCK_BYTES = 16 << 20
 _BINARY = re.compile(r"\.so(\.\d+)*$|(^|/)vllm-rs$")
 
 
@@ -33,20 +36,31 @@ class Subject:
     vllm: str | None = None
     torch: Requirement | None = None
     site_packages: Path | None = None
+    # The patches named in the lock that our own wheels carry.
+    patches: tuple[str, ...] = ()
 
 
 def is_binary(name: str) -> bool:
     return _BINARY.search(name) is not None
 
 
-def _describe(name: str, metadata: Message, libraries: Iterable[Library], site: Path | None = None) -> Subject:
+def _patch_names(lock: Path | None) -> tuple[str, ...]:
+    if lock is None or lock.stat().st_size > _MAX_LOCK_BYTES:
+        return ()
+    try:
+        return tuple(str(patch["name"]) for patch in json.loads(lock.read_bytes())["compilation"]["patches"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ()  # Retargeted, or not a lock of ours.
+
+
+def _describe(name: str, metadata: Message, root: Path, libraries: Iterable[Library], site: Path | None) -> Subject:
     try:
         version = Version(str(metadata["Version"])).public
         lines = [line for line in map(str, metadata.get_all("Requires-Dist", [])) if re.match(r"torch\b(?!-)", line)]
         torch = Requirement(lines[0]) if lines else None
     except (InvalidVersion, InvalidRequirement) as error:
         raise InputError(f"The METADATA of {name} is damaged: {error}.", "Download or build it again.") from None
-    return Subject(name, tuple(libraries), version, torch, site)
+    return Subject(name, tuple(libraries), version, torch, site, _patch_names(next(root.glob(_LOCK), None)))
 
 
 def read_tree(root: Path, folder: Path) -> list[Library]:
@@ -75,8 +89,10 @@ def read_wheel(path: Path, folder: Path, everything: bool = False) -> Subject:
     """Unpack the wheel's libraries, or all of it, into `folder`."""
     with open_wheel(path) as wheel:
         metadata = read_headers(wheel, "METADATA")
-        unpack(wheel, (name for name in wheel.namelist() if everything or is_binary(name)), folder)
-    return _describe(path.name, metadata, read_tree(folder, folder))
+        unpack(
+            wheel, (name for name in wheel.namelist() if everything or is_binary(name) or fnmatch(name, _LOCK)), folder
+        )
+    return _describe(path.name, metadata, folder, read_tree(folder, folder), None)
 
 
 def find_site_packages(path: Path, project: str) -> Path | None:
@@ -99,7 +115,7 @@ def read_environment(path: Path) -> Subject:
         # An editable install keeps its libraries in the checkout.
         root = Path(unquote(urlparse(json.loads((info / "direct_url.json").read_bytes())["url"]).path))
     metadata = BytesHeaderParser().parsebytes((info / "METADATA").read_bytes())
-    return _describe(str(path), metadata, read_tree(root, root / "vllm"), site)
+    return _describe(str(path), metadata, site, read_tree(root, root / "vllm"), site)
 
 
 @contextmanager

@@ -81,11 +81,11 @@ def _needed_cuda(kernels: Sequence[Kernel]) -> Minor:
     return max((cuda_of_ptx(image.isa) for image in ptx if image), default=Minor(0, 0))
 
 
-def _family_findings(family: Family, kernels: Sequence[Kernel], check: Check, vllm: str | None) -> Iterator[Finding]:
-    profile, label = check.profile, f"{family.title} ({family.name})"
+def _family_findings(family: Family, kernels: Sequence[Kernel], check: Check, subject: Subject) -> Iterator[Finding]:
+    profile, vllm, label = check.profile, subject.vllm, f"{family.title} ({family.name})"
     build = f"Build it: {build_command(profile, vllm)}"
     retarget = f"Make it native: vllm-kiln retarget WHEEL --profile {profile.name}"
-    refusal = family.refusal(profile.gpu, vllm)
+    refusal = family.refusal(profile.gpu, vllm, subject.patches)
     # A family that vLLM will not call cannot hurt a user, but our own wheels must still have it.
     error: Severity = "note" if refusal and not check.strict else "error"
     warning: Severity = "error" if check.strict else "warning"
@@ -130,14 +130,14 @@ def _old_name_findings(kernels: Sequence[Kernel], check: Check) -> Iterator[Find
         )
 
 
-def _family_result(family: Family, kernels: Sequence[Kernel], check: Check, vllm: str | None) -> FamilyResult:
+def _family_result(family: Family, kernels: Sequence[Kernel], check: Check, subject: Subject) -> FamilyResult:
     status = max((kernel.status for kernel in kernels), key=lambda status: status.rank, default=Status.ABSENT)
     verdict: Verdict = "works"
     if status in (Status.ABSENT, Status.HOLLOW) or _needed_cuda(kernels) > check.driver:
         verdict = "fails"
     elif status in (Status.JIT, Status.UNREAD):
         verdict = "slow to start" if status == Status.JIT else "unknown"
-    refused = family.refusal(check.profile.gpu, vllm)
+    refused = family.refusal(check.profile.gpu, subject.vllm, subject.patches)
     return FamilyResult(status=status, kernels=len(kernels), verdict=verdict, refused=refused)
 
 
@@ -183,14 +183,14 @@ def verify(subject: Subject, check: Check) -> Report:
     grouped = _group(subject, check)
     families = [profile.catalogue[name] for name in grouped]
     for family in families:
-        findings += _family_findings(family, grouped[family.name], check, vllm)
+        findings += _family_findings(family, grouped[family.name], check, subject)
     findings += _old_name_findings([kernel for kernels in grouped.values() for kernel in kernels], check)
     if not grouped:
         message = f"It holds no kernel that {profile.name} uses."
         findings.append(Finding(id="no-kernels", severity="warning", message=message, remedy="Check the path."))
     if check.python and loads:
         findings += op_findings(subject, families, check.python, build)
-    results = {family.name: _family_result(family, grouped[family.name], check, vllm) for family in families}
+    results = {family.name: _family_result(family, grouped[family.name], check, subject) for family in families}
     features = profile.catalogue.feature if vllm else ()
     return Report(
         ok=not has_errors(findings),

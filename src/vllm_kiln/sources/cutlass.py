@@ -46,6 +46,7 @@ class Cutlass:
 
 def _pinned(cache: Cache, url: str, tag: str) -> Cutlass:
     def clone(folder: Path) -> None:
+        cache.require_network(f"CUTLASS {tag}")
         cache.reporter.step(f"Cloning CUTLASS {tag}")
         git("clone", "--quiet", "--depth=1", f"--branch={tag}", "--", url, folder / "tree")
         (folder / "commit").write_text(git("rev-parse", "HEAD", cwd=folder / "tree").strip())

@@ -64,6 +64,7 @@ class Index:
         return PyPISimple(index_url(), session=session)
 
     def _packages(self, project: str) -> list[DistributionPackage]:
+        self.cache.require_network(f"this release of {project}")
         try:
             with self._client() as client:
                 return client.get_project_page(project, timeout=_TIMEOUT_SECONDS).packages

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from email.parser import HeaderParser
 from pathlib import Path
@@ -22,6 +22,7 @@ class Patch:
     name: str
     content: bytes
     releases: str = ""
+    opt_in: bool = False
 
     @property
     def sha256(self) -> str:
@@ -34,20 +35,20 @@ def read_patch(path: Path) -> Patch:
     # vLLM's files end their lines with LF, whatever the editor that saved the patch does.
     content = path.read_bytes().replace(b"\r\n", b"\n").removesuffix(b"\n") + b"\n"
     header = HeaderParser().parsestr(content.decode("utf-8-sig", errors="replace"))
-    return Patch(re.sub(r"^\d+-", "", path.stem), content, header.get("Applies-To", ""))
+    return Patch(re.sub(r"^\d+-", "", path.stem), content, header.get("Applies-To", ""), "Opt-In" in header)
 
 
-def select_patches(vllm: str, skipped: Collection[str] = (), extra: Iterable[Path] = ()) -> list[Patch]:
-    builtin = [read_patch(path) for path in sorted(shipped("patches").glob("*.patch"))]
-    names = [patch.name for patch in builtin]
-    for name in skipped:
-        if name not in names:
+def shipped_patches(vllm: str, skipped: Collection[str] = (), added: Collection[str] = ()) -> list[Patch]:
+    patches = {patch.name: patch for patch in map(read_patch, sorted(shipped("patches").glob("*.patch")))}
+    for name in (*skipped, *added):
+        if name not in patches:
             raise InputError(
-                f"There is no patch '{name}'.", f"{did_you_mean(name, names)}Choose from {', '.join(names)}."
+                f"There is no patch '{name}'.", f"{did_you_mean(name, patches)}Choose from {', '.join(patches)}."
             )
-    chosen = [patch for patch in builtin if patch.name not in skipped and covers(patch.releases, vllm)]
-    # The user's come first, since they are written against upstream's files.
-    return [*map(read_patch, extra), *chosen]
+        if name in added and not covers(patches[name].releases, vllm):
+            raise InputError(f"The patch '{name}' is for vLLM {patches[name].releases}, not {vllm}.", "Leave it out.")
+    wanted = (patch for patch in patches.values() if not patch.opt_in or patch.name in added)
+    return [patch for patch in wanted if patch.name not in skipped and covers(patch.releases, vllm)]
 
 
 def apply_patch(patch: Patch, tree: Path, vllm: str) -> Literal["applied", "already present"]:

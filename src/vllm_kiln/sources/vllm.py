@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from email.parser import HeaderParser
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
@@ -37,13 +37,20 @@ class Source:
         return path.read_text(encoding="utf-8") if path.is_file() else ""
 
     @property
+    def is_release(self) -> bool:
+        return (self.tree / "PKG-INFO").is_file()
+
+    @property
     def requires_python(self) -> str:
         return str(read_toml(self.tree / "pyproject.toml").get("project", {}).get("requires-python", ""))
 
     @property
     def build_requires(self) -> list[Requirement]:
         system = read_toml(self.tree / "pyproject.toml").get("build-system", {})
-        return [Requirement(line) for line in system.get("requires", [])]
+        try:
+            return [Requirement(line) for line in system.get("requires", [])]
+        except InvalidRequirement as error:
+            raise InputError(f"The pyproject.toml of {self.name} is wrong: {error}", "Correct that line.") from None
 
     @property
     def cutlass_tag(self) -> str | None:
@@ -115,6 +122,8 @@ def _version(tree: Path) -> str:
 
 
 def open_source(path: Path, cache: Cache) -> Source:
+    if not path.exists():
+        raise InputError(f"{path} does not exist.", "Give --vllm a release, a git URL, a folder or a .tar.gz.")
     tree = path.resolve()
     if path.is_file():
         digest = sha256(path)

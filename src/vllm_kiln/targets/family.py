@@ -33,6 +33,7 @@ class Refusal(Frozen):
     gpus: tuple[ArchField, ...]
     vllm: Releases = ""
     reason: str
+    unless_patch: str | None = None
 
     def applies(self, gpu: Arch, vllm: str) -> bool:
         return gpu.capability in {arch.capability for arch in self.gpus} and covers(self.vllm, vllm)
@@ -52,8 +53,9 @@ class Family(Frozen):
     ops: tuple[str, ...] = ()
     refused: tuple[Refusal, ...] = ()
 
-    def refusal(self, gpu: Arch, vllm: str | None) -> str | None:
-        return next((rule.reason for rule in self.refused if vllm and rule.applies(gpu, vllm)), None)
+    def refusal(self, gpu: Arch, vllm: str | None, patches: Collection[str] = ()) -> str | None:
+        rules = (rule for rule in self.refused if rule.unless_patch not in patches)
+        return next((rule.reason for rule in rules if vllm and rule.applies(gpu, vllm)), None)
 
 
 class Feature(Frozen):

@@ -57,6 +57,7 @@ def solve(cache: Cache, specs: Sequence[str], cpu: str) -> tuple[CondaPackage, .
 
 
 def install(cache: Cache, packages: Sequence[CondaPackage], prefix: Path, cpu: str) -> None:
+    cache.require_network("the compilers")
     records = [
         rattler.RepoDataRecord(
             rattler.PackageRecord(

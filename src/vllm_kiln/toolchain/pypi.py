@@ -37,6 +37,7 @@ def uv_environment(cache: Cache) -> dict[str, str]:
 
 
 def uv(cache: Cache, *arguments: str | Path, failure: str) -> str:
+    cache.require_network("the Python packages")
     return run([find_uv_bin(), *arguments], failure, _REMEDY, uv_environment(cache))
 
 

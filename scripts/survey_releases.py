@@ -1,0 +1,40 @@
+"""Verify official wheels against each profile of their CPU, and print a Markdown table of the errors.
+
+`survey_releases.py WHEEL...`. Run it on a new release: an error in core or moe for a GPU that the wheel
+was built for means that families.toml must learn a kernel.
+"""
+
+import sys
+from pathlib import Path
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.kernels.subject import open_subject
+from vllm_kiln.kernels.verify import Check, Report, verify
+from vllm_kiln.progress import Reporter
+from vllm_kiln.targets.profile import builtin_profiles
+
+
+def summary(report: Report) -> str:
+    failing = {name: it.status for name, it in report.families.items() if it.verdict == "fails" and not it.refused}
+    if "core" in failing and sum(status != "jit" for status in failing.values()) > 3:
+        failing = {"core": failing["core"], "most others": failing["core"]}
+    by_status = {status: [name for name in failing if failing[name] == status] for status in failing.values()}
+    words = {"jit": "PTX too new"}
+    parts = [f"{words.get(status, status)}: {', '.join(names)}" for status, names in by_status.items()]
+    parts += [it.id for it in report.findings if it.severity == "error" and not it.id.startswith(("kernels", "ptx"))]
+    slow = [name for name, family in report.families.items() if family.verdict == "slow to start"]
+    return "; ".join(parts) or "passes" + (f"; JIT: {', '.join(slow)}" if slow else "")
+
+
+def main(wheels: list[str]) -> None:
+    print("| vLLM | Profile | Result |\n|---|---|---|")
+    for wheel in wheels:
+        with open_subject(Path(wheel), Cache.open(None, Reporter()).root / "scratch") as subject:
+            for profile in builtin_profiles():
+                if profile.cpu == subject.libraries[0].cpu:
+                    report = verify(subject, Check(profile, profile.platform.driver_cuda))
+                    print(f"| {subject.vllm} | {profile.name} | {summary(report)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,67 @@
+"""A ref or a pull request from a git repository, fetched into the cache."""
+
+import hashlib
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.process import redact
+from vllm_kiln.sources.git import git
+from vllm_kiln.sources.patches import Patch
+from vllm_kiln.sources.vllm import Source, open_source
+
+VLLM_REPOSITORY = "https://github.com/vllm-project/vllm.git"
+# An @ before the path belongs to the user name.
+_URL_AND_REF = re.compile(r"(?:git\+)?(\w+://[^/]*/[^@]*|[\w.-]+@[\w.-]+:[^@]+)(?:@(.+))?")
+
+
+def split_url(text: str) -> tuple[str, str] | None:
+    match = _URL_AND_REF.fullmatch(text)
+    return (match[1], match[2] or "HEAD") if match else None
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _fetch(cache: Cache, url: str, ref: str) -> tuple[Path, str]:
+    """Our copy of the repository, and the commit that `ref` names: offline, the one that it last named."""
+    name, local = f"git/{_short_hash(redact(url))}", f"refs/kiln/{_short_hash(ref)}"
+    with cache.locked(name) as mirror:
+        git("init", "--quiet", "--bare", mirror)
+        if not cache.offline:
+            cache.reporter.step(f"Fetching {ref} from {redact(url)}")
+            git(
+                "fetch",
+                "--quiet",
+                "--force",
+                "--tags",
+                "--no-write-fetch-head",
+                "--",
+                url,
+                f"+{ref}:{local}",
+                cwd=mirror,
+            )
+        elif not git("for-each-ref", local, cwd=mirror):
+            cache.require_network(f"{ref} of {redact(url)}")
+        return mirror, git("rev-parse", f"{local}^{{commit}}", cwd=mirror).strip()
+
+
+def fetch_source(cache: Cache, url: str, ref: str) -> Source:
+    mirror, commit = _fetch(cache, url, ref)
+
+    def check_out(folder: Path) -> None:
+        git("clone", "--quiet", "--no-checkout", "--config=core.autocrlf=false", mirror, folder / "tree")
+        git("checkout", "--quiet", "--detach", commit, cwd=folder / "tree")
+
+    tree = cache.folder(f"sources/{commit[:16]}", check_out) / "tree"
+    return replace(open_source(tree, cache), name=f"{redact(url)}@{commit}")
+
+
+def fetch_pull_request(cache: Cache, url: str, number: int) -> Patch:
+    """What the pull request has changed since it left the default branch."""
+    mirror, head = _fetch(cache, url, f"refs/pull/{number}/head")
+    base = git("merge-base", _fetch(cache, url, "HEAD")[1], head, cwd=mirror).strip()
+    diff = git("diff-tree", "--patch", "--binary", base, head, cwd=mirror)
+    return Patch(f"pr-{number}", diff.encode())

@@ -1,0 +1,124 @@
+"""Real vLLM releases: plans from the source, verdicts on the official wheels, and an installed vllm-kiln."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, TOY, Result, git, kiln
+from uv import find_uv_bin
+
+from vllm_kiln.files import sha256
+from vllm_kiln.sources.index import Index
+
+pytestmark = pytest.mark.release
+COUNTS = json.loads((ROOT / "tests/data/release-wheel-images.json").read_text())
+
+
+def plan(profile, *options):
+    return kiln("plan", "--profile", profile, "--cutlass", "bundled", "--memory", 16, "--json", *options)
+
+
+def archs(result):
+    return {name: family["archs"] for name, family in result.json["families"].items()}
+
+
+def failing(report):
+    return {name for name, family in report["families"].items() if family["verdict"] == "fails"}
+
+
+def test_thor_plan(cache):
+    result = plan("thor")
+    assert result.code == 0, result.err
+    planned = archs(result)
+    assert planned["marlin"] == planned["marlin_moe"] == planned["hadacore"] == planned["fa2"] == ["sm_110"]
+    assert planned["cutlass_fp8_sm100"] == planned["cutlass_mla"] == planned["nvfp4_sm100"] == ["sm_110f"]
+    assert len(result.json["units"]) == 114
+    assert "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so" in result.json["externals"]["left_out"]
+
+
+def test_without_the_marlin_patch_gate_1_names_marlin(cache):
+    result = plan("thor", "--skip-patch", "marlin-native")
+    assert result.code == 1
+    assert {finding["message"].partition(":")[0] for finding in result.errors("wrong-arch")} == {
+        "Marlin (marlin)",
+        "Marlin MoE (marlin_moe)",
+        "Hadamard transform (hadacore)",
+    }
+
+
+def test_spark_plan_keeps_fp4_on_the_family_target(cache):
+    planned = archs(plan("spark"))
+    assert planned["fp4_quant"] == planned["nvfp4_sm120"] == planned["cutlass_fp8_sm120"] == ["sm_120f"]
+    assert planned["marlin"] == planned["moe"] == ["sm_121"]
+
+
+def test_orin_plan_is_sm_87_throughout(cache):
+    planned = archs(plan("orin"))
+    assert {arch for found in planned.values() for arch in found} == {"sm_87"}
+    assert "gdn_decode" in planned
+
+
+def official(cache, version, *options):
+    wheel = Index(cache).wheel("vllm", version, "aarch64")
+    result = kiln("verify", f"vllm=={version}", "--profile", "thor,spark", "--json", *options)
+    assert sha256(wheel) == COUNTS[wheel.name]["sha256"]
+    assert result.json["profiles"]["thor"]["libraries"] == COUNTS[wheel.name]["libraries"]
+    return result.code, result.json["profiles"]["thor"], result.json["profiles"]["spark"]
+
+
+def test_official_0_11_0(cache):
+    code, thor, spark = official(cache, "0.11.0")
+    assert (code, thor["families"]["core"]["status"]) == (1, "absent")
+    assert {"cutlass_fp8_sm120", "nvfp4_sm120"} <= failing(spark)
+    assert spark["families"]["core"]["status"] == "compatible"
+    assert any("[sm_120a]" in line for finding in spark["findings"] for line in finding["evidence"])
+
+
+def test_official_0_35_0(cache):
+    code, thor, spark = official(cache, "0.35.0", "--driver-cuda", "13.0")
+    assert code == 1
+    assert failing(thor) == failing(spark) == {"fa2", "marlin", "marlin_moe", "hadacore"}
+    kernels = {name: thor["families"][name]["kernels"] for name in ("moe", "marlin", "marlin_moe", "fa2")}
+    assert kernels == {"moe": 1725, "marlin": 484, "marlin_moe": 480, "fa2": 2040}
+    code, thor, _ = official(cache, "0.35.0", "--driver-cuda", "13.2")
+    assert code == 0
+    assert {finding["id"] for finding in thor["findings"] if finding["severity"] == "warning"} == {"ptx-jit"}
+
+
+def test_official_0_35_0_for_x86_64(cache):
+    wheel = Index(cache).wheel("vllm", "0.35.0", "x86_64")
+    reports = kiln("verify", wheel, "-p", "ampere,thor,hopper", "--driver-cuda", "13.2", "--json").json["profiles"]
+    assert (reports["ampere"]["ok"], reports["hopper"]["ok"]) == (True, True)
+    assert reports["thor"]["findings"][0]["id"] == "wrong-cpu"
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_installed_outside_the_checkout(route, profiles, arm_wheel, tmp_path):
+    def uv(*arguments):
+        subprocess.run([find_uv_bin(), "--quiet", *arguments], check=True, cwd=tmp_path)
+
+    project = tmp_path / "project"
+    project.mkdir()
+    for name in ("pyproject.toml", "README.md", "LICENSE", "src", "profiles", "patches"):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, project / name)
+    for command in (["init"], ["add", "."], ["commit", "-m", "snapshot"]):
+        git(project, *command)
+    if route == "wheel":
+        uv("build", "--python", sys.executable, "--out-dir", "dist", project)
+    uv("venv", "--python", sys.executable, "venv")
+    uv("pip", "install", "--python", "venv", next(tmp_path.glob("dist/*.whl"), f"git+{project.as_uri()}"))
+    shutil.rmtree(project)
+
+    def installed(*arguments):
+        done = subprocess.run(
+            ["venv/bin/vllm-kiln", *arguments, "--json"], cwd=tmp_path, capture_output=True, text=True
+        )
+        return Result(done.returncode, done.stdout, done.stderr)
+
+    assert len(installed("profiles").json["profiles"]) == 7
+    result = installed(
+        "plan", "-p", profiles["spark"], "--vllm", TOY, "--release-wheel", arm_wheel, "--cutlass", "bundled"
+    )
+    assert archs(result)["marlin"] == ["sm_121"]

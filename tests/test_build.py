@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import zipfile
+from itertools import pairwise
 
 import pytest
 from support import CUTLASS_FILES, TOY, dumped_images, git, kiln, write_files
@@ -43,6 +44,7 @@ def built(thor, cache, tmp_path_factory):
     assert tree_digest(TOY) == before
     result.dist = folder / "dist/thor"
     result.plan = read_plan(cache.root / "work/thor-0.35.0/build/.cmake/api/v1/reply", find_profile(str(thor[1])))
+    result.timeline = json.loads((cache.root / "work/thor-0.35.0/timeline.json").read_text())
     return result
 
 
@@ -95,19 +97,30 @@ def test_libraries_name_no_build_folder(built, cache):
     assert [name for name in own if str(cache.root).encode() in wheel.read(name)] == []
 
 
-def test_same_bytes_from_a_fresh_folder_and_cache(built, thor, cache, tmp_path):
-    for name in ("work/thor-0.35.0", "ccache", "cubins"):
-        shutil.rmtree(cache.root / name)
-    cold = kiln("build", *thor, "--vllm", TOY, "--out", tmp_path / "cold", "--jobs", 1)
-    assert not any(unit["cached"] for unit in cold.json["manifest"]["units"])
-    assert sha256(tmp_path / "cold" / WHEEL) == sha256(built.dist / WHEEL)
+def test_writes_a_timeline_with_the_longest_expected_unit_first(built):
+    spans = built.timeline["traceEvents"]
+    assert {span["name"] for span in spans} == {unit.source for unit in built.plan.units}
+    assert any(span["name"].endswith("scaled_mm_sm100.cu") for span in spans[:2])
+    for slot in {span["tid"] for span in spans}:
+        row = [span for span in spans if span["tid"] == slot]
+        assert all(one["ts"] + one["dur"] <= other["ts"] + 1 for one, other in pairwise(row))
+
+
+def test_same_bytes_from_a_cold_cache_and_from_a_remote_one(built, thor, cache, tmp_path):
+    remote = {"CCACHE_REMOTE_STORAGE": f"file:{tmp_path}/remote"}
+    for from_remote in (False, True):
+        for name in ("work/thor-0.35.0", "ccache", "cubins"):
+            shutil.rmtree(cache.root / name)
+        result = kiln("build", *thor, "--vllm", TOY, "--out", tmp_path, "--jobs", 1, env=remote)
+        assert {unit["cached"] for unit in result.json["manifest"]["units"]} == {from_remote}
+        assert sha256(tmp_path / WHEEL) == sha256(built.dist / WHEEL)
 
 
 def test_after_an_edit_only_that_unit_compiles(built, thor, tmp_path):
     source = shutil.copytree(TOY, tmp_path / "edited")
     unit = source / "csrc/layernorm.cu"
     unit.write_text(unit.read_text().replace("rsqrtf", "sqrtf"))
-    result = kiln("build", *thor, "--vllm", source, "--out", tmp_path)
+    result = kiln("build", *thor, "--vllm", source, "--out", tmp_path, "--offline")
     assert [unit["source"] for unit in result.json["manifest"]["units"] if not unit["cached"]] == ["csrc/layernorm.cu"]
 
 

@@ -37,7 +37,7 @@ def is_gone(process):
 
 
 class HeldBuild:
-    """A build of the toy in which one unit includes a named pipe, and so waits in the compiler until released."""
+    """A build of the toy in which one unit includes a named pipe, and so waits in the compiler."""
 
     def __init__(self, toy, profiles, arm_wheel, cache):
         self.work, self.out = cache.root / "work/thor-0.35.0", toy.parent / "out"

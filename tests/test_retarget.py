@@ -1,5 +1,6 @@
 """`retarget` on small real wheels."""
 
+import shutil
 import zipfile
 
 import pytest
@@ -95,3 +96,13 @@ def test_a_wheel_that_contradicts_its_record_is_refused(arm_wheel, profiles, tmp
     result = kiln("retarget", copy, "--profile", profiles["spark"], "--out", tmp_path / "out")
     assert result.code == 2
     assert "vllm/extra.py does not match the RECORD" in result.err
+
+
+def test_publishing_loses_nothing_that_was_in_the_folder(spark, arm_wheel, profiles, tmp_path):
+    (tmp_path / "manifest.json").write_text('{"name": "my web app"}')
+    assert "is not vllm-kiln's" in kiln("retarget", arm_wheel, "-p", profiles["thor"], "--out", tmp_path).err
+    for name in (NAME, "manifest.json", "kiln.lock"):
+        shutil.copy(spark / name, tmp_path)
+    assert kiln("retarget", arm_wheel, "-p", profiles["thor"], "--out", tmp_path).code == 0
+    assert len(list(tmp_path.glob("*.whl"))) == 2
+    assert (tmp_path / f"{NAME}.manifest.json").read_text() == (spark / "manifest.json").read_text()

@@ -14,7 +14,7 @@ from vllm_kiln.cache import Cache
 from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.progress import Reporter
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.patches import apply_patch, shipped_patches
+from vllm_kiln.sources.patches import apply_patch, read_patch, shipped_patches
 from vllm_kiln.sources.remote import fetch_pull_request, fetch_source, split_url
 from vllm_kiln.sources.vllm import open_source
 
@@ -36,7 +36,8 @@ def repository(toy):
     (toy / "PKG-INFO").unlink()
     git(toy, "init", "--initial-branch=main")
     commit(toy, {".gitignore": "*.so\n"})
-    git(toy, "tag", "v0.35.0")
+    for tag in ("v0.9.0", "v0.35.0rc2", "v0.35.0", "v1-not-a-version"):
+        git(toy, "tag", tag)
     return toy
 
 
@@ -96,6 +97,13 @@ def test_each_patch_is_applied_present_or_an_error_that_names_it(toy):
     (toy / "setup.py").write_text("import setuptools\n")
     with pytest.raises(BuildError, match=r"'setup-stages' does not fit vLLM 0\.99\.0"):
         apply_patch(patches[-1], toy, "0.99.0")
+
+
+def test_a_patch_that_only_deletes_a_last_line_is_applied(toy, tmp_path):
+    (toy / "list.txt").write_text("a\nb\n")
+    (tmp_path / "cut.patch").write_text("--- a/list.txt\n+++ b/list.txt\n@@ -1,2 +1 @@\n a\n-b\n")
+    assert apply_patch(read_patch(tmp_path / "cut.patch"), toy, "0.35.0") == "applied"
+    assert (toy / "list.txt").read_text() == "a\n"
 
 
 def test_a_patch_that_changes_dispatch_is_opt_in():

@@ -94,6 +94,7 @@ def test_profiles_command():
         ("resolve --profile orin-jp6 --cuda 13.0", "does not load with orin-jp6's CUDA 12.6 driver"),
         ("plan --profile thro", "Did you mean 'thor'?"),
         ("plan --profile thor --vllm newest", "'newest' is not a vLLM release"),
+        ("plan --profile ~nobody-here/p.toml", "is not a file"),
         ("plan --profile thor --cuda thirteen", "--cuda is 'thirteen'"),
     ],
 )

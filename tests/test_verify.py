@@ -4,7 +4,7 @@ import struct
 import zipfile
 
 import pytest
-from support import kiln, make_wheel
+from support import kiln, make_wheel, write_files
 
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.linkage import system_findings
@@ -116,6 +116,21 @@ def test_an_unknown_kind_compression_or_version_is_unread(arm, tmp_path, positio
     assert not report(library, "thor", strict=True).ok
 
 
+def test_a_library_without_sections_makes_its_families_unread_not_absent(arm, profiles, tmp_path):
+    library = arm.library(tmp_path / "_C.so", arm.unit(KERNEL, "sm_110"))
+    data = bytearray(library.read_bytes())
+    data[40:48], data[60:64] = bytes(8), bytes(4)
+    library.write_bytes(data)
+    result = report(make_wheel(tmp_path, "aarch64", {"vllm/_C.abi3.so": library}), profiles["thor"])
+    assert (result.families["marlin"].status, result.features["AWQ and GPTQ"].verdict) == ("unread", "unknown")
+
+
+def test_a_version_from_a_clone_without_tags_hides_no_family(arm, tmp_path):
+    library = arm.library(tmp_path / "_C.so", arm.unit(KERNEL, "sm_110"))
+    result = report(make_wheel(tmp_path, "aarch64", {"vllm/_C.abi3.so": library}, "0.1.dev1"), "thor")
+    assert (result.families["fp4_quant"].status, ids(result, "warning")) == ("absent", {"unknown-release"})
+
+
 def test_a_symbol_left_by_a_gated_out_source(arm, tmp_path):
     library = arm.library(tmp_path / "_C.so", arm.unit("csrc/bindings.cpp", ""), arm.unit(KERNEL, "sm_110"))
     errors = [it for it in report(library, "thor").findings if it.severity == "error"]
@@ -157,6 +172,14 @@ def test_code_runs_only_when_asked(x86, tmp_path):
     assert "_C::rms_norm" in loaded.errors("op-missing")[0]["evidence"]
 
 
+@pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
+def test_a_crash_while_loading_is_an_error(x86, tmp_path):
+    source = f"#include <signal.h>\n{KERNEL}\nstatic int crash = raise(SIGSEGV);"
+    library = x86.library(tmp_path / "_C.so", x86.unit(source, "sm_86"))
+    result = kiln("verify", library, "-p", "ampere", "--json", "--python", x86.toolchain.venv, "--load")
+    assert result.errors("load-failed")[0]["evidence"][0] == "exit status 139"
+
+
 def write_zip(path, members):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in members.items():
@@ -174,6 +197,8 @@ def write_zip(path, members):
         ("swollen", "past the limit"),
         ("fatbin", "does not fit its container"),
         ("cut library", "runs past the end of the file"),
+        ("bad name", "truncated, damaged or not a wheel"),
+        ("moved checkout", "is missing or cannot be read"),
         ("folder", "vLLM is not installed"),
     ],
 )
@@ -188,6 +213,8 @@ def test_bad_input_is_refused(arm, arm_wheel, tmp_path, fault, message):
         "swollen": lambda: write_zip(path, {"vllm/_C.so": bytes(260 << 20)}),
         "fatbin": lambda: edited(arm.library(path, arm.unit(KERNEL, "sm_110")), 8, b"\xff" * 8),
         "cut library": lambda: path.write_bytes(arm.library(path, arm.unit(KERNEL, "sm_110")).read_bytes()[:-900]),
+        "bad name": lambda: (write_zip(path, {"é": ""}), path.write_bytes(path.read_bytes().replace(b"\xa9", b"\xff"))),
+        "moved checkout": lambda: write_files(path, {"vllm-0.35.0.dist-info/direct_url.json": ""}),
         "folder": path.mkdir,
     }
     makers[fault]()

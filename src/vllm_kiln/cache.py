@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from vllm_kiln.errors import BuildError
+from vllm_kiln.files import user_path
 from vllm_kiln.progress import Reporter
 
 GIB = 1 << 30
@@ -26,7 +27,7 @@ class Cache:
     @classmethod
     def open(cls, root: Path | None, reporter: Reporter, offline: bool = False) -> Self:
         chosen = root or Path(os.environ.get("VLLM_KILN_CACHE") or user_cache_path("vllm-kiln"))
-        return cls(chosen.expanduser().resolve(), reporter, offline)
+        return cls(user_path(chosen).resolve(), reporter, offline)
 
     def require_network(self, what: str) -> None:
         if self.offline:

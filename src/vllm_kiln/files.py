@@ -1,6 +1,7 @@
 """Hashes, atomic writes, and the data folders that ship with the package."""
 
 import hashlib
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,11 @@ def shipped(folder: str) -> Path:
     """`profiles` or `patches`: inside the package when installed, at the root in a checkout."""
     installed = PACKAGE / folder
     return installed if installed.is_dir() else PACKAGE.parents[1] / folder
+
+
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded. Path.expanduser raises for a user who does not exist."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def sha256(path: Path) -> str:

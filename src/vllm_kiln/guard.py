@@ -2,6 +2,7 @@
 
 Standard input is a pipe that only the parent holds, so it closes even when the parent gets SIGKILL.
 ninja gives each compiler its own process group, which rules out a plain killpg.
+It runs isolated, so it imports only the standard library.
 """
 
 import contextlib
@@ -12,22 +13,25 @@ import subprocess
 import sys
 import threading
 import time
-
-import psutil
+from pathlib import Path
 
 PR_SET_CHILD_SUBREAPER = 36
 
 
+def kill_children() -> None:
+    for process in Path("/proc").iterdir():
+        with contextlib.suppress(OSError, IndexError, ValueError):
+            if int((process / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                os.kill(int(process.name), signal.SIGKILL)
+
+
 def kill_descendants() -> None:
-    # Orphans become our children, so the loop also catches those forked during a pass.
-    while processes := psutil.Process().children(recursive=True):
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        time.sleep(0.01)
+    # Orphans become our children, so each pass reaches one generation further, until none is left.
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                kill_children()
+                time.sleep(0.01)
 
 
 def stop_when_parent_dies() -> None:

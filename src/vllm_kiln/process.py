@@ -48,7 +48,7 @@ def supervise(
 ) -> int:
     """Run `command` under the guard, calling `tick` twice a second, and give its exit status."""
     with subprocess.Popen(
-        [sys.executable, "-I", PACKAGE / "guard.py", *command],
+        [sys.executable, "-I", "-S", PACKAGE / "guard.py", *command],
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,

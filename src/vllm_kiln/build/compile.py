@@ -29,7 +29,7 @@ def _first_errors(output: str, most: int = 20) -> str:
     return "\n".join(line[:400] for line in lines[first : first + most])
 
 
-def _report_progress(workspace: Workspace, costs: Mapping[str, Cost], jobs: int) -> None:
+def _report_progress(workspace: Workspace, costs: Mapping[str, Cost], jobs: int, started: float) -> None:
     events = read_journal(workspace.journal)
     done = {unit: event for unit, event in events.items() if event.status == 0 and unit in costs}
     compiled = [event for event in done.values() if not event.cached]
@@ -37,7 +37,8 @@ def _report_progress(workspace: Workspace, costs: Mapping[str, Cost], jobs: int)
     pace = (sum((event.end or 0) - event.start for event in compiled) + 60) / (
         sum(costs[event.unit].cpu_seconds for event in compiled) + 60
     )
-    left = [cost.cpu_seconds * pace for unit, cost in costs.items() if unit not in done]
+    running = {unit: time.time() - it.start for unit, it in events.items() if not it.end and it.start >= started}
+    left = [max(5, cost.cpu_seconds * pace - running.get(unit, 0)) for unit, cost in costs.items() if unit not in done]
     workspace.cache.reporter.advance("units", len(done), len(costs), sum(left) / max(1, min(jobs, len(left))))
 
 
@@ -63,7 +64,7 @@ def compile_wheel(workspace: Workspace, plan: Plan, costs: Mapping[str, Cost], s
                 log,
                 env,
                 workspace.source,
-                lambda: _report_progress(workspace, costs, schedule.jobs),
+                lambda: _report_progress(workspace, costs, schedule.jobs, started),
             )
         return (
             [event for event in read_journal(workspace.journal, started).values() if event.status] if status else None
@@ -79,7 +80,7 @@ def compile_wheel(workspace: Workspace, plan: Plan, costs: Mapping[str, Cost], s
             workspace.cache.reporter.warn(f"{event.unit} ran out of memory; compiling it again alone.")
             if (again := attempt(["ninja", "-C", workspace.build, "-j1", event.object])) is not None:
                 raise _failure(workspace, again)
-    _report_progress(workspace, costs, schedule.jobs)
+    _report_progress(workspace, costs, schedule.jobs, time.time())
     return next(out.glob("*.whl"))
 
 

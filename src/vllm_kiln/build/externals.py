@@ -17,6 +17,8 @@ from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.targets.resolve import Target
 
+_EXTERNAL_FOLDERS = ("vllm/third_party/", "vllm/vllm_flash_attn/")
+
 
 @dataclass(frozen=True)
 class Externals:
@@ -80,7 +82,9 @@ def merge(workspace: Workspace, externals: Externals, compiled: Path, source: So
     with open_wheel(externals.wheel) as wheel:
         info = dist_info(wheel)
         rest = [name for name in wheel.namelist() if name not in present and not name.startswith(info)]
-        unpack(wheel, (name for name in rest if not (source.tree / name).exists()), workspace.staging)
+        # A checkout may have deleted some of the release's own files, and they must not come back.
+        external = (name for name in rest if source.is_release or name.startswith(_EXTERNAL_FOLDERS))
+        unpack(wheel, (name for name in external if not (source.tree / name).exists()), workspace.staging)
     # Upstream packages from a git checkout, where setuptools finds data files that it otherwise skips.
     for name in rest:
         if (source.tree / name).is_file() and (workspace.source / name).is_file():

@@ -25,7 +25,7 @@ from vllm_kiln.kernels.verify import Check
 from vllm_kiln.model import Frozen, Minor
 from vllm_kiln.publish.deliver import require_writable
 from vllm_kiln.publish.records import Compilation, Lock, Manifest, Pinned, UnitCost
-from vllm_kiln.sources.cutlass import fetch_cutlass
+from vllm_kiln.sources.cutlass import Route, fetch_cutlass
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.toolchain import provision
 from vllm_kiln.toolchain.assembler import provision_assembler
@@ -33,6 +33,7 @@ from vllm_kiln.toolchain.pins import pin_toolchain
 
 # The newest stable ABI that any of vLLM's extensions asks for.
 _STABLE_ABI = Minor(3, 11)
+_UNFINISHED = "unfinished"
 
 
 class FamilyPlan(Frozen):
@@ -50,7 +51,13 @@ class Planned:
     externals: Externals
     check: Check
     costs: dict[str, costs.Cost]
-    schedule: Schedule
+    request: Request
+
+    def schedule(self) -> Schedule:
+        """For the units that are still to compile, and the memory that is free now."""
+        done = {unit for unit, event in read_journal(self.workspace.journal).items() if event.status == 0}
+        pending = {unit: cost for unit, cost in self.costs.items() if unit not in done}
+        return choose_schedule(pending, request_capacity(self.request))
 
     def families(self) -> dict[str, FamilyPlan]:
         profile, rewrite, found = self.lock.profile, self.externals.rewrite, {}
@@ -63,6 +70,12 @@ class Planned:
                 archs = {rewrite.result(edit).sm for edit in edits}
                 found[name] = FamilyPlan(origin="release", units=len(edits), archs=sorted(archs))
         return found
+
+
+def _unfinished_route(work: Path) -> Route | None:
+    """A build that fell back to the bundled CUTLASS resumes with it, whatever the network does now."""
+    marker = work / _UNFINISHED
+    return "bundled" if marker.exists() and marker.read_text() == "bundled" else None
 
 
 def _costs_name(space: Workspace) -> str:
@@ -82,7 +95,9 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
     pins = pin_toolchain(cache, target, source.build_requires)
     require_disk(cache.root, workspace.DISK_GIB + (0 if cache.has(provision.entry_name(pins)) else provision.DISK_GIB))
     wheel = release_wheel(cache, request.release_wheel, source, target)
-    cutlass = fetch_cutlass(cache, source, wheel, request.cutlass, request.cutlass_url, "machete" in profile.families)
+    work = f"work/{profile.name}-{target.vllm}"
+    route = request.cutlass or _unfinished_route(cache.root / work)
+    cutlass = fetch_cutlass(cache, source, wheel, route, request.cutlass_url, "machete" in profile.families)
     toolchain = provision.provision(cache, pins)
     report.step("Probing " + ", ".join(f"{name} {version}" for name, version in pins.versions().items()))
     probe(toolchain, target)
@@ -96,7 +111,7 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
     )
     driver = profile.platform.driver_cuda
     check = Check(profile, driver, True, providers(toolchain), None if pins.cross else toolchain.python)
-    with cache.locked(f"work/{profile.name}-{target.vllm}") as root:
+    with cache.locked(work) as root:
         space = Workspace(root, cache, target, toolchain, cutlass.tree)
         space.prepare(source, patches, compilation.digest())
         report.step(f"Configuring; the log is {space.log}")
@@ -118,17 +133,17 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
             compilation=compilation,
         )
         unit_costs = costs.estimate(plan.units, profile.catalogue, cache, _costs_name(space))
-        schedule = choose_schedule(unit_costs, request_capacity(request))
-        yield Planned(source, space, lock, plan, externals, check, unit_costs, schedule)
+        yield Planned(source, space, lock, plan, externals, check, unit_costs, request)
 
 
-def _compile(ready: Planned, request: Request) -> Path:
+def _compile(ready: Planned) -> Path:
     space, cache = ready.workspace, ready.workspace.cache
     # One compile at a time, since each counts on all the memory that it finds free.
     with cache.locked("work/compile"):
-        limits = request_capacity(request)
-        schedule = choose_schedule(ready.costs, limits)
-        apply_rewrite(cache, ready.externals.rewrite, limits)
+        schedule = ready.schedule()
+        assert ready.lock.compilation
+        (space.root / _UNFINISHED).write_text(ready.lock.compilation.cutlass.route)
+        apply_rewrite(cache, ready.externals.rewrite, request_capacity(ready.request))
         cache.reporter.step(f"Compiling with {schedule.jobs} jobs, in at most about {schedule.peak_mib / 1024:.1f} GiB")
         abi = min(space.target.python, _STABLE_ABI)
         started = time.time()
@@ -148,7 +163,8 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
     require_writable(out)
     with planned(request, cache) as ready:
         space, externals = ready.workspace, ready.externals
-        compiled = _compile(ready, request)
+        compiled = _compile(ready)
+        (space.root / _UNFINISHED).unlink()
         merge(space, externals, compiled, ready.source)
         units = (
             UnitCost(source=event.unit, cpu_seconds=event.cpu_seconds, peak_mib=event.peak_mib, cached=event.cached)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln.cache import Cache, require_disk
+from vllm_kiln.files import user_path
 from vllm_kiln.machine import Capacity, capacity, host_cpu, requested_jobs
 from vllm_kiln.model import Minor
 from vllm_kiln.sources.cutlass import UPSTREAM, Route
@@ -49,7 +50,7 @@ def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:
     if remote := split_url(wanted):
         source = fetch_source(cache, *remote)
     elif "/" in wanted or wanted.startswith((".", "~")) or wanted.endswith(".tar.gz") or Path(wanted).is_dir():
-        source = open_source(Path(wanted).expanduser(), cache)
+        source = open_source(user_path(wanted), cache)
     else:
         index = Index(cache)
         version = target_for(index.latest("vllm") if wanted.lower() == "latest" else wanted).vllm

@@ -44,13 +44,13 @@ def retarget(
     tags = _tags(wheel)
     check = Check(profile, driver, strict=True)
     with cache.locked(f"work/{profile.name}-retarget") as root:
-        shutil.rmtree(root, ignore_errors=True)
         tree = root / "staging"
+        shutil.rmtree(tree, ignore_errors=True)
         subject = read_wheel(wheel, tree, everything=True)
         assert subject.vllm, "a wheel has a version"
         findings = [it for it in verify(subject, check).findings if it.severity == "error" and it.id not in _MENDED]
         if findings:
-            shutil.rmtree(root)
+            shutil.rmtree(tree)
             raise GateError(
                 f"{wheel.name} cannot be made native for {profile.name}: assembling PTX does not mend the above.",
                 f"Build from source: {build_command(profile, subject.vllm)}",

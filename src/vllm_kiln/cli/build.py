@@ -37,7 +37,7 @@ Memory = Annotated[
 
 
 def _print_plan(ready: pipeline.Planned, json: bool) -> None:
-    schedule, externals, compilation = ready.schedule, ready.externals, ready.lock.compilation
+    schedule, externals, compilation = ready.schedule(), ready.externals, ready.lock.compilation
     assert compilation
     seconds = schedule.seconds + externals.rewrite.cpu_seconds / schedule.jobs
     families = ready.families()
@@ -68,7 +68,7 @@ def _print_plan(ready: pipeline.Planned, json: bool) -> None:
     say(f"release, from {externals.wheel.name}", label="Externals")
     say(f"{schedule.jobs}, of which {schedule.heavy_jobs} may be heavy", label="Jobs")
     say(
-        f"about {duration(seconds)} with a cold cache, and {schedule.peak_mib / 1024:.1f} GiB",
+        f"about {duration(seconds)} for what is still to compile, and {schedule.peak_mib / 1024:.1f} GiB",
         label="Expected",
     )
 

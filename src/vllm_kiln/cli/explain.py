@@ -14,12 +14,13 @@ from vllm_kiln.diagnose.explain import explain_stream
 from vllm_kiln.diagnose.logtext import require_text
 from vllm_kiln.diagnose.signatures import load_catalogue
 from vllm_kiln.errors import InputError
+from vllm_kiln.files import user_path
 from vllm_kiln.findings import has_errors
 
 
 def _open(log: str) -> BufferedReader:
     try:
-        return Path(log).expanduser().open("rb")
+        return user_path(log).open("rb")
     except OSError as error:
         raise InputError(f"Cannot read {log}: {error.strerror}.", "Give a log file, or - for standard input.") from None
 

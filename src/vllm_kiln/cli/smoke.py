@@ -10,6 +10,7 @@ from vllm_kiln.cache import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say
 from vllm_kiln.errors import InputError
+from vllm_kiln.files import user_path
 from vllm_kiln.kernels.subject import open_subject
 from vllm_kiln.smoke.host import choose_profile, find_python, probe
 from vllm_kiln.smoke.suite import Outcome, Report, Suite
@@ -50,7 +51,7 @@ def smoke(
 ) -> None:
     """Run a small case for each kernel family on this GPU, and compare it with torch."""
     wanted = None if profile.strip().lower() == "auto" else find_profile(profile)
-    path = subject and subject.expanduser()
+    path = subject and user_path(subject)
     if path and not path.exists():
         raise InputError(f"{path} does not exist.", _SUBJECTS)
     with reporting() as reporter:

@@ -12,6 +12,7 @@ from vllm_kiln.cache import Cache
 from vllm_kiln.cli.options import CacheDir, DriverCuda, Jobs, Json, ProfileName, minor
 from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say, styled
 from vllm_kiln.errors import InputError
+from vllm_kiln.files import user_path
 from vllm_kiln.kernels import verify as verifying
 from vllm_kiln.kernels.linkage import Providers
 from vllm_kiln.kernels.subject import Subject, find_site_packages, open_subject
@@ -29,7 +30,7 @@ def _locate(wanted: str, profile: Profile, cache: Cache) -> Path:
     spelled = wanted.replace(" ", "").lower()
     if spelled.startswith("vllm=="):
         return Index(cache).wheel("vllm", str(parse_release(spelled)), profile.cpu)
-    return Path(wanted).expanduser()
+    return user_path(wanted)
 
 
 def _torch_at_hand(subject: Subject, python: Path | None, load: bool) -> tuple[Providers | None, Path | None]:
@@ -42,7 +43,10 @@ def _torch_at_hand(subject: Subject, python: Path | None, load: bool) -> tuple[P
         return providers, None
     if not providers or not site:
         raise InputError("--load needs torch.", "Give --python an environment that has torch.")
-    return providers, python if python and python.is_file() else site.parents[2] / "bin/python"
+    interpreter = python if python and python.is_file() else site.absolute().parent.parent.parent / "bin/python"
+    if not interpreter.is_file():
+        raise InputError(f"--load needs a Python, and there is no {interpreter}.", "Give its path to --python.")
+    return providers, interpreter
 
 
 def print_reports(reports: Sequence[Report]) -> None:

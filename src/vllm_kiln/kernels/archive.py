@@ -49,7 +49,7 @@ def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(path) as wheel:
             _check_listing(path, wheel)
             yield wheel
-    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError) as error:
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError) as error:
         raise InputError(f"{path} is truncated, damaged or not a wheel: {error}.", _REMEDY) from None
 
 

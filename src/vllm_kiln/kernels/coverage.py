@@ -12,6 +12,8 @@ from vllm_kiln.targets.arch import Arch, Status, cuda_of_ptx
 from vllm_kiln.targets.family import Families
 from vllm_kiln.targets.profile import Profile
 
+NAMELESS = "(kernels whose names could not be read)"
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -86,7 +88,7 @@ def library_kernels(library: Library, profile: Profile, driver: Minor | None = N
         status = min(nameless, key=lambda status: status.rank)
         orphans = sorted(registered_kernels(library) - {kernel.name for kernel in kernels})
         if not orphans and status == Status.UNREAD:
-            orphans = ["(kernels whose names could not be read)"]
+            orphans = [NAMELESS]
         for name in orphans:
             family = families.of_kernels(library.name, [name])[0]
             kernels.append(Kernel(name, library.name, family.name, status, None, None))

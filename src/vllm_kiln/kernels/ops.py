@@ -15,15 +15,11 @@ from vllm_kiln.process import base_environment, capture
 from vllm_kiln.targets.family import Family
 
 
-def _unchecked(why: str, remedy: str, evidence: Sequence[str] = ()) -> Finding:
-    message = f"Op registration is unread: {why}."
-    return Finding(id="ops-unread", severity="warning", message=message, remedy=remedy, evidence=tuple(evidence))
-
-
 def op_findings(subject: Subject, families: Sequence[Family], python: Path, build: str) -> Iterator[Finding]:
     libraries = [library for library in subject.libraries if library.containers]
     if any(library.cpu != host_cpu() for library in libraries):
-        yield _unchecked(f"the libraries are not for this {host_cpu()} machine", "Run the check on the target.")
+        message = f"Op registration is unread: the libraries are not for this {host_cpu()} machine."
+        yield Finding(id="ops-unread", severity="warning", message=message, remedy="Run the check on the target.")
         return
     request = {
         "libraries": [str(library.file.absolute()) for library in libraries],
@@ -37,16 +33,15 @@ def op_findings(subject: Subject, families: Sequence[Family], python: Path, buil
         env = base_environment() | {"LD_LIBRARY_PATH": folder}
         result = capture([python, "-I", "-B", Path(__file__).with_name("load_ops.py"), json.dumps(request)], env)
     if result.returncode:
-        last_lines = result.stderr.strip().splitlines()[-3:]
-        yield _unchecked(f"{python} could not load torch and the libraries", "Check that torch imports.", last_lines)
-        return
-    answer = json.loads(result.stdout.splitlines()[-1])
+        answer = {"failures": [f"exit status {result.returncode}", *result.stderr.strip().splitlines()[-2:]]}
+    else:
+        answer = json.loads(result.stdout.splitlines()[-1])
     if answer["failures"]:
         yield Finding(
             id="load-failed",
             severity="error",
-            message="A library does not load with this torch.",
-            remedy=f"Install a CUDA build of {subject.torch or 'the torch that it was built against'}.",
+            message=f"The libraries do not load in {python}.",
+            remedy=f"Check that it has a working CUDA build of {subject.torch or 'the torch that they need'}.",
             evidence=sample(answer["failures"]),
         )
         return

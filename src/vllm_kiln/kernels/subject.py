@@ -1,13 +1,14 @@
 """What is being verified: a wheel, an installed environment, one library or a release on the index."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.message import Message
 from email.parser import BytesHeaderParser
@@ -113,7 +114,10 @@ def read_environment(path: Path) -> Subject:
     info, root = next(site.glob("vllm-*.dist-info")), site
     if not (site / "vllm").is_dir() and (info / "direct_url.json").is_file():
         # An editable install keeps its libraries in the checkout.
-        root = Path(unquote(urlparse(json.loads((info / "direct_url.json").read_bytes())["url"]).path))
+        with suppress(ValueError, LookupError, TypeError):
+            root = Path(unquote(urlparse(json.loads((info / "direct_url.json").read_bytes())["url"]).path))
+    if not os.access(root / "vllm", os.R_OK | os.X_OK):
+        raise InputError(f"vLLM's folder {root / 'vllm'} is missing or cannot be read.", "Install vLLM there again.")
     metadata = BytesHeaderParser().parsebytes((info / "METADATA").read_bytes())
     return _describe(str(path), metadata, site, read_tree(root, root / "vllm"), site)
 

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from vllm_kiln.findings import Finding, Severity, has_errors, sample
-from vllm_kiln.kernels.coverage import Kernel, library_kernels
+from vllm_kiln.kernels.coverage import NAMELESS, Kernel, library_kernels
 from vllm_kiln.kernels.elf import Library
 from vllm_kiln.kernels.linkage import Providers, linkage_findings
 from vllm_kiln.kernels.ops import op_findings
@@ -18,6 +18,7 @@ from vllm_kiln.targets.family import CORE, Family, Feature, covers
 from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import BUILDABLE
 
+_KNOWN_RELEASES = ">=0.11.0.dev0"
 Verdict = Literal["works", "slow to start", "unknown", "fails", "not on this GPU"]
 
 
@@ -164,6 +165,11 @@ def _group(subject: Subject, check: Check) -> dict[str, list[Kernel]]:
         for kernel in library_kernels(library, check.profile, check.driver):
             if kernel.family in found:
                 found[kernel.family].append(kernel)
+    # Kernels whose names could not be read may be of any family that has no others.
+    nameless = [kernel for name in (CORE, "moe") for kernel in found.get(name, ()) if kernel.name == NAMELESS]
+    for name, kernels in found.items():
+        if not kernels and subject.vllm and not check.profile.catalogue[name].external:
+            kernels += nameless
     needed = {family.name for family in check.profile.needs(subject.vllm)}
 
     def counts(name: str, kernels: list[Kernel]) -> bool:
@@ -179,6 +185,11 @@ def verify(subject: Subject, check: Check) -> Report:
     profile, vllm = check.profile, subject.vllm
     build = build_command(profile, vllm)
     findings = list(linkage_findings(subject, profile, check.driver, check.providers, build))
+    if vllm and not covers(_KNOWN_RELEASES, vllm):
+        # A build from a clone with no tags calls itself 0.1.dev.
+        message = f"Version {vllm} is not of a known release, so the families of {profile.vllm} are expected."
+        findings.append(Finding(id="unknown-release", severity="warning", message=message))
+        subject = replace(subject, vllm=profile.vllm)
     loads = not has_errors(findings)
     grouped = _group(subject, check)
     families = [profile.catalogue[name] for name in grouped]
@@ -190,6 +201,7 @@ def verify(subject: Subject, check: Check) -> Report:
         findings.append(Finding(id="no-kernels", severity="warning", message=message, remedy="Check the path."))
     if check.python and loads:
         findings += op_findings(subject, families, check.python, build)
+        loads = all(finding.id != "load-failed" for finding in findings)
     results = {family.name: _family_result(family, grouped[family.name], check, subject) for family in families}
     features = profile.catalogue.feature if vllm else ()
     return Report(

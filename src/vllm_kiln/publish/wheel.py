@@ -77,7 +77,11 @@ def record_faults(path: Path) -> Iterator[str]:
     with open_wheel(path) as wheel:
         record = f"{dist_info(wheel)}/RECORD"
         text = wheel.read(record).decode(errors="replace") if record in wheel.namelist() else ""
-        listed = {row[0]: row[1:] for row in csv.reader(text.splitlines()) if row}
+        try:
+            listed = {row[0]: row[1:] for row in csv.reader(text.splitlines()) if row}
+        except csv.Error as error:
+            yield f"the RECORD cannot be read ({error})"
+            return
         for member in wheel.infolist():
             row = listed.pop(member.filename, None)
             if member.is_dir() or member.filename.startswith(record):

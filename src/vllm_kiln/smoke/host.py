@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from vllm_kiln.errors import InputError
+from vllm_kiln.files import user_path
 from vllm_kiln.model import Frozen, MinorField
 from vllm_kiln.smoke.child import ask
 from vllm_kiln.targets.arch import ArchField
@@ -38,7 +39,7 @@ class Host(Frozen):
 
 def _python_of(environment: Path) -> Path | None:
     """Given an environment's python, folder or site-packages. Links stay: a venv's python is one."""
-    path = environment.expanduser().absolute()
+    path = user_path(environment).absolute()
     if path.is_file():
         return path if re.fullmatch(r"python[\d.]*", path.name) else None
     prefixes = (path, *path.parents[2:4]) if path.name.endswith("-packages") else (path,)
@@ -49,7 +50,7 @@ def _python_of(environment: Path) -> Path | None:
 def find_python(given: Path | None, subject: Path | None) -> Path:
     """`--python`, or that of the environment under test, or the active one."""
     if given:
-        found = _python_of(given) or shutil.which(given.expanduser())
+        found = _python_of(given) or shutil.which(user_path(given))
         if not found:
             raise InputError(f"{given} is not a Python or an environment.", _CUDA_TORCH)
         return Path(found).absolute()

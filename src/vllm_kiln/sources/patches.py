@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from email.parser import HeaderParser
 from pathlib import Path
 from typing import Literal
@@ -23,6 +23,8 @@ class Patch:
     content: bytes
     releases: str = ""
     opt_in: bool = False
+    # Ours hold on to one line, with no context after it, so that they fit many releases.
+    anchored: bool = False
 
     @property
     def sha256(self) -> str:
@@ -39,7 +41,9 @@ def read_patch(path: Path) -> Patch:
 
 
 def shipped_patches(vllm: str, skipped: Collection[str] = (), added: Collection[str] = ()) -> list[Patch]:
-    patches = {patch.name: patch for patch in map(read_patch, sorted(shipped("patches").glob("*.patch")))}
+    patches = {
+        it.name: replace(it, anchored=True) for it in map(read_patch, sorted(shipped("patches").glob("*.patch")))
+    }
     for name in (*skipped, *added):
         if name not in patches:
             raise InputError(
@@ -54,7 +58,8 @@ def shipped_patches(vllm: str, skipped: Collection[str] = (), added: Collection[
 def apply_patch(patch: Patch, tree: Path, vllm: str) -> Literal["applied", "already present"]:
     file = tree.parent / "applying.patch"
     file.write_bytes(patch.content)
-    command: list[str | Path] = ["git", "apply", "--unidiff-zero", "--whitespace=nowarn", file]
+    command: list[str | Path] = ["git", "apply", "--whitespace=nowarn", file]
+    command += ["--unidiff-zero"] if patch.anchored else []
     env = git_environment(tree)
     if capture([*command, "--reverse", "--check"], env, tree).returncode == 0:
         return "already present"

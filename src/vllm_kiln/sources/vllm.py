@@ -12,6 +12,7 @@ from email.parser import HeaderParser
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import VERSION_PATTERN, Version
 
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
@@ -112,9 +113,9 @@ def _version(tree: Path) -> str:
     if (tree / "PKG-INFO").is_file():
         return str(HeaderParser().parsestr((tree / "PKG-INFO").read_text(encoding="utf-8"))["Version"])
     if (tree / ".git").exists():
-        tags = git("tag", "--merged", "HEAD", "--list", "v[0-9]*", "--sort=-v:refname", cwd=tree).split()
-        if tags:
-            return tags[0].removeprefix("v")
+        tags = git("tag", "--merged", "HEAD", "--list", "v[0-9]*", cwd=tree).split()
+        if versions := [Version(tag) for tag in tags if re.fullmatch(VERSION_PATTERN, tag, re.VERBOSE)]:
+            return str(max(versions))
     raise InputError(
         f"The vLLM version of {tree} is unknown: it has no PKG-INFO and no tag such as v0.35.0.",
         "Run `git fetch --tags` there, or use a source release.",

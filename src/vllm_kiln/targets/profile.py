@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from vllm_kiln.errors import InputError, did_you_mean
-from vllm_kiln.files import shipped
+from vllm_kiln.files import shipped, user_path
 from vllm_kiln.model import Frozen, MinorField, read_toml, validate
 from vllm_kiln.targets.arch import Arch, ArchField, Status
 from vllm_kiln.targets.family import CORE, Families, Family, builtin_families, covers
@@ -113,7 +113,7 @@ def _spelling(name: str) -> str:
 def find_profile(name: str) -> Profile:
     """By name or alias, however it is spelled, or by the path of a TOML file."""
     if "/" in name or name.lower().endswith(".toml"):
-        return read_profile(Path(name).expanduser())
+        return read_profile(user_path(name))
     profiles = builtin_profiles()
     known = {word: profile for profile in profiles for word in (profile.name, *profile.aliases)}
     for word, profile in known.items():

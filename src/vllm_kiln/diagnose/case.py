@@ -66,7 +66,8 @@ class Case:
         return f'eval "$(vllm-kiln env --python {quote(self.environment.python)}{profile})"'
 
     def install_command(self, *options: str) -> str:
-        return " ".join([f"vllm-kiln install WHEEL --venv NEW_FOLDER{self._profile_flag()}", *options])
+        profile = quote(self.profile_option or "auto")
+        return " ".join([f"vllm-kiln install WHEEL --venv NEW_FOLDER --profile {profile}", *options])
 
     def uv_install(self, *arguments: str) -> str:
         return " ".join(["uv pip install --python", *map(quote, (self.environment.python, *arguments))])

@@ -8,7 +8,7 @@ from vllm_kiln.findings import Finding, Severity
 from vllm_kiln.model import Minor
 from vllm_kiln.serve.compiler import glibc_clashes, newest_gcc
 from vllm_kiln.serve.environment import ask, first_line, text_of
-from vllm_kiln.serve.mend import plan_mend
+from vllm_kiln.serve.mend import plan_mend, wanted_release
 from vllm_kiln.serve.toolkits import Toolkit, best_toolkit, every_toolkit, pip_home
 from vllm_kiln.targets.arch import Arch
 
@@ -132,7 +132,8 @@ def toolkit_findings(case: Case) -> Iterator[Finding]:
         )
         return
     # The environment's packages have a check of their own, which knows them by name.
-    if not (toolkit.same(case.own) and case.own and case.own.home == pip_home(case.environment)):
+    packages = pip_home(case.environment) if wanted_release(case.environment) else None
+    if not packages or packages.resolve() != toolkit.home.resolve():
         yield from _layout_findings(case, toolkit, toolkit.version)
     yield from _version_findings(case, toolkit, toolkit.version)
     yield from _compiler_findings(case, toolkit, toolkit.version)

@@ -24,9 +24,10 @@ def _machine_python(cache: Cache, version: Minor) -> Path | None:
             python = open_environment(Path(found))
         except InputError:  # Such as a pyenv shim for a version that is not selected.
             continue
-        # The cache may be deleted, and another environment too.
         real = python.python.resolve()
-        if python.version == version and python.has_headers and not real.is_relative_to(cache.root):
+        # The cache may be deleted, and so may a virtual environment that holds its own Python.
+        passing = [cache.root, *([python.prefix.resolve()] if python.prefix != python.base_prefix else [])]
+        if python.version == version and python.has_headers and not any(map(real.is_relative_to, passing)):
             return real
     return None
 

@@ -59,7 +59,9 @@ def pip_home(environment: Environment) -> Path | None:
 
 
 def own_toolkit(environment: Environment) -> Toolkit | None:
-    homes = (environment.extras / "cuda", pip_home(environment))
+    homes = [environment.extras / "cuda", pip_home(environment)]
+    if (cuda := environment.torch_cuda) and cuda.major >= 13:
+        homes.reverse()
     return next((Toolkit(home, "in the environment") for home in homes if home and (home / "bin/nvcc").is_file()), None)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import kiln, make_wheel
+from support import kiln, make_wheel, small_profile
 from test_doctor import add, build_kernel, cuda_home, doctor, found, ids, make_venv, plain_machine  # noqa: F401
 
 from vllm_kiln.errors import InputError
@@ -144,7 +144,10 @@ def test_torch_comes_from_its_index_and_stays(cache, empty_wheel, tmp_path):
     write_zip(tmp_path / "index/torch" / name, files | {f"{info}/RECORD": "", "torch/version.py": "cuda = None\n"})
     (tmp_path / "index/torch/index.html").write_text(f'<a href="{name}">{name}</a>')
     venv = make_venv(cache, tmp_path / "venv", "iniconfig")
-    command = ("install", empty_wheel, "--venv", venv, "-p", "orin", "--torch-index", (tmp_path / "index").as_uri())
+    profile = small_profile(tmp_path, "ampere", ["core"])
+    setting = f'[platform]\ntorch_index = "{(tmp_path / "index").as_uri()}"'
+    profile.write_text(profile.read_text().replace("[platform]", setting))
+    command = ("install", empty_wheel, "--venv", venv, "--profile", profile)
 
     assert "--update" in kiln(*command).err
     assert set(open_environment(venv).packages) == {"iniconfig"}
@@ -169,7 +172,7 @@ def test_a_cuda_12_toolkit_from_conda_forge(cache, tmp_path):
     assert (env["CUDA_HOME"], env["FLASHINFER_CUDA_ARCH_LIST"]) == (str(venv / "kiln/cuda"), "12.0a")
     assert (venv / "kiln/cuda/include/nvToolsExt.h").is_file()
     assert build_kernel(env["CUDA_HOME"], tmp_path, env) == ""
-    assert ids(doctor(venv, profile="spark", **env)) == {"toolkit-too-old"}
+    assert ids(doctor(venv, profile="spark", CUDA_HOME=env["CUDA_HOME"])) == {"toolkit-too-old"}
 
 
 @pytest.mark.parametrize(
@@ -192,6 +195,7 @@ def test_install_refuses_before_it_changes_anything(empty_wheel, tmp_path):
     locked = write_zip(tmp_path / "locked/vllm-1-py3-none-any.whl", metadata | {"vllm-1.dist-info/kiln.lock": "{"})
     assert "which GPU" in refused(empty_wheel)
     assert "needs Python >=3.13" in refused(newer, "-p", "ampere")
+    assert "has an aarch64 CPU" in refused(empty_wheel, "-p", "spark")
     assert "kiln.lock" in refused(locked)
     assert "not for this machine" in refused(make_wheel(tmp_path, "ppc64le", {}), "-p", "ampere")
     assert "not a wheel's" in refused(shutil.copy(empty_wheel, tmp_path / "renamed.whl"), "-p", "ampere")

@@ -1,11 +1,13 @@
 """What an environment stands on: a Python with headers and a GCC that nvcc accepts, the machine's if they fit."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
+from vllm_kiln.files import write_atomically
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
 from vllm_kiln.serve.compiler import glibc_clashes, host_compiler, newest_gcc
@@ -37,6 +39,13 @@ def _machine_gcc_fits(cuda: Minor) -> bool:
     return not (compiler.trouble or (compiler.gcc or 0) > newest_gcc(cuda) or glibc_clashes(compiler.glibc, cuda))
 
 
+def _escape_specs(prefix: Path) -> None:
+    """conda-forge's GCC has its own folder in its specs, where a space would split it."""
+    for specs in prefix.glob("lib/gcc/*/*/*specs"):
+        text = specs.read_text().replace(str(prefix), re.sub(r"([ %\\])", r"\\\1", str(prefix)))
+        write_atomically(specs, text)  # Not in place: it may be a hard link into the cache.
+
+
 def provide_base(cache: Cache, prefix: Path, python: Minor, cuda: Minor, own_gcc: bool) -> Path:
     """An interpreter. What comes from conda-forge goes in `prefix`, as hard links or copies of the cache's files."""
     own_gcc = own_gcc or not _machine_gcc_fits(cuda)
@@ -48,4 +57,5 @@ def provide_base(cache: Cache, prefix: Path, python: Minor, cuda: Minor, own_gcc
     compilers = [f"gxx_impl_{subdir} {gcc}.*", f"sysroot_{subdir} {GLIBC}.*"] if own_gcc else []
     cache.reporter.step(f"Installing Python {python}{f' and GCC {gcc}' if own_gcc else ''} from conda-forge")
     conda.install(cache, conda.solve(cache, [f"python {python}.*", *compilers], cpu), prefix, cpu)
+    _escape_specs(prefix)
     return prefix / "bin/python"

@@ -12,6 +12,7 @@ from pathlib import Path
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import write_atomically
+from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
 from vllm_kiln.process import redact
 from vllm_kiln.serve.base import provide_base
@@ -113,6 +114,11 @@ def _fill(cache: Cache, order: Order) -> Environment:
 
 def install(cache: Cache, order: Order) -> Environment:
     wheel, venv = order.wheel, order.venv
+    if order.profile.cpu != host_cpu():
+        raise InputError(
+            f"{order.profile.name} has an {order.profile.cpu} CPU, and this machine is {host_cpu()}.",
+            "Run `vllm-kiln install` on the machine that will serve, or pass --profile auto.",
+        )
     if not _is_new(order):
         present = open_environment(venv).version
         if order.python not in (None, present):

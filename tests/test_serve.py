@@ -27,7 +27,9 @@ BARE = {"PATH": "/usr/bin:/bin"}
 
 def sourced(text, inherited=BARE):
     """The variables of a strict shell that has read `text`."""
-    done = subprocess.run(["sh", "-euc", f"{text}\n/usr/bin/env -0"], env=inherited, capture_output=True, check=True)
+    done = subprocess.run(
+        ["/bin/sh", "-euc", f"{text}\n/usr/bin/env -0"], env=inherited, capture_output=True, check=True
+    )
     return dict(entry.split("=", 1) for entry in done.stdout.decode().split("\0") if entry)
 
 

@@ -76,6 +76,5 @@ def capacity(jobs: int | None = None, memory_mib: int | None = None) -> Capacity
     # A stated budget may count on swap, but nothing lifts a cgroup's limit.
     memory = (memory_mib or psutil.virtual_memory().available // MIB, cgroup_memory_mib())
     return Capacity(
-        min(limit for limit in cores if limit is not None),
-        min(limit for limit in memory if limit is not None),
+        min(limit for limit in cores if limit is not None), min(limit for limit in memory if limit is not None)
     )

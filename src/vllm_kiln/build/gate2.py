@@ -65,10 +65,7 @@ def check_wheel(wheel: Path, check: Check, plan: Plan | None) -> Report:
         report = verify(subject, check)
     findings = [*report.findings, *_error("record", "The wheel's RECORD is wrong.", [*record_faults(wheel)])]
     if plan:
-        findings += [
-            *portability_findings(subject.libraries),
-            *_plan_findings(subject.libraries, plan, check.profile),
-        ]
+        findings += [*portability_findings(subject.libraries), *_plan_findings(subject.libraries, plan, check.profile)]
     if has_errors(findings):
         raise GateError(
             f"Gate 2: the wheel does not meet the {check.profile.name} profile, so it was not published.",

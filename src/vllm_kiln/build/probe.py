@@ -40,42 +40,25 @@ def providers(toolchain: Toolchain) -> Providers:
 def probe(toolchain: Toolchain, target: Target) -> None:
     remedy = f"Delete {toolchain.root} and run the same command again; if you passed --cuda, try without it."
     env = base_environment() | toolchain.environment()
-    archs = sorted({target.archs.core, *target.archs.cutlass}, key=lambda arch: arch.suffix)
+    # The most specific arch: a compiler that knows it knows the plain one too.
+    arch = max((target.archs.core, *target.archs.cutlass), key=lambda arch: arch.suffix)
+    # A toolchain never changes, so one pass holds.
+    if (passed := toolchain.root / f"probed-{arch.sm}").exists():
+        return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "probe.cu").write_text(_SOURCE)
-        # The most specific arch: a compiler that knows it knows the plain one too.
-        arch = archs[-1]
-        compile_: list[str | Path] = [
-            toolchain.nvcc,
-            "-std=c++20",
-            "-O2",
-            "-Xcompiler=-fPIC",
-            "-c",
-            "probe.cu",
-        ]
+        compile_: list[str | Path] = [toolchain.nvcc, "-std=c++20", "-O2", "-Xcompiler=-fPIC", "-c", "probe.cu"]
         compile_ += [f"-gencode=arch={arch.sm.replace('sm', 'compute')},code={arch.sm}"]
         compile_ += ["-I", toolchain.python_include, "-I", toolchain.torch / "include"]
         run(compile_, f"The toolchain cannot compile for {arch.sm}", remedy, env, folder)
-        link: list[str | Path] = [
-            toolchain.gnu("g++"),
-            "-shared",
-            "probe.o",
-            toolchain.compat_object,
-            "-o",
-            "probe.so",
-        ]
+        link: list[str | Path] = [toolchain.gnu("g++"), "-shared", "probe.o", toolchain.compat_object, "-o", "probe.so"]
         link += [f"-L{path}" for path in toolchain.library_folders()[:3]]
-        run(
-            [*link, "-ltorch", "-ltorch_cpu", "-lcudart", "-lcuda"],
-            "The toolchain cannot link",
-            remedy,
-            env,
-            folder,
-        )
+        run([*link, "-ltorch", "-ltorch_cpu", "-lcudart", "-lcuda"], "The toolchain cannot link", remedy, env, folder)
         library = read_library("the probe", folder / "probe.so")
     made = (library.cpu, [image.arch for container in library.containers for image in container.images])
     if made != (target.profile.cpu, [arch]):
         raise BuildError(f"Asked for {target.profile.cpu} and {arch.sm}, the toolchain made {made}.", remedy)
     if findings := list(portability_findings([library])):
         raise BuildError("The toolchain makes libraries that would not load on the target.", remedy, findings)
+    passed.touch()

@@ -28,8 +28,7 @@ def _tags(wheel: Path) -> list[str]:
         return sorted(map(str, parse_wheel_filename(wheel.name)[3]))
     except InvalidWheelFilename:
         raise InputError(
-            f"{wheel.name} is not named like a wheel, so its platform is unknown.",
-            "Give it back its first name.",
+            f"{wheel.name} is not named like a wheel, so its platform is unknown.", "Give it back its first name."
         ) from None
 
 

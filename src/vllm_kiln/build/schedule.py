@@ -77,10 +77,7 @@ def write_schedule(ninja_file: Path, source_root: Path, costs: Mapping[str, Cost
 
     Among equals ninja starts what comes first in its file. Commands and link order stay as they are.
     """
-    statement = re.compile(
-        rf"^build \S+\.o: \S+ {re.escape(str(source_root))}/(\S+).*\n(?:  .*\n)*",
-        re.MULTILINE,
-    )
+    statement = re.compile(rf"^build \S+\.o: \S+ {re.escape(str(source_root))}/(\S+).*\n(?:  .*\n)*", re.MULTILINE)
     text = ninja_file.read_text()
     units = [(costs[match[1]], match[0]) for match in statement.finditer(text) if match[1] in costs]
     rest = statement.sub(lambda match: "" if match[1] in costs else match[0], text)

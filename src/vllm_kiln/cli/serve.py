@@ -13,6 +13,7 @@ from vllm_kiln.cli.output import err, print_json, reporting, say
 from vllm_kiln.diagnose.case import Case
 from vllm_kiln.diagnose.doctor import examine
 from vllm_kiln.errors import InputError
+from vllm_kiln.files import user_path
 from vllm_kiln.findings import has_errors
 from vllm_kiln.serve import install as installing
 from vllm_kiln.serve.environment import open_environment, quote
@@ -48,7 +49,7 @@ def install(
     json: Json = False,
 ) -> None:
     """Make an environment that is ready to serve: the wheel, its torch and a CUDA toolkit."""
-    needs, folder = read_wheel_needs(wheel.expanduser()), Path(os.path.normpath(venv.expanduser().absolute()))
+    needs, folder = read_wheel_needs(user_path(wheel)), Path(os.path.normpath(user_path(venv).absolute()))
     target = _wheel_profile(needs, profile)
     order = installing.Order(needs, target, folder, minor("--python", python), torch_index, own_gcc, update)
     with reporting() as reporter:

@@ -27,8 +27,7 @@ def _check_listing(path: Path, wheel: zipfile.ZipFile) -> None:
     total = sum(member.file_size for member in members)
     if total > MAX_UNPACKED_BYTES or total > max(_RATIO_FROM_BYTES, MAX_RATIO * path.stat().st_size):
         raise InputError(
-            f"{path} swells to {total >> 20} MiB, past the limit of 16 GiB or {MAX_RATIO} times its size.",
-            _REMEDY,
+            f"{path} swells to {total >> 20} MiB, past the limit of 16 GiB or {MAX_RATIO} times its size.", _REMEDY
         )
     seen = set()
     for member in members:

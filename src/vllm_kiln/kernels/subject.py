@@ -108,8 +108,7 @@ def read_environment(path: Path) -> Subject:
     site = find_site_packages(path, "vllm")
     if site is None:
         raise InputError(
-            f"vLLM is not installed in {path}.",
-            "Give a wheel, a library, or the folder or python of an environment.",
+            f"vLLM is not installed in {path}.", "Give a wheel, a library, or the folder or python of an environment."
         )
     info, root = next(site.glob("vllm-*.dist-info")), site
     if not (site / "vllm").is_dir() and (info / "direct_url.json").is_file():

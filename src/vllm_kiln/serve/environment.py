@@ -14,6 +14,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from vllm_kiln.errors import InputError
+from vllm_kiln.files import user_path
 from vllm_kiln.model import Minor
 from vllm_kiln.process import Command, base_environment, capture
 from vllm_kiln.publish.records import LOCK
@@ -110,7 +111,7 @@ def _interpreter(wanted: Path | None) -> Path:
     if wanted is None:
         active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
         wanted = Path(active or "python3")
-    path = wanted.expanduser().absolute()
+    path = user_path(wanted).absolute()
     if path.is_dir():
         path = path / "bin/python" if (path / "bin/python").exists() else path / "bin/python3"
     elif not path.exists() and (found := shutil.which(wanted)):

@@ -102,10 +102,7 @@ def resolve(
     release = release_facts(version)
     platform = profile.platform
     target = Target(
-        profile=profile,
-        vllm=str(version),
-        cuda=cuda or platform.cuda or release.cuda,
-        python=python or platform.python,
+        profile=profile, vllm=str(version), cuda=cuda or platform.cuda or release.cuda, python=python or platform.python
     )
     arch_sets(profile, target.cuda)
     require_python(target.vllm, release.python, target.python)

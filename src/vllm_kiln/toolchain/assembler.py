@@ -65,24 +65,10 @@ class Assembler:
             remedy = "Build from source instead, with `vllm-kiln build`."
             with replacing(path) as partial, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 Path(scratch, "unit.ptx").write_bytes(ptx)
-                command: list[str | Path] = [
-                    ptxas,
-                    f"-arch={arch.sm}",
-                    *options,
-                    "unit.ptx",
-                    "-o",
-                    "unit.cubin",
-                ]
+                command: list[str | Path] = [ptxas, f"-arch={arch.sm}", *options, "unit.ptx", "-o", "unit.cubin"]
                 run(command, f"ptxas could not assemble a unit for {arch.sm}", remedy, cwd=Path(scratch))
                 image = f"--image3=kind=elf,sm={arch.sm.removeprefix('sm_')},file=unit.cubin"
-                command = [
-                    fatbinary,
-                    "--64",
-                    "--compress-all",
-                    "--compress-mode=size",
-                    image,
-                    f"--create={partial}",
-                ]
+                command = [fatbinary, "--64", "--compress-all", "--compress-mode=size", image, f"--create={partial}"]
                 run(command, "fatbinary could not pack a unit", remedy, cwd=Path(scratch))
         return path.read_bytes()
 

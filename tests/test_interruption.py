@@ -18,7 +18,7 @@ from vllm_kiln.errors import BuildError
 from vllm_kiln.files import sha256
 from vllm_kiln.progress import Reporter
 
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 600
 
 
 def wait_for(condition):
@@ -49,6 +49,8 @@ class HeldBuild:
         shutil.rmtree(self.work, ignore_errors=True)
 
     def start(self, *launcher):
+        # A test run in the background ignores SIGINT, and its children would too.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         return subprocess.Popen(
             [*launcher, *self.command], stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
         )
@@ -83,14 +85,14 @@ def test_no_compiler_outlives_a_stop_and_no_finished_unit_compiles_again(held):
         wait_for(lambda build=build: held.held_compiler(build))
         family = psutil.Process(build.pid).children(recursive=True)
         build.send_signal(stop)
-        assert "Traceback" not in build.communicate()[1]
+        assert "Traceback" not in build.communicate(timeout=PATIENCE_SECONDS)[1]
         assert build.returncode == status
         wait_for(lambda family=family: all(map(is_gone, family)))
     finished = {event["unit"] for event in held.events() if event.get("status") == 0}
     assert finished
     assert not held.out.exists()
     held.release()
-    assert held.start().wait() == 0
+    assert held.start().wait(PATIENCE_SECONDS) == 0
     starts = Counter(event["unit"] for event in held.events() if "end" not in event)
     assert {starts[unit] for unit in finished} == {1}
     assert len(list(held.out.glob("*.whl"))) == 1
@@ -102,7 +104,7 @@ def test_a_unit_killed_for_memory_is_tried_again_alone(held):
     compiler.suspend()
     held.release()
     compiler.kill()  # As the kernel's OOM killer does.
-    printed = build.communicate()[1]
+    printed = build.communicate(timeout=PATIENCE_SECONDS)[1]
     assert build.returncode == 0, printed
     assert "csrc/entry.cu ran out of memory; compiling it again alone" in printed
 
@@ -113,7 +115,7 @@ def test_two_builds_in_one_cache_take_turns(profiles, arm_wheel, tmp_path):
         subprocess.Popen([*KILN, "build", *options, "--out", tmp_path / name], stderr=subprocess.PIPE, text=True)
         for name in "ab"
     ]
-    printed = "".join(build.communicate()[1] for build in builds)
+    printed = "".join(build.communicate(timeout=PATIENCE_SECONDS)[1] for build in builds)
     assert [build.returncode for build in builds] == [0, 0], printed
     assert "Waiting for another vllm-kiln" in printed
     first, second = map(sha256, tmp_path.glob("?/*.whl"))

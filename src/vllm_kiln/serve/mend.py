@@ -14,7 +14,7 @@ from vllm_kiln.serve.compiler import HostCompiler, host_compiler, own_compilers
 from vllm_kiln.serve.environment import Environment, text_of
 from vllm_kiln.serve.toolkits import pip_home
 from vllm_kiln.toolchain import pypi
-from vllm_kiln.toolchain.provision import link_unversioned
+from vllm_kiln.toolchain.provision import driver_stub_source, link_unversioned
 
 _CCCL = "nvidia-cuda-cccl"
 MATCHED = ("nvidia-cuda-runtime", "nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt", _CCCL)
@@ -85,10 +85,8 @@ def plan_mend(environment: Environment) -> Mend | None:
 
 def _make_stub(home: Path, compiler: HostCompiler) -> None:
     """Only `libcuda.so` is made, so the loader, which asks for `libcuda.so.1`, can never take it for the driver."""
-    names = set(re.findall(r"\bcu[A-Z]\w+", text_of(home / "include/cuda.h")))
-    names |= {name + suffix for name in names for suffix in ("_ptds", "_ptsz")}
     with tempfile.NamedTemporaryFile("w", suffix=".c") as source, replacing(home / STUB) as partial:
-        source.write("".join(f"int {name}(void) {{ return 34; }}\n" for name in sorted(names)))
+        source.write(driver_stub_source(home / "include/cuda.h"))
         source.flush()
         run(
             [*compiler.command, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source.name, "-o", partial],

@@ -62,14 +62,17 @@ def _compile(toolchain: Toolchain, code: str, output: Path, *flags: str) -> None
     )
 
 
+def driver_stub_source(cuda_h: Path) -> str:
+    """C for a libcuda to link against. Every call answers CUDA_ERROR_STUB_LIBRARY, as NVIDIA's stub does."""
+    names = set(re.findall(r"\bcu[A-Z]\w+", cuda_h.read_text(errors="replace")))
+    names |= {name + suffix for name in names for suffix in ("_ptds", "_ptsz")}
+    return "".join(f"int {name}(void) {{ return 34; }}\n" for name in sorted(names))
+
+
 def _make_driver_stub(toolchain: Toolchain) -> None:
-    """A libcuda to link against. Every call answers CUDA_ERROR_STUB_LIBRARY, as NVIDIA's stub does."""
     stubs = toolchain.cuda_target / "lib/stubs"
     stubs.mkdir(exist_ok=True)
-    header = (toolchain.cuda_target / "include/cuda.h").read_text(errors="replace")
-    names = set(re.findall(r"\bcu[A-Z]\w+", header))
-    names |= {name + suffix for name in names for suffix in ("_ptds", "_ptsz")}
-    code = "".join(f'extern "C" int {name}() {{ return 34; }}\n' for name in sorted(names))
+    code = 'extern "C" {\n' + driver_stub_source(toolchain.cuda_target / "include/cuda.h") + "}\n"
     _compile(toolchain, code, stubs / "libcuda.so.1", "-shared", "-Wl,-soname,libcuda.so.1,--as-needed")
     link_unversioned(stubs)
 

@@ -52,6 +52,7 @@ def test_spark_plan_keeps_fp4_on_the_family_target(cache):
     planned = archs(plan("spark"))
     assert planned["fp4_quant"] == planned["nvfp4_sm120"] == planned["cutlass_fp8_sm120"] == ["sm_120f"]
     assert planned["marlin"] == planned["moe"] == ["sm_121"]
+    assert planned["sm90_fused"] == ["sm_120f", "sm_121f"]
 
 
 def test_orin_plan_is_sm_87_throughout(cache):

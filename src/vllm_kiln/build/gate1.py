@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from vllm_kiln.build.plan import Plan, Unit
 from vllm_kiln.findings import Finding, sample
+from vllm_kiln.targets.arch import Status
 from vllm_kiln.targets.family import Family
 from vllm_kiln.targets.resolve import Target
 
@@ -11,9 +12,10 @@ _REMEDY = "Put back any patch that was left out. If none was, this vLLM needs a 
 
 
 def _is_right(unit: Unit, family: Family, target: Target) -> bool:
-    archs = target.archs
-    # Other kernels may use the family target, but CUTLASS's must: without it they compile to nothing.
-    allowed = {*archs.cutlass} if family.arch_set == "cutlass" else {*archs.named(family.arch_set), *archs.cutlass}
+    allowed = {*target.archs.named(family.arch_set), *target.archs.cutlass}
+    # CUTLASS compiles to nothing without its `a` or `f`. Other kernels may take any code for this very GPU.
+    if family.arch_set != "cutlass":
+        allowed |= {arch for arch in unit.sass if arch.sass_on(target.profile.gpu) == Status.NATIVE}
     return bool(unit.sass) and not unit.ptx and allowed.issuperset(unit.sass)
 
 

@@ -82,7 +82,8 @@ def ptx_has_mma(text: memoryview) -> bool:
     """Whether a kernel from `ptx_kernels`, or a function that it calls, has a matrix instruction."""
     if (first := _PTX_MMA.search(text)) and not _PTX_NEXT.search(text, 0, first.start()):
         return True
-    module, bodies, seen = memoryview(text.obj), [_own_text(text)], set()
+    module, bodies = memoryview(text.obj), [_own_text(text)]
+    seen: set[bytes] = set()
     while bodies:
         if _PTX_MMA.search(body := bodies.pop()):
             return True

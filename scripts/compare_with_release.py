@@ -18,13 +18,17 @@ def dump(cuobjdump: str, library: Path) -> list[tuple[str, str, set[str]]]:
     text = subprocess.run([cuobjdump, "-symbols", library], capture_output=True, text=True, check=False).stdout
     images = []
     for kind, arch, body in re.findall(r"Fatbin (elf|ptx) code:\n=+\narch = (\w+)(.*?)(?=\nFatbin |\Z)", text, re.S):
-        images.append((kind, arch, {without_path_hash(name) for name in re.findall(r"STO_ENTRY\s+(\S+)", body)}))
+        images.append((kind, arch, {comparable(name) for name in re.findall(r"STO_ENTRY\s+(\S+)", body)}))
     return images
 
 
-def without_path_hash(name: str) -> str:
-    """Names in an anonymous namespace hold hashes of the source's path and of the build."""
-    return re.sub(r"\d+_(GLOBAL__N__|INTERNAL_)[0-9a-f]{8}_(\w+?_cu)_[0-9a-f]{8}", r"\2", name)
+def comparable(name: str) -> str:
+    """Without what differs from build to build: anonymous namespaces' names, and CUB's arch list and version."""
+    if cub := re.match(r"_ZN3cub.*?\d(Device[A-Za-z]+?Kernel|EmptyKernel)", name):
+        return cub[1]
+    while anonymous := re.search(r"(\d\d)_(GLOBAL__N__|INTERNAL_)", name):
+        name = name[: anonymous.start()] + name[anonymous.end(1) + int(anonymous[1]) :]
+    return name
 
 
 def main(cuobjdump: str, ours: str, official: str) -> None:
@@ -52,8 +56,8 @@ def main(cuobjdump: str, ours: str, official: str) -> None:
         offered = set().union(*(it[2] for number, it in enumerate(library) if it[1] in archs or number in with_ptx))
         held = set().union(*(kernels for _, _, kernels in images["ours"].get(name, [])))
         if offered:
-            kinds = (re.search(r"enable_sm\w+?_to_sm\d\d|7machete|EmptyKernel|^.{0,60}$", it) for it in offered - held)
-            lacking = Counter(match[0] if match else "other" for match in kinds)
+            kinds = {it: re.search(r"enable_sm\d\d_to_sm\d\d|7machete", it) for it in offered - held}
+            lacking = Counter(match[0] if match else it[:150] for it, match in kinds.items())
             print(f"{name}: {len(offered)} kernels offered, {len(offered & held)} held; lacking {dict(lacking)}")
     missing = set(wheels["official"].namelist()) - set(wheels["ours"].namelist())
     print("Files left out:", *sorted(name for name in missing if ".dist-info/" not in name), sep="\n  ")

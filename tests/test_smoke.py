@@ -245,7 +245,7 @@ def on_stand_in(x86, stand_in):
 def on_hollow_torch(tmp_path):
     def run(*arguments, major=9, **variables):
         torch = HOLLOW_TORCH.replace("MAJOR", str(major))
-        write_files(tmp_path, {"torch.py": torch, "vllm-0.35.0.dist-info/METADATA": METADATA})
+        write_files(tmp_path, {"torch.py": torch, "vllm/__init__.py": "", "vllm-0.35.0.dist-info/METADATA": METADATA})
         env = {"PYTHONPATH": str(tmp_path), "TORCH_CUDA": "13.0", **variables}
         return kiln("smoke", "--python", sys.executable, *arguments, env=env)
 

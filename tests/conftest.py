@@ -1,9 +1,11 @@
-"""Real toolchains, shared by all tests. They are kept in the user's vllm-kiln cache, as a build's are."""
+"""Real toolchains, shared by all tests and kept from run to run. What is compiled belongs to one process."""
 
 import os
 import shutil
+import tempfile
 import tomllib
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -23,7 +25,23 @@ from vllm_kiln.toolchain.provision import provision
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 os.environ.pop("MAX_JOBS", None)
-os.environ.setdefault("VLLM_KILN_CACHE", f"{Cache.open(None, Reporter()).root}-tests")
+KEPT = Path(os.environ.setdefault("VLLM_KILN_TEST_CACHE", f"{Cache.open(None, Reporter()).root}-tests"))
+SHARED_FOLDERS = ("toolchains", "assemblers", "tools", "pins", "uv", "conda", "downloads", "sources")
+
+
+def private_cache(root):
+    """A cache with nothing compiled in it, which shares the downloads and tools."""
+    for name in SHARED_FOLDERS:
+        (KEPT / name).mkdir(parents=True, exist_ok=True)
+        (root / name).symlink_to(KEPT / name)
+    return root
+
+
+def pytest_configure(config):
+    (KEPT / "runs").mkdir(parents=True, exist_ok=True)
+    root = private_cache(Path(tempfile.mkdtemp(dir=KEPT / "runs")))
+    config.add_cleanup(lambda: shutil.rmtree(root))
+    os.environ["VLLM_KILN_CACHE"] = str(root)
 
 
 def pytest_collection_modifyitems(items):
@@ -34,12 +52,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def cache():
-    """Downloads and toolchains stay from run to run; nothing that was compiled does."""
-    cache = Cache.open(None, Reporter())
-    if cache.root.name.endswith("-tests"):
-        for name in ("work", "ccache", "cubins", "costs"):
-            shutil.rmtree(cache.root / name, ignore_errors=True)
-    return cache
+    return Cache.open(None, Reporter())
 
 
 def make_compiler(cache, profile, folder):
@@ -92,4 +105,4 @@ def cuobjdump(cache):
         python, wanted = Minor(3, 12), ["nvidia-cuda-cuobjdump==13.2.*", "nvidia-cuda-nvdisasm==13.2.*"]
         pypi.install_in_folder(cache, pypi.pin(cache, wanted, python, host_cpu()), python, host_cpu(), folder)
 
-    return cache.folder("cuobjdump", install) / "nvidia/cu13/bin/cuobjdump"
+    return cache.folder("tools/cuobjdump", install) / "nvidia/cu13/bin/cuobjdump"

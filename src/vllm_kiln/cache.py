@@ -38,6 +38,8 @@ class Cache:
         """Hold the entry `name` against other processes, and give its path."""
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
+        # A folder of the cache may be a link to a shared one, and environments remember the path that made them.
+        path = path.parent.resolve() / path.name
         lock = FileLock(path.with_name(path.name + ".lock"))
         try:
             lock.acquire(timeout=1)

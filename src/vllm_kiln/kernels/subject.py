@@ -39,19 +39,23 @@ class Subject:
     site_packages: Path | None = None
     # The patches named in the lock that our own wheels carry.
     patches: tuple[str, ...] = ()
+    # The families that the same lock says were not compiled, on purpose.
+    left_out: tuple[str, ...] = ()
 
 
 def is_binary(name: str) -> bool:
     return _BINARY.search(name) is not None
 
 
-def _patch_names(lock: Path | None) -> tuple[str, ...]:
+def _patches_and_left_out(lock: Path | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
     if lock is None or lock.stat().st_size > _MAX_LOCK_BYTES:
-        return ()
+        return (), ()
     try:
-        return tuple(str(patch["name"]) for patch in json.loads(lock.read_bytes())["compilation"]["patches"])
+        compilation = json.loads(lock.read_bytes())["compilation"]
+        patches = tuple(str(patch["name"]) for patch in compilation["patches"])
+        return patches, tuple(map(str, compilation.get("left_out", ())))
     except (ValueError, LookupError, TypeError, RecursionError):
-        return ()  # Retargeted, or not a lock of ours.
+        return (), ()  # Retargeted, or not a lock of ours.
 
 
 def _describe(name: str, metadata: Message, root: Path, libraries: Iterable[Library], site: Path | None) -> Subject:
@@ -61,7 +65,8 @@ def _describe(name: str, metadata: Message, root: Path, libraries: Iterable[Libr
         torch = Requirement(lines[0]) if lines else None
     except (InvalidVersion, InvalidRequirement) as error:
         raise InputError(f"The METADATA of {name} is damaged: {error}.", "Download or build it again.") from None
-    return Subject(name, tuple(libraries), version, torch, site, _patch_names(next(root.glob(_LOCK), None)))
+    patches, left_out = _patches_and_left_out(next(root.glob(_LOCK), None))
+    return Subject(name, tuple(libraries), version, torch, site, patches, left_out)
 
 
 def read_tree(root: Path, folder: Path) -> list[Library]:

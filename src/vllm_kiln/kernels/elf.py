@@ -154,6 +154,17 @@ def read_exports(file: Path) -> tuple[frozenset[str], list[str]]:
         return defined, _dynamic_strings(elf, _NEEDED)
 
 
+def read_sections(name: str, file: Path) -> list[tuple[str, int, int]]:
+    """The name, offset and size of each section that takes room in the file."""
+    with refusing_damage(name), file.open("rb") as stream:
+        elf = _open(stream)
+        stored = (section for section in elf.iter_sections() if section["sh_type"] not in ("SHT_NULL", "SHT_NOBITS"))
+        sections = [(section.name, section["sh_offset"], section["sh_size"]) for section in stored]
+        if sum(size for _, _, size in sections) > elf.stream_len:
+            raise CorruptError("its sections overlap, or run past the end of the file")
+        return sections
+
+
 def registered_kernels(library: Library) -> set[str]:
     """Mangled function names among the host code's strings: it registers each kernel by name."""
     with refusing_damage(library.name), library.file.open("rb") as stream:

@@ -1,0 +1,1 @@
+"""A static package index of finished wheels."""

@@ -1,0 +1,97 @@
+"""What an index remembers. Its pages are made from this alone."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.model import Frozen
+
+CATALOGUE = "kiln-index.json"
+FILES = "files"
+
+
+def folder_of(sha256: str) -> str:
+    """Named by content, so that no URL ever gives other bytes."""
+    return f"{FILES}/{sha256[:16]}"
+
+
+class FamilyFacts(Frozen):
+    title: str
+    status: str
+    kernels: int
+    refused: str | None
+
+
+class Facts(Frozen):
+    """What the pages say about one wheel."""
+
+    version: str
+    size: int
+    requires_python: str | None
+    metadata_sha256: str
+    title: str
+    gpu: str
+    cpu: str
+    driver_cuda: str
+    torch_index: str | None
+    vllm: str
+    # The hash of what was compiled, or of the wheel that was retargeted.
+    source: str
+    toolchain: dict[str, str]
+    patches: dict[str, str]
+    families: dict[str, FamilyFacts]
+    features: dict[str, str]
+
+
+class Change(Frozen):
+    what: str
+    before: str
+    after: str
+
+
+class Build(Frozen):
+    profile: str
+    sha256: str
+    built_as: str
+    # With a build tag, if another wheel had the name first.
+    name: str
+    published: datetime
+    # None for a profile's first build.
+    changes: tuple[Change, ...] | None
+
+    @property
+    def folder(self) -> str:
+        return folder_of(self.sha256)
+
+    @property
+    def url(self) -> str:
+        return f"{self.folder}/{quote(self.name)}"
+
+
+class Catalogue(Frozen):
+    format: Literal[1] = 1
+    base_url: str | None = None
+    # Every wheel ever published, oldest first: a name is never given twice, and an old wheel never counts as new.
+    history: tuple[Build, ...] = ()
+    # Both by hash: the wheels on the pages, and when each of those that await deletion left them.
+    listed: dict[str, Facts] = {}
+    leaving: dict[str, datetime] = {}
+
+    def by_profile(self) -> dict[str, list[tuple[Build, Facts]]]:
+        """The listed builds, newest first. A profile keeps its pages when it has none left."""
+        found: dict[str, list[tuple[Build, Facts]]] = {name: [] for name in sorted({it.profile for it in self.history})}
+        for build in reversed(self.history):
+            if build.sha256 in self.listed:
+                found[build.profile].append((build, self.listed[build.sha256]))
+        return found
+
+
+def read_catalogue(out: Path) -> Catalogue:
+    try:
+        return Catalogue.model_validate_json((out / CATALOGUE).read_bytes())
+    except ValueError:
+        raise InputError(
+            f"{out / CATALOGUE} is damaged or from a newer vllm-kiln.", "Upgrade vllm-kiln, or choose another --out."
+        ) from None

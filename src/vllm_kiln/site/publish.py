@@ -1,0 +1,103 @@
+"""Adding wheels to an index, in an order that leaves it whole at every step: files, pages, then deletions."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.process import redact
+from vllm_kiln.site import store
+from vllm_kiln.site.catalogue import Build, Catalogue, Facts
+from vllm_kiln.site.changes import changes
+from vllm_kiln.site.pages import pages
+from vllm_kiln.site.results import Result, read_results
+
+# Someone who has just read a page, or got it from a cache, still finds its files.
+GRACE_MINUTES = 60
+
+
+@dataclass(frozen=True)
+class Published:
+    out: Path
+    catalogue: Catalogue
+    added: tuple[Build, ...]
+    dropped: tuple[Build, ...]
+    # Wheels that were passed over, since they have no manifest.
+    skipped: tuple[Path, ...]
+
+
+def _checked_url(url: str) -> str:
+    # With no @, since a password would be published on the front page.
+    if not re.fullmatch(r"(?i:https?://[^/@?#\s]+|file://)(/[^?#\s]*)?", url):
+        raise InputError(
+            f"The base URL '{redact(url)}' must be an http, https or file address with no password, query or space.",
+            "Give the address that will serve the folder, such as https://example.org/wheels.",
+        )
+    return url.removesuffix("/") + "/"
+
+
+def _new_build(result: Result, history: Sequence[Build], known: Mapping[str, Facts], now: datetime) -> Build:
+    name = result.wheel.name
+    earlier = [build for build in history if build.profile == result.profile]
+    if namesakes := sum(build.built_as == name for build in earlier):
+        # Installers cache by file name too. A build tag makes it another file, and the higher one wins.
+        project, version, *tags = name.split("-")
+        name = "-".join([project, version, str(namesakes + 1), *tags[-3:]])
+    previous = next((known[build.sha256] for build in reversed(earlier) if build.sha256 in known), None)
+    return Build(
+        profile=result.profile,
+        sha256=result.sha256,
+        built_as=result.wheel.name,
+        name=name,
+        published=now,
+        changes=previous and changes(previous, result.facts),
+    )
+
+
+def _newest(builds: Sequence[Build], keep: int) -> list[Build]:
+    counts: Counter[str] = Counter()
+    kept = []
+    for build in reversed(builds):
+        counts[build.profile] += 1
+        if counts[build.profile] <= keep:
+            kept.append(build)
+    return kept[::-1]
+
+
+def publish_index(
+    results: Sequence[Path], out: Path, keep: int = 5, base_url: str | None = None, grace_minutes: int = GRACE_MINUTES
+) -> Published:
+    """Add the wheels in `results` to the index in `out`. A refusal leaves it as it was."""
+    if keep < 1:
+        raise InputError(f"An index cannot keep {keep} builds a profile.", "Keep 1 or more.")
+    base_url = None if base_url is None else _checked_url(base_url)
+    found, skipped = read_results(results)
+    offered = {result.sha256: result for result in found}
+    with store.holding(out) as before:
+        now, history = datetime.now(UTC).replace(microsecond=0), list(before.history)
+        known = {digest: result.facts for digest, result in offered.items()} | before.listed
+        for result in found:
+            if all(build.sha256 != result.sha256 for build in history):
+                history.append(_new_build(result, history, known, now))
+        at_hand = [it for it in history if it.sha256 in offered or (it.sha256 in known and store.is_stored(out, it))]
+        kept = _newest(at_hand, keep)
+        for build in kept:
+            if not store.is_stored(out, build):
+                store.store(out, build, offered[build.sha256])
+        listed = {build.sha256: known[build.sha256] for build in kept}
+        leaving = {
+            digest: since
+            for digest, since in (before.leaving | dict.fromkeys(before.listed, now)).items()
+            if digest not in listed and now - since < timedelta(minutes=grace_minutes)
+        }
+        after = Catalogue(base_url=base_url or before.base_url, history=tuple(history), listed=listed, leaving=leaving)
+        store.write_catalogue(out, after)
+        for path, text in pages(after):
+            store.write_page(out / path, text)
+        store.sweep(out, after)
+    added = tuple(build for build in kept if build.sha256 not in before.listed)
+    dropped = tuple(build for build in history if build.sha256 in before.listed and build.sha256 not in listed)
+    return Published(out, after, added, dropped, tuple(skipped))

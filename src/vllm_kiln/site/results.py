@@ -1,0 +1,137 @@
+"""Finding finished wheels, and holding each against its manifest and lock."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import sha256
+from vllm_kiln.kernels.archive import dist_info, open_wheel, read_headers
+from vllm_kiln.process import redact
+from vllm_kiln.publish.records import LOCK, MANIFEST, Lock, Manifest
+from vllm_kiln.site.catalogue import CATALOGUE, Facts, FamilyFacts
+
+MAX_DEPTH = 4
+MAX_RECORD_BYTES = 16 << 20
+_REBUILD = "Copy the result folder again, or build the wheel again."
+Record = TypeVar("Record", Manifest, Lock)
+
+
+@dataclass(frozen=True)
+class Result:
+    wheel: Path
+    sha256: str
+    profile: str
+    facts: Facts
+    metadata: bytes
+    # The manifest and the lock, by file name.
+    records: dict[str, bytes]
+
+
+def _wheels_in(folder: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
+    if (folder / CATALOGUE).exists():  # The default index lies among the default results.
+        return
+    for path in sorted(folder.iterdir()):
+        if path.suffix == ".whl" and path.is_file():
+            yield path
+        elif depth and path.is_dir() and not path.name.startswith("."):
+            yield from _wheels_in(path, depth - 1)
+
+
+def _read(model: type[Record], path: Path) -> tuple[Record, bytes]:
+    if not path.is_file() or path.stat().st_size > MAX_RECORD_BYTES:
+        raise InputError(f"{path} is missing, or over the limit of 16 MiB.", _REBUILD)
+    data = path.read_bytes()
+    try:
+        return model.model_validate_json(data), data
+    except ValueError:
+        raise InputError(
+            f"{path} is damaged, not vllm-kiln's, or from a newer one.", "Upgrade vllm-kiln, or build the wheel again."
+        ) from None
+
+
+def _record_prefix(wheel: Path) -> str | None:
+    """What the names of this wheel's records start with: nothing for a folder's newest wheel."""
+    for prefix in ("", f"{wheel.name}."):
+        path = wheel.with_name(prefix + MANIFEST)
+        if path.exists() and _read(Manifest, path)[0].wheel.name == wheel.name:
+            return prefix
+    return None
+
+
+def _version(wheel: Path) -> str:
+    try:
+        version = parse_wheel_filename(wheel.name)[1]
+    except InvalidWheelFilename as error:
+        raise InputError(f"{error}.", _REBUILD) from None
+    if not version.local:
+        raise InputError(f"{wheel.name} has no local version, so installers cannot tell it from PyPI's.", _REBUILD)
+    return str(version)
+
+
+def _toolchain(lock: Lock) -> dict[str, str]:
+    tools = {"ptxas": package.version for package in lock.assembler[:1]}
+    if made := lock.compilation:
+        return made.toolchain.versions() | tools | {"CUTLASS": f"{made.cutlass.route} {made.cutlass.revision[:8]}"}
+    return tools
+
+
+def _open(wheel: Path, prefix: str) -> Result:
+    manifest, manifest_bytes = _read(Manifest, wheel.with_name(prefix + MANIFEST))
+    if (digest := sha256(wheel)) != manifest.wheel.sha256:
+        raise InputError(f"{wheel} has SHA-256 {digest}, and its manifest says {manifest.wheel.sha256}.", _REBUILD)
+    lock, lock_bytes = _read(Lock, wheel.with_name(prefix + LOCK))
+    if hashlib.sha256(lock_bytes.replace(b"\r\n", b"\n")).hexdigest() != manifest.lock_sha256:
+        raise InputError(f"{wheel.with_name(prefix + LOCK)} is not the lock that the manifest names.", _REBUILD)
+    with open_wheel(wheel) as archive:
+        requires_python = read_headers(archive, "METADATA").get("Requires-Python")
+        metadata = archive.read(f"{dist_info(archive)}/METADATA")
+    profile, made, report = lock.profile, lock.compilation, manifest.verification
+    titles = {name: profile.catalogue[name].title for name in profile.families}
+    facts = Facts(
+        version=_version(wheel),
+        size=wheel.stat().st_size,
+        requires_python=requires_python and str(requires_python),
+        metadata_sha256=hashlib.sha256(metadata).hexdigest(),
+        title=profile.title,
+        gpu=profile.gpu.sm,
+        cpu=profile.cpu,
+        driver_cuda=str(lock.driver_cuda),
+        torch_index=profile.platform.torch_index and redact(profile.platform.torch_index),
+        vllm=manifest.vllm,
+        source=(made.source if made else lock.release_wheel).sha256,
+        toolchain=_toolchain(lock),
+        patches={patch.name: patch.sha256 for patch in made.patches} if made else {},
+        families={
+            name: FamilyFacts(title=titles.get(name, name), status=it.status, kernels=it.kernels, refused=it.refused)
+            for name, it in report.families.items()
+        },
+        features={name: feature.verdict for name, feature in report.features.items()},
+    )
+    return Result(wheel, digest, profile.name, facts, metadata, {MANIFEST: manifest_bytes, LOCK: lock_bytes})
+
+
+def read_results(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
+    """Distinct wheels, oldest first; and the wheels found in folders that have no manifest."""
+    found, strangers = [], []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist.", "Give a wheel or a folder from `build` or `retarget`.")
+        for wheel in _wheels_in(path) if path.is_dir() else [path]:
+            if (prefix := _record_prefix(wheel)) is not None:
+                found.append(_open(wheel, prefix))
+            elif wheel == path:
+                raise InputError(f"{wheel} has no manifest beside it.", "Give a wheel from `build` or `retarget`.")
+            else:
+                strangers.append(wheel)
+    if paths and not found:
+        raise InputError(
+            f"There is no wheel with a manifest in {', '.join(map(str, paths))}.",
+            "Run `vllm-kiln build` first, or name the folder that it wrote.",
+        )
+    found.sort(key=lambda result: result.wheel.stat().st_mtime_ns)
+    return list({result.sha256: result for result in found}.values()), strangers

@@ -1,0 +1,78 @@
+"""The folder of an index: whose it is, who may write it now, and the files in it."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import replacing, sha256, write_atomically
+from vllm_kiln.site.catalogue import CATALOGUE, FILES, Build, Catalogue, folder_of, read_catalogue
+from vllm_kiln.site.results import Result
+
+_LOCK = ".kiln-index.lock"
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+# What a new branch for GitHub Pages holds.
+_HARMLESS = (_LOCK, ".git", ".nojekyll", "CNAME")
+
+
+def _require_ours(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is not a folder.", "Choose another --out.")
+    names = sorted(path.name for path in out.iterdir()) if out.exists() else []
+    others = [name for name in names if name not in _HARMLESS and not _PARTIAL.fullmatch(name)]
+    if others and not (out / CATALOGUE).exists():
+        raise InputError(
+            f"{out} holds {others[0]}, and is not an index that vllm-kiln made.", "Give --out a new or empty folder."
+        )
+
+
+def write_page(path: Path, text: str) -> None:
+    """An unchanged page keeps its date, and so its place in every cache."""
+    if not path.is_file() or path.read_bytes() != text.encode():
+        write_atomically(path, text)
+
+
+def write_catalogue(out: Path, catalogue: Catalogue) -> None:
+    write_page(out / CATALOGUE, catalogue.model_dump_json(indent=1) + "\n")
+
+
+@contextmanager
+def holding(out: Path) -> Iterator[Catalogue]:
+    """The index in `out`, made if there is none, and held against other writers."""
+    _require_ours(out)
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / _LOCK):
+        if not (out / CATALOGUE).exists():
+            write_catalogue(out, Catalogue())  # First, so that whatever a kill leaves is known to be ours.
+            (out / ".nojekyll").touch()
+        yield read_catalogue(out)
+
+
+def is_stored(out: Path, build: Build) -> bool:
+    return all((out / build.folder / name).is_file() for name in (build.name, f"{build.name}.metadata"))
+
+
+def store(out: Path, build: Build, result: Result) -> None:
+    for name, data in {f"{build.name}.metadata": result.metadata, **result.records}.items():
+        with replacing(out / build.folder / name) as partial:
+            partial.write_bytes(data)
+    with replacing(out / build.folder / build.name) as partial:
+        shutil.copyfile(result.wheel, partial)
+        if sha256(partial) != build.sha256:
+            raise InputError(f"{result.wheel} changed while it was copied.", "Run this again when its build has ended.")
+
+
+def sweep(out: Path, catalogue: Catalogue) -> None:
+    """Delete the wheels that the catalogue has let go, and what a killed run left. Other files stay."""
+    wanted = {out / folder_of(digest) for digest in (*catalogue.listed, *catalogue.leaving)}
+    for folder in out.glob(f"{FILES}/*"):
+        if folder not in wanted and re.fullmatch(r"[0-9a-f]{16}", folder.name) and not folder.is_symlink():
+            shutil.rmtree(folder)
+    for folders in ("", f"{FILES}/*/", "simple/*/", "simple/*/vllm/"):
+        for path in out.glob(f"{folders}.*.partial"):
+            if _PARTIAL.fullmatch(path.name):
+                path.unlink()

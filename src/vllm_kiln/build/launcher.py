@@ -23,6 +23,11 @@ def same_bytes_flags(compiler: str, unit: str) -> list[str]:
     return [f"-{seed}", "--objdir-as-tempdir", "-Xcicc", path, "-Xcudafe", path]
 
 
+def host_compiler_apart(arguments: tuple[str, ...]) -> list[str]:
+    """ccache takes `-ccbin PATH` for a compiler, but hashes `-ccbin=PATH` as text, which misses in another folder."""
+    return [part for word in arguments for part in (word.split("=", 1) if word.startswith("-ccbin=") else [word])]
+
+
 def append(journal: str, **event: object) -> None:
     # One unbuffered write in append mode, so that parallel units never interleave.
     with Path(journal).open("ab", buffering=0) as stream:
@@ -37,7 +42,7 @@ def main(journal: str, root: str, compiler: str, *arguments: str) -> int:
     start = time.time()
     append(journal, unit=unit, object=output, start=start)
     with subprocess.Popen(
-        ["ccache", compiler, *same_bytes_flags(compiler, unit), *arguments],
+        ["ccache", compiler, *same_bytes_flags(compiler, unit), *host_compiler_apart(arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=os.environ | {"CCACHE_STATSLOG": str(stats.absolute())},

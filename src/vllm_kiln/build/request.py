@@ -1,6 +1,6 @@
 """What the user asked to have built, and the source that it names."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_kiln.cache import Cache, require_disk
@@ -14,6 +14,7 @@ from vllm_kiln.sources.remote import VLLM_REPOSITORY, fetch_pull_request, fetch_
 from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import Target, require_python, resolve
+from vllm_kiln.toolchain.own import Own, own_versions
 from vllm_kiln.toolchain.pins import require_buildable
 
 _SOURCE_DISK_GIB = 1
@@ -35,14 +36,18 @@ class Request:
     with_patches: tuple[str, ...] = ()
     jobs: int | None = None
     memory_mib: int | None = None
+    own: Own = field(default_factory=Own)
+    distribute: Path | None = None
 
 
 def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:
     """Refuse what is impossible before anything is downloaded, then fetch the source."""
 
+    cuda, python = own_versions(request.own, request.cuda, request.python)
+
     def target_for(version: str) -> Target:
-        target = resolve(request.profile, version, request.cuda, request.python)
-        require_buildable(target)
+        target = resolve(request.profile, version, cuda, python)
+        require_buildable(target, request.own)
         return target
 
     requested_jobs(request.jobs)

@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln.cache import Cache
@@ -19,10 +19,15 @@ from vllm_kiln.toolchain.layout import Toolchain, cmake_quote
 from vllm_kiln.toolchain.pypi import uv_environment
 
 DISK_GIB = 4
+UNFINISHED = "unfinished"
 # Upstream's optimisation level, without its -g.
 FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s"}
 _IGNORED = ("TORCH_CUDA_ARCH_LIST", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 _IGNORED_PREFIXES = ("NVCC_", "CMAKE_", "VLLM_USE_PRECOMPILED", "VLLM_CUTLASS_")
+
+
+def entry_name(target: Target) -> str:
+    return f"work/{target.profile.name}-{target.vllm}"
 
 
 def stray_variables() -> list[str]:
@@ -65,15 +70,26 @@ class Workspace:
     def journal(self) -> Path:
         return self.root / "units.jsonl"
 
+    @property
+    def costs_name(self) -> str:
+        return f"{self.target.profile.name}-{self.target.vllm}.tsv"
+
+    @property
+    def _linked(self) -> Toolchain:
+        """The toolchain through a link in this folder, so that commands read the same for every release and cache."""
+        return replace(self.toolchain, root=self.root / "toolchain")
+
     def prepare(self, source: Source, patches: Sequence[Patch], inputs: str) -> None:
         """Keep the folder if it was made from the same inputs, which is how a build resumes."""
         stamp, launcher = self.root / "inputs", PACKAGE / "build/launcher.py"
-        inputs = f"{inputs}\n{sha256(launcher)}\n{self._cmake_settings()}"
+        inputs = f"{inputs}\n{sha256(launcher)}\n{self.toolchain.root}\n{self.cutlass}\n{self._cmake_settings()}"
         if stamp.exists() and stamp.read_text() == inputs:
             return
         stamp.unlink(missing_ok=True)
         shutil.rmtree(self.root, ignore_errors=True)
         self.build.mkdir(parents=True)
+        self._linked.root.symlink_to(self.toolchain.root)
+        (self.root / "cutlass").symlink_to(self.cutlass)
         source.copy_to(self.source)
         for patch in patches:
             self.cache.reporter.step(f"Patch {patch.name}: {apply_patch(patch, self.source, source.version)}")
@@ -93,7 +109,7 @@ class Workspace:
 
     def _cmake_settings(self) -> str:
         launcher = (self.toolchain.python, "-I", "-S", self.root / "launcher.py", self.journal, self.source)
-        settings = self.toolchain.cmake_settings() | {
+        settings = self._linked.cmake_settings() | {
             "CMAKE_SKIP_RPATH": "ON",
             # The schedule is written into build.ninja, and a regeneration would undo it.
             "CMAKE_SUPPRESS_REGENERATION": "ON",
@@ -108,11 +124,11 @@ class Workspace:
     def environment(self) -> dict[str, str]:
         return {
             **uv_environment(self.cache),
-            **self.toolchain.environment(),
+            **self._linked.environment(),
             **self.target.environment(),
             "CMAKE_ARGS": f"-C {self.root / 'settings.cmake'}",
             "KILN_BUILD_DIR": str(self.build),
-            "VLLM_CUTLASS_SRC_DIR": str(self.cutlass),
+            "VLLM_CUTLASS_SRC_DIR": str(self.root / "cutlass"),
             # setuptools-scm must not find a repository that happens to hold the cache.
             "GIT_CEILING_DIRECTORIES": str(self.root),
             "SETUPTOOLS_SCM_IGNORE_VCS_ROOTS": os.pathsep.join(map(str, self.root.parents)),
@@ -122,7 +138,7 @@ class Workspace:
             "CCACHE_BASEDIR": str(self.cache.root),
             "CCACHE_NOHASHDIR": "1",
             "CCACHE_DEPEND": "1",
-            "CCACHE_COMPILERCHECK": f"string:{self.toolchain.pins.digest()}",
+            "CCACHE_COMPILERCHECK": f"string:{self.toolchain.pins.compiler_digest()}",
             "CCACHE_MAXSIZE": "10G",
             "CCACHE_REMOTE_STORAGE": os.environ.get("CCACHE_REMOTE_STORAGE", ""),
         }

@@ -1,5 +1,6 @@
 """`plan` and `build`."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +10,14 @@ from typer import Context, Option
 from vllm_kiln.build import pipeline
 from vllm_kiln.build.request import Request
 from vllm_kiln.cache import Cache
-from vllm_kiln.cli.options import CacheDir, Cuda, Jobs, Json, ProfileName, Python, minor
+from vllm_kiln.cli.options import CacheDir, Cuda, Jobs, Json, ProfileName, minor
 from vllm_kiln.cli.output import duration, print_json, print_table, reporting, say
 from vllm_kiln.cli.verify import print_published
+from vllm_kiln.files import user_path
 from vllm_kiln.sources.cutlass import UPSTREAM
 from vllm_kiln.sources.remote import VLLM_REPOSITORY
 from vllm_kiln.targets.detect import find_target
+from vllm_kiln.toolchain.own import Own
 
 
 class CutlassRoute(StrEnum):
@@ -79,7 +82,11 @@ def plan_or_build(
     vllm: Vllm = None,
     out: Annotated[Path | None, Option(help="Where `build` puts its results. Default: dist/PROFILE.")] = None,
     cuda: Cuda = None,
-    python: Python = None,
+    python: Annotated[
+        str | None,
+        Option(metavar="X.Y|PATH", help="A version, or an environment whose torch to build against."),
+    ] = None,
+    cuda_home: Annotated[Path | None, Option(help="A CUDA toolkit to build with, in place of ours.")] = None,
     release_wheel: ReleaseWheel = None,
     cutlass: Cutlass = None,
     cutlass_url: Annotated[str, Option(help="Where to clone the pinned CUTLASS from.")] = UPSTREAM,
@@ -90,16 +97,21 @@ def plan_or_build(
     with_patch: Annotated[list[str] | None, Option(help="One of our opt-in patches to apply.")] = None,
     jobs: Jobs = None,
     memory: Memory = None,
+    distribute: Annotated[bool, Option("--distribute", help="Compile on the workers of a `cluster`.")] = False,
+    cluster: Annotated[Path, Option(help="The folder that `cluster` wrote, for --distribute.")] = Path("cluster"),
     offline: Annotated[bool, Option("--offline", help="Use only what an earlier run fetched.")] = False,
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
     """Both commands take the same options, so that a plan is of the very build that follows."""
+    own_python = user_path(python) if python and not re.fullmatch(r"[\d.\s]+", python) else None
     request = Request(
         profile=find_target(profile),
         vllm=vllm,
         cuda=minor("--cuda", cuda),
-        python=minor("--python", python),
+        python=None if own_python else minor("--python", python),
+        own=Own(own_python, cuda_home and user_path(cuda_home)),
+        distribute=cluster if distribute else None,
         release_wheel=release_wheel,
         cutlass=cutlass.value if cutlass else None,
         cutlass_url=cutlass_url,

@@ -14,6 +14,7 @@ from vllm_kiln.model import Frozen, Minor, MinorField
 from vllm_kiln.targets.resolve import GLIBC, Target
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.conda import CondaPackage
+from vllm_kiln.toolchain.own import Own
 from vllm_kiln.toolchain.pypi import PythonPackage
 
 # New enough for vLLM's C++20, and accepted by every nvcc from 12.8 on.
@@ -39,6 +40,11 @@ class ToolchainPins(Frozen):
     def cross(self) -> bool:
         return self.host_cpu != self.target_cpu
 
+    def compiler_digest(self) -> str:
+        """Of the programs that make an object. ccache hashes the headers itself."""
+        gnu = [it.sha256 for it in self.compilers if it.name.startswith(("gcc_impl", "gxx_impl", "binutils_impl"))]
+        return hashlib.sha256(repr((gnu, [it.requirement() for it in self.cuda_compiler])).encode()).hexdigest()
+
     def versions(self) -> dict[str, str]:
         found = {package.name.partition("_impl_")[0]: package.version for package in self.compilers}
         found |= {package.name: package.version for package in (*self.build_packages, *self.cuda_compiler)}
@@ -46,7 +52,7 @@ class ToolchainPins(Frozen):
         return {name.removeprefix("nvidia-cuda-"): found[name] for name in names}
 
 
-def require_buildable(target: Target) -> None:
+def require_buildable(target: Target, own: Own | None = None) -> None:
     if host_cpu() not in conda.SUBDIRS:
         raise InputError(f"This machine's CPU is {host_cpu()}.", "Build on x86-64 or aarch64 Linux.")
     if target.cuda.major < 13:
@@ -93,7 +99,9 @@ def _choose(cache: Cache, target: Target, requires: Sequence[Requirement]) -> To
     )
 
 
-def pin_toolchain(cache: Cache, target: Target, requires: Sequence[Requirement]) -> ToolchainPins:
+def pin_toolchain(
+    cache: Cache, target: Target, requires: Sequence[Requirement], own: Own | None = None
+) -> ToolchainPins:
     """Chosen once and remembered, so that a resumed build never meets a newer compiler."""
     if "torch" not in {canonicalize_name(requirement.name) for requirement in requires}:
         raise InputError("The source's pyproject.toml does not ask for torch.", "Check the path given to --vllm.")

@@ -8,6 +8,7 @@ from vllm_kiln.cache import Cache
 from vllm_kiln.process import run
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.layout import Toolchain
+from vllm_kiln.toolchain.own import Own
 from vllm_kiln.toolchain.pins import ToolchainPins
 
 DISK_GIB = 12
@@ -85,7 +86,7 @@ def _drop_builtin_rpath(toolchain: Toolchain) -> None:
         specs.write_text(text)
 
 
-def provision(cache: Cache, pins: ToolchainPins) -> Toolchain:
+def provision(cache: Cache, pins: ToolchainPins, own: Own | None = None) -> Toolchain:
     def fill(root: Path) -> None:
         toolchain = Toolchain(root, pins)
         cache.reporter.step("Installing GCC, Python and ccache from conda-forge")

@@ -20,6 +20,10 @@ _INHERITED = re.compile(
     r"|UV_(INDEX.*|DEFAULT_INDEX|EXTRA_INDEX_URL|NATIVE_TLS|SYSTEM_CERTS|HTTP_TIMEOUT|INSECURE_HOST)"
 )
 _TAIL_BYTES = 1 << 16
+# Compilers make millions of small allocations. Huge pages and a heap that grows in large steps spare them page faults.
+COMPILER_HEAP = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432:glibc.malloc.tcache_count=4096"
+}
 
 
 def base_environment() -> dict[str, str]:

@@ -100,15 +100,15 @@ def _stored(edit: Edit) -> bytes:
 def _assembled(edit: Edit, arch: Arch, assembler: Assembler) -> bytes:
     with refusing_damage(edit.library.name), edit.library.file.open("rb") as stream:
         ptx, options = edit.image.code(stream), edit.image.ptxas_options(stream)
-    fatbin = assembler.assemble(ptx.rstrip(b"\0"), arch, options)
-    container = pack(entries_of(fatbin))
-    if len(container) > edit.room:
-        raise BuildError(
-            f"A unit of {edit.library.name} takes {len(container)} bytes as {arch.sm} code, "
-            f"and its container has room for {edit.room}.",
-            "This wheel cannot be made native in place. Build from source instead, with `vllm-kiln build`.",
-        )
-    return container
+    for tight in (False, True):
+        container = pack(entries_of(assembler.assemble(ptx.rstrip(b"\0"), arch, options, tight)))
+        if len(container) <= edit.room:
+            return container
+    raise BuildError(
+        f"A unit of {edit.library.name} takes {len(container)} bytes as {arch.sm} code, "
+        f"and its container has room for {edit.room}.",
+        "This wheel cannot be made native in place. Build from source instead, with `vllm-kiln build`.",
+    )
 
 
 def _write(edit: Edit, container: bytes) -> None:

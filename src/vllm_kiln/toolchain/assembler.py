@@ -14,7 +14,7 @@ from vllm_kiln.errors import InputError
 from vllm_kiln.files import replacing, write_atomically
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
-from vllm_kiln.process import run
+from vllm_kiln.process import COMPILER_HEAP, base_environment, run
 from vllm_kiln.targets.arch import Arch
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.toolchain.pypi import PythonPackage
@@ -54,10 +54,10 @@ class Assembler:
     cache: Cache
     folder: Path
 
-    def assemble(self, ptx: bytes, arch: Arch, options: list[str]) -> bytes:
-        """A fatbin that holds the PTX as one compressed cubin. Results are kept in the cache."""
+    def assemble(self, ptx: bytes, arch: Arch, options: list[str], tight: bool = False) -> bytes:
+        """A fatbin that holds the PTX as one compressed cubin: smaller, and slower to make, if `tight`."""
         options = [option for option in options if _CODE_OPTION.fullmatch(option)]
-        key = hashlib.sha256(repr((self.folder.name, arch.sm, options)).encode() + ptx).hexdigest()
+        key = hashlib.sha256(repr((self.folder.name, arch.sm, options, tight)).encode() + ptx).hexdigest()
         path = self.cache.root / "cubins" / f"{key}.fatbin"
         if not path.exists():
             ptxas = max(self.folder.glob("nvidia/*/bin/ptxas"))  # cuda_nvcc, for CUDA 12, sorts after cu13.
@@ -66,9 +66,11 @@ class Assembler:
             with replacing(path) as partial, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 Path(scratch, "unit.ptx").write_bytes(ptx)
                 command: list[str | Path] = [ptxas, f"-arch={arch.sm}", *options, "unit.ptx", "-o", "unit.cubin"]
-                run(command, f"ptxas could not assemble a unit for {arch.sm}", remedy, cwd=Path(scratch))
+                env = base_environment() | COMPILER_HEAP
+                run(command, f"ptxas could not assemble a unit for {arch.sm}", remedy, env, Path(scratch))
                 image = f"--image3=kind=elf,sm={arch.sm.removeprefix('sm_')},file=unit.cubin"
-                command = [fatbinary, "--64", "--compress-all", "--compress-mode=size", image, f"--create={partial}"]
+                mode = f"--compress-mode={'size' if tight else 'default'}"
+                command = [fatbinary, "--64", "--compress-all", mode, image, f"--create={partial}"]
                 run(command, "fatbinary could not pack a unit", remedy, cwd=Path(scratch))
         return path.read_bytes()
 

@@ -21,6 +21,11 @@ COMMANDS = [
     "doctor",
     "smoke",
     "explain",
+    "reproduce",
+    "matrix",
+    "index",
+    "cluster",
+    "clean",
 ]
 
 

@@ -10,7 +10,7 @@ from types import FrameType
 import psutil
 import typer
 
-from vllm_kiln.cli import build, doctor, explain, serve, smoke, targets, verify
+from vllm_kiln.cli import build, clean, cluster, doctor, explain, index, matrix, serve, smoke, targets, verify
 from vllm_kiln.cli.output import err, print_findings, print_json, say
 from vllm_kiln.errors import BuildError, InputError, KilnError
 from vllm_kiln.findings import Finding
@@ -28,6 +28,7 @@ app.command("build", help="Compile vLLM for one GPU, and publish the wheel if it
 for command in (
     *(targets.profiles, targets.resolve, verify.verify, verify.retarget),
     *(serve.install, serve.env, doctor.doctor, smoke.smoke, explain.explain),
+    *(matrix.matrix, index.index, cluster.cluster, clean.clean),
 ):
     app.command()(command)
 

@@ -1,0 +1,5 @@
+"""`clean`."""
+
+
+def clean() -> None:
+    raise NotImplementedError

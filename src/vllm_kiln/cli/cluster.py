@@ -1,0 +1,5 @@
+"""`cluster`."""
+
+
+def cluster() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`matrix`."""
+
+
+def matrix() -> None:
+    raise NotImplementedError

@@ -1,0 +1,31 @@
+"""Adding the good cells' wheels to an index."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from vllm_kiln.findings import Finding
+from vllm_kiln.matrix.outcome import Outcome, error_findings
+from vllm_kiln.site.publish import publish_index
+
+
+def require_index(index: Path, keep: int) -> None:
+    """Refuse a folder that cannot be the index now, and not after hours of compiling."""
+    publish_index([], index, keep)
+
+
+def publish_cells(outcomes: Sequence[Outcome], index: Path, keep: int) -> tuple[Finding, ...]:
+    """A failure comes back as findings, so that the cells are still reported."""
+    try:
+        listed = publish_index([it.wheel for it in outcomes if it.wheel], index, keep).catalogue.listed
+    except Exception as error:
+        return error_findings(error)
+    return tuple(
+        Finding(
+            id="not-listed",
+            severity="warning",
+            message=f"The index does not list the wheel of {it.name}: it keeps the newest {keep} of a profile.",
+            remedy="Raise --keep.",
+        )
+        for it in outcomes
+        if it.wheel and it.sha256 not in listed
+    )

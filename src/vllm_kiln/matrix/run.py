@@ -1,0 +1,99 @@
+"""Running the cells, one after another. None can stop the rest."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vllm_kiln.build import pipeline
+from vllm_kiln.build.inputs import Inputs, gather
+from vllm_kiln.build.request import Request
+from vllm_kiln.cache import Cache
+from vllm_kiln.matrix.cells import Cell
+from vllm_kiln.matrix.outcome import Outcome, Status, error_findings
+from vllm_kiln.matrix.state import State, read_state, write_state
+from vllm_kiln.matrix.tidy import tidy
+from vllm_kiln.matrix.versions import Resolver
+from vllm_kiln.publish.records import LOCK, Lock, Pinned
+
+
+def _failed(outcome: Outcome, error: Exception) -> Outcome:
+    findings = error_findings(error)
+    return outcome.having(status="failed", reason=findings[-1].message, findings=findings)
+
+
+def _published(outcome: Outcome, status: Status, state: State, folder: Path) -> Outcome:
+    wheel = folder / state.wheel
+    return outcome.having(
+        status=status, version=state.version, units_planned=state.units, wheel=wheel, sha256=state.sha256
+    )
+
+
+def _build(request: Request, inputs: Inputs, cache: Cache, folder: Path) -> State:
+    digest, release_wheel = inputs.digest(), Pinned.of(inputs.release_wheel)
+    wheel, manifest = pipeline.build(request, cache, folder)
+    # The build gathered its inputs again, and a folder or a patch may have been edited in between.
+    lock = Lock.model_validate_json((folder / LOCK).read_bytes())
+    assert lock.compilation
+    as_gathered = (lock.compilation, lock.release_wheel) == (inputs.compilation, release_wheel)
+    state = State(
+        inputs=digest if as_gathered else None,
+        source=lock.compilation.source.name,
+        version=lock.vllm,
+        units=len(manifest.units),
+        wheel=wheel.name,
+        sha256=manifest.wheel.sha256,
+    )
+    write_state(folder, state)
+    return state
+
+
+@dataclass(frozen=True)
+class Runner:
+    cache: Cache
+    out: Path
+    plan_only: bool = False
+    force: bool = False
+
+    def run(self, cells: Sequence[Cell]) -> Iterator[Outcome]:
+        resolver, report = Resolver(self.cache), self.cache.reporter
+        for number, cell in enumerate(cells, 1):
+            report.step(f"Cell {number} of {len(cells)}: {cell.name}")
+            started = time.monotonic()
+            outcome = self._cell(cell, resolver).having(seconds=round(time.monotonic() - started, 1))
+            report.step(f"{cell.name}: {outcome.status}" + (f". {outcome.reason}" if outcome.reason else ""))
+            yield outcome
+
+    def _cell(self, cell: Cell, resolver: Resolver) -> Outcome:
+        outcome, folder = Outcome.pending(cell), self.out / cell.name
+        try:
+            source = resolver.resolve(cell.wanted)
+            outcome = outcome.having(version=source.version, commit=source.commit)
+            if reason := cell.impossible(source.version, source.requires_python):
+                return outcome.having(status="skipped", reason=reason)
+            request = replace(cell.request, vllm=source.value)
+            inputs = gather(request, self.cache)
+            state = None if self.plan_only or self.force else read_state(folder)
+            if state and state.inputs == inputs.digest() and state.is_published(folder):
+                return _published(outcome, "unchanged", state, folder)
+        except Exception as error:
+            return _failed(outcome, error)
+        # With the route fixed, the network gets no second say.
+        return self._work(outcome, replace(request, cutlass=inputs.cutlass.pin.route), inputs, folder)
+
+    def _work(self, outcome: Outcome, request: Request, inputs: Inputs, folder: Path) -> Outcome:
+        started = time.time()
+        try:
+            if self.plan_only:
+                with pipeline.planned(request, self.cache) as ready:
+                    outcome = outcome.having(status="planned", units_planned=len(ready.plan.units))
+            else:
+                outcome = _published(outcome, "built", _build(request, inputs, self.cache, folder), folder)
+        except Exception as error:
+            outcome = _failed(outcome, error)
+        log = folder / ("plan.log" if self.plan_only else "build.log")
+        try:
+            return tidy(outcome, inputs.target, self.cache, log, started)
+        except OSError as error:
+            self.cache.reporter.warn(f"Could not clear up after {outcome.name}: {error}")
+            return outcome

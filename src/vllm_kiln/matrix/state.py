@@ -1,0 +1,50 @@
+"""What a cell's folder remembers of its last good build."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import write_atomically
+from vllm_kiln.model import Frozen
+from vllm_kiln.publish.records import LOCK, MANIFEST
+from vllm_kiln.site.results import read_results
+
+STATE = "cell.json"
+
+
+class State(Frozen):
+    format: Literal[1] = 1
+    # None if the inputs moved while it was built, so that it matches no later run.
+    inputs: str | None
+    source: str
+    version: str
+    units: int
+    wheel: str = Field(pattern=r"^[^/]+\.whl$")
+    sha256: str
+
+    def is_published(self, folder: Path) -> bool:
+        """The wheel is still there with this hash, and so are its lock and manifest."""
+        try:
+            found, _ = read_results([folder / self.wheel])
+        except InputError:
+            return False
+        return [result.sha256 for result in found] == [self.sha256]
+
+
+def read_state(folder: Path) -> State | None:
+    """None if there is none or it is damaged: the cell is then built again."""
+    try:
+        return State.model_validate_json((folder / STATE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def write_state(folder: Path, state: State) -> None:
+    earlier = read_state(folder)
+    write_atomically(folder / STATE, state.model_dump_json(indent=1) + "\n")
+    # Or `latest` would pile up wheels. An index is what keeps earlier ones.
+    if earlier and earlier.wheel != state.wheel:
+        for suffix in ("", f".{LOCK}", f".{MANIFEST}"):
+            (folder / (earlier.wheel + suffix)).unlink(missing_ok=True)

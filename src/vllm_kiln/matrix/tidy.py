@@ -1,0 +1,49 @@
+"""After a cell: keep its log, count what it compiled, and give its work folder back to the disk."""
+
+import shutil
+from pathlib import Path
+
+from vllm_kiln.build import workspace
+from vllm_kiln.build.journal import read_journal
+from vllm_kiln.cache import Cache
+from vllm_kiln.files import replacing
+from vllm_kiln.matrix.outcome import Outcome
+from vllm_kiln.process import redact
+from vllm_kiln.targets.resolve import Target
+
+
+def _written_since(path: Path, started: float) -> bool:
+    return path.exists() and path.stat().st_mtime >= started
+
+
+def _keep(source: Path, destination: Path) -> None:
+    with (
+        source.open(encoding="utf-8", errors="replace") as lines,
+        replacing(destination) as partial,
+        partial.open("w", encoding="utf-8") as copy,
+    ):
+        copy.writelines(map(redact, lines))
+
+
+def _naming(outcome: Outcome, old: Path, log: Path) -> Outcome:
+    findings = (it.model_copy(update={"remedy": it.remedy.replace(str(old), str(log))}) for it in outcome.findings)
+    return outcome.having(log=log, findings=tuple(findings))
+
+
+def tidy(outcome: Outcome, target: Target, cache: Cache, log: Path, started: float) -> Outcome:
+    """Finished units are in ccache, so even a failed cell loses none of them."""
+    with cache.locked(workspace.entry_name(target)) as root:
+        if not root.exists():
+            return outcome
+        events = read_journal(root / "units.jsonl", started).values()
+        outcome = outcome.having(units_compiled=sum(it.status == 0 and not it.cached for it in events))
+        if _written_since(root / "build.log", started):
+            _keep(root / "build.log", log)
+            outcome = _naming(outcome, root / "build.log", log)
+        if _written_since(root / "timeline.json", started):
+            _keep(root / "timeline.json", log.with_name("timeline.json"))
+        # A build that was stopped, and is not the one that has just failed, keeps its folder to resume in.
+        marker = root / workspace.UNFINISHED
+        if not marker.exists() or (outcome.status == "failed" and _written_since(marker, started)):
+            shutil.rmtree(root)
+    return outcome

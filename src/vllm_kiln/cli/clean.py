@@ -1,5 +1,104 @@
 """`clean`."""
 
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
 
-def clean() -> None:
-    raise NotImplementedError
+from typer import Argument, Option
+
+from vllm_kiln.cache import GIB, Cache
+from vllm_kiln.cli.options import CacheDir, Json
+from vllm_kiln.cli.output import print_json, print_table, say
+from vllm_kiln.errors import InputError, did_you_mean
+from vllm_kiln.findings import sample
+from vllm_kiln.progress import Reporter
+from vllm_kiln.prune import KINDS, Entry, disk_bytes, freed_bytes, in_use, remove, survey
+
+_DAY_SECONDS = 86_400
+
+
+def _size(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / (1 << 20):.1f} MiB"
+
+
+def _kinds(words: Sequence[str]) -> set[str]:
+    kinds = {word.lower().removesuffix("/") for word in words}
+    for kind in sorted(kinds - KINDS.keys()):
+        raise InputError(
+            f"The cache has no kind '{kind}'.", f"{did_you_mean(kind, KINDS)}Choose from {', '.join(KINDS)}."
+        )
+    return kinds
+
+
+def _summary(entries: Sequence[Entry]) -> dict[str, dict[str, int]]:
+    grouped = {kind: [entry for entry in entries if entry.kind == kind] for kind in KINDS}
+    return {
+        kind: {"entries": len(group), "bytes": disk_bytes(group), "frees": freed_bytes(group)}
+        for kind, group in grouped.items()
+        if group
+    }
+
+
+def _show(root: Path, entries: Sequence[Entry], others: Sequence[Path]) -> None:
+    if entries:
+        rows = [
+            (kind, str(it["entries"]), _size(it["bytes"]), _size(it["frees"]), KINDS[kind])
+            for kind, it in _summary(entries).items()
+        ]
+        print_table(("Kind", "Entries", "On disk", "Frees alone", "Holds"), rows)
+    say(f"The cache in {root} takes {_size(disk_bytes(entries))}, with each hard-linked file counted once.")
+    if others:
+        names = (f"{path.relative_to(root)}{' (a link)' if path.is_symlink() else ''}" for path in others)
+        say(f"Not counted and never removed: {', '.join(sample(names, 10))}.")
+
+
+def clean(
+    kinds: Annotated[list[str] | None, Argument(help=f"Remove these: {', '.join(KINDS)}.")] = None,
+    older_than: Annotated[
+        int | None, Option(min=0, max=36_500, metavar="DAYS", help="Remove what has not been used for this long.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="Remove every kind.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
+    cache_dir: CacheDir = None,
+    json: Json = False,
+) -> None:
+    """Show what the cache holds, and remove parts of it when asked."""
+    named, root = _kinds(kinds or ()), Cache.open(cache_dir, Reporter()).root
+    if named and everything:
+        raise InputError("--all and a list of kinds were both given.", "Give one or the other.")
+    asked = bool(named) or everything or older_than is not None
+    entries, others = survey(root)
+    chosen = [entry for entry in entries if asked and entry.kind in (named or KINDS)]
+    if older_than:
+        chosen = [entry for entry in chosen if time.time() - entry.used > older_than * _DAY_SECONDS]
+    kept = in_use(root, chosen)
+    going = [entry for entry in chosen if entry.path not in kept]
+    if not dry_run:
+        remove(going)
+    if json:
+        print_json(
+            {
+                "ok": True,
+                "cache": root,
+                "bytes": disk_bytes(entries),
+                "kinds": _summary(entries),
+                "left_alone": others,
+                "dry_run": dry_run,
+                "removed": [entry.path for entry in going],
+                "freed": freed_bytes(going),
+                "in_use": {str(path): reason for path, reason in kept.items()},
+            }
+        )
+        return
+    _show(root, entries, others)
+    if not asked:
+        say("To remove some of it, name kinds, or pass --older-than DAYS or --all.")
+        return
+    for kind in _summary(going):
+        names = sample((entry.path.name for entry in going if entry.kind == kind), 5)
+        say(", ".join(names), label=f"{'would remove' if dry_run else 'removed'} from {kind}")
+    for (kind, reason), count in Counter((it.kind, kept[it.path]) for it in chosen if it.path in kept).items():
+        say(f"{count} in {kind}, since {reason}", label="kept")
+    say(f"{'That would free' if dry_run else 'Freed'} {_size(freed_bytes(going))}.")

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
 
+from pydantic import Field
+
 from vllm_kiln.errors import InputError
 from vllm_kiln.model import Frozen
 
@@ -76,8 +78,8 @@ class Catalogue(Frozen):
     # Every wheel ever published, oldest first: a name is never given twice, and an old wheel never counts as new.
     history: tuple[Build, ...] = ()
     # Both by hash: the wheels on the pages, and when each of those that await deletion left them.
-    listed: dict[str, Facts] = {}
-    leaving: dict[str, datetime] = {}
+    listed: dict[str, Facts] = Field(default_factory=dict)
+    leaving: dict[str, datetime] = Field(default_factory=dict)
 
     def by_profile(self) -> dict[str, list[tuple[Build, Facts]]]:
         """The listed builds, newest first. A profile keeps its pages when it has none left."""

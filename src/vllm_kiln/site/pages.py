@@ -31,7 +31,8 @@ def install_lines(url: str, version: str) -> dict[str, str]:
     """pip takes the highest version of all its indexes, so the pin names the local version that only ours has."""
     pin = f"vllm=={version}"
     return {
-        "uv": shlex.join(["uv", "pip", "install", "--index", url, pin]),
+        # Or uv would trust the page in its cache, and keep an earlier build of the same version.
+        "uv": shlex.join(["uv", "pip", "install", "--reinstall-package", "vllm", "--index", url, pin]),
         "pip": shlex.join(["pip", "install", "--extra-index-url", url, pin]),
     }
 
@@ -42,7 +43,7 @@ def _file(build: Build, facts: Facts) -> dict[str, object]:
         "url": f"../../../{build.url}",
         "hashes": {"sha256": build.sha256},
         "requires-python": facts.requires_python,
-        # Not under PEP 658's first name too: in JSON, that one crashes pip 22.3 to 23.1.
+        # Not under PEP 658's first name too: in JSON, that one crashes some releases of pip (PEP 714).
         "core-metadata": {"sha256": facts.metadata_sha256},
         "size": facts.size,
         "upload-time": f"{build.published:%Y-%m-%dT%H:%M:%SZ}",

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -57,12 +57,13 @@ def _new_build(result: Result, history: Sequence[Build], known: Mapping[str, Fac
     )
 
 
-def _newest(builds: Sequence[Build], keep: int) -> list[Build]:
+def _newest(builds: Sequence[Build], keep: int, profiles: Container[str]) -> list[Build]:
+    """The newest `keep` of each of `profiles`, and all of the others."""
     counts: Counter[str] = Counter()
     kept = []
     for build in reversed(builds):
         counts[build.profile] += 1
-        if counts[build.profile] <= keep:
+        if counts[build.profile] <= keep or build.profile not in profiles:
             kept.append(build)
     return kept[::-1]
 
@@ -83,7 +84,7 @@ def publish_index(
             if all(build.sha256 != result.sha256 for build in history):
                 history.append(_new_build(result, history, known, now))
         at_hand = [it for it in history if it.sha256 in offered or (it.sha256 in known and store.is_stored(out, it))]
-        kept = _newest(at_hand, keep)
+        kept = _newest(at_hand, keep, {result.profile for result in found})
         for build in kept:
             if not store.is_stored(out, build):
                 store.store(out, build, offered[build.sha256])

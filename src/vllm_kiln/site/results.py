@@ -74,7 +74,7 @@ def _version(wheel: Path) -> str:
 
 
 def _toolchain(lock: Lock) -> dict[str, str]:
-    tools = {"ptxas": package.version for package in lock.assembler[:1]}
+    tools = {"ptxas": ", ".join(package.version for package in lock.assembler)} if lock.assembler else {}
     if made := lock.compilation:
         return made.toolchain.versions() | tools | {"CUTLASS": f"{made.cutlass.route} {made.cutlass.revision[:8]}"}
     return tools

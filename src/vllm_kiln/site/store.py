@@ -48,7 +48,7 @@ def holding(out: Path) -> Iterator[Catalogue]:
     with FileLock(out / _LOCK):
         if not (out / CATALOGUE).exists():
             write_catalogue(out, Catalogue())  # First, so that whatever a kill leaves is known to be ours.
-            (out / ".nojekyll").touch()
+        (out / ".nojekyll").touch()
         yield read_catalogue(out)
 
 

@@ -16,6 +16,7 @@ COPY pyproject.toml README.md LICENSE /build/kiln/
 COPY src /build/kiln/src/
 COPY profiles /build/kiln/profiles/
 COPY patches /build/kiln/patches/
+COPY scripts /build/kiln/scripts/
 RUN python3 -m venv /opt/kiln && /opt/kiln/bin/pip install /build/kiln
 ARG WHEEL=dist/*/vllm-*.whl
 ARG INSTALL_OPTIONS=

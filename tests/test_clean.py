@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from vllm_kiln import prune
 from vllm_kiln.cache import Cache
-from vllm_kiln.cli.main import app
+from vllm_kiln.cli.main import application
 from vllm_kiln.errors import InputError
 from vllm_kiln.progress import Reporter
 
@@ -37,7 +37,9 @@ def small(tmp_path):
 
 def printed(root, *options):
     """In this process, since starting another costs more than all the rest."""
-    result = CliRunner().invoke(app, ["clean", "--cache-dir", str(root), *map(str, options)], catch_exceptions=False)
+    result = CliRunner().invoke(
+        application("clean"), ["clean", "--cache-dir", str(root), *map(str, options)], catch_exceptions=False
+    )
     assert result.exit_code == 0, result.output
     return result.stdout
 

@@ -27,7 +27,7 @@ from support import ROOT, kiln, make_wheel, write_files
 from typer.testing import CliRunner
 from uv import find_uv_bin
 
-from vllm_kiln.cli.main import app
+from vllm_kiln.cli.main import application
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import sha256
 from vllm_kiln.machine import host_cpu
@@ -117,7 +117,7 @@ def test_the_command_publishes_dist_and_again_changes_nothing(tmp_path, monkeypa
     require_whole(index)
     before = contents(index)
     monkeypatch.chdir(tmp_path)
-    again = CliRunner().invoke(app, ["index"], catch_exceptions=False).stdout
+    again = CliRunner().invoke(application("index"), ["index"], catch_exceptions=False).stdout
     assert ("no new wheel" in again, "https://example.org/w/" in again) == (True, True)
     assert contents(index) == before
 

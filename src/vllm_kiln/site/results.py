@@ -76,7 +76,8 @@ def _version(wheel: Path) -> str:
 def _toolchain(lock: Lock) -> dict[str, str]:
     tools = {"ptxas": ", ".join(package.version for package in lock.assembler)} if lock.assembler else {}
     if made := lock.compilation:
-        return made.toolchain.versions() | tools | {"CUTLASS": f"{made.cutlass.route} {made.cutlass.revision[:8]}"}
+        tools["CUTLASS"] = f"{made.cutlass.route} {made.cutlass.revision[:8]}"
+        return made.toolchain.versions() | tools | {pin.name: pin.revision[:8] for pin in made.externals}
     return tools
 
 
@@ -91,6 +92,7 @@ def _open(wheel: Path, prefix: str) -> Result:
         requires_python = read_headers(archive, "METADATA").get("Requires-Python")
         metadata = archive.read(f"{dist_info(archive)}/METADATA")
     profile, made, report = lock.profile, lock.compilation, manifest.verification
+    origin = made.source if made else lock.release_wheel
     titles = {name: profile.catalogue[name].title for name in profile.families}
     facts = Facts(
         version=_version(wheel),
@@ -103,7 +105,7 @@ def _open(wheel: Path, prefix: str) -> Result:
         driver_cuda=str(lock.driver_cuda),
         torch_index=profile.platform.torch_index and redact(profile.platform.torch_index),
         vllm=manifest.vllm,
-        source=(made.source if made else lock.release_wheel).sha256,
+        source=origin.sha256 if origin else "unknown",
         toolchain=_toolchain(lock),
         patches={patch.name: patch.sha256 for patch in made.patches} if made else {},
         families={

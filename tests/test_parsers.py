@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import random
 import re
 import struct
 import subprocess
+import zipfile
 
 import lz4.block
 import pytest
@@ -14,8 +16,9 @@ from hypothesis import strategies as st
 from support import dumped_images
 
 from vllm_kiln.errors import InputError
+from vllm_kiln.kernels.archive import member_blocks, open_wheel
 from vllm_kiln.kernels.coverage import library_kernels
-from vllm_kiln.kernels.cubin import cubin_kernels, ptx_kernels, sass_has_mma
+from vllm_kiln.kernels.cubin import PtxModule, cubin_kernels, ptx_kernels, sass_has_mma
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.fatbin import MAX_IMAGES, CorruptError, UnreadError, pack, read_containers
 from vllm_kiln.kernels.verify import image_counts
@@ -136,6 +139,56 @@ def test_a_damaged_library_is_read_or_refused_by_name(library, damage):
         assert error.message.startswith("damaged.so is truncated, corrupt or not a library")
     else:
         assert {kernel.library for kernel in kernels} <= {"damaged.so"}
+
+
+@given(st.lists(st.sets(st.integers(0, 5)), min_size=6, max_size=6), st.sets(st.integers(0, 5)), st.integers(0, 40))
+def test_a_ptx_kernel_has_the_matrix_instructions_of_all_that_it_calls(calls, with_mma, filler):
+    def body(number):
+        own = "mma.sync.aligned.m16n8k16 {%f1}, {%r1};\n" * (number in with_mma)
+        called = "".join(f"call.uni (retval0),\nf{callee},\n(\nparam0\n);\n" for callee in calls[number])
+        return f"{{\n{own}{called}" + "mov.u32 %r1, 0;\n" * filler + "ret;\n}\n"
+
+    results = ["", "(.param .b32 out) ", ".attribute(.unified(0xAB, 0xCD)) (.param .b32 out) "]
+    headers = [f".func {results[number % 3]}f{number}\n(\n.param .b32 x\n)\n" for number in range(6)]
+    text = "".join(f"{header};\n" for header in headers)
+    for number, header in enumerate(headers):
+        text += f".visible .entry k{number}()\n{{\ncall f{number}, ();\n}}\n{header}{body(number)}"
+    for _ in calls:
+        with_mma = with_mma | {number for number, callees in enumerate(calls) if callees & with_mma}
+    module = PtxModule(text.encode())
+    assert {name: module.has_mma(code) for name, code in module.kernels.items()} == {
+        f"k{number}": number in with_mma for number in range(6)
+    }
+
+
+def inflated(path):
+    with open_wheel(path) as wheel:
+        return b"".join(member_blocks(wheel, wheel.infolist()[0]))
+
+
+def zipped(path, content, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(path, "w", method, compresslevel=1) as wheel:
+        wheel.writestr("a.so", content)
+    return path
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED])
+def test_members_read_back_across_block_edges(tmp_path, method):
+    noise = random.Random(0).randbytes(1 << 20)
+    for content in (b"", bytes(2 << 20), noise, noise + bytes(3 << 20) + b"end"):
+        assert inflated(zipped(tmp_path / "a.whl", content, method)) == content
+
+
+@given(DAMAGE)
+def test_a_damaged_member_is_refused_and_never_misread(tmp_path_factory, damage):
+    content = b"".join(b"%d," % (number**2) for number in range(500))
+    path = zipped(tmp_path_factory.getbasetemp() / "damaged.whl", content)
+    data = path.read_bytes()
+    listing = data.rindex(b"PK\1\2")
+    # The compressed bytes, then the listing's CRC and two sizes.
+    path.write_bytes(damaged(data, damage, [range(34, listing - 8), *[range(listing + 16, listing + 21)] * 50]))
+    with contextlib.suppress(InputError):
+        assert inflated(path) == content
 
 
 def test_stated_limits_are_enforced():

@@ -1,5 +1,6 @@
 """Opening a wheel that anyone may have made."""
 
+import copy
 import lzma
 import zipfile
 import zlib
@@ -9,6 +10,8 @@ from email.message import Message
 from email.parser import BytesHeaderParser
 from pathlib import Path, PurePosixPath
 
+from isal import igzip_lib, isal_zlib
+
 from vllm_kiln.errors import InputError
 
 MAX_UNPACKED_BYTES = 16 << 30
@@ -17,6 +20,7 @@ MAX_FILES = 200_000
 MAX_RATIO = 500
 _RATIO_FROM_BYTES = 256 << 20
 _MAX_METADATA_BYTES = 16 << 20
+_BLOCK = 1 << 20
 _REMEDY = "Download or build the wheel again, and check its hash."
 
 
@@ -50,6 +54,37 @@ def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
             yield wheel
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError) as error:
         raise InputError(f"{path} is truncated, damaged or not a wheel: {error}.", _REMEDY) from None
+
+
+def _inflate(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    # Told that the member is stored, zipfile checks its header and hands over the compressed bytes.
+    raw = copy.copy(member)
+    raw.compress_type, raw.file_size = zipfile.ZIP_STORED, member.compress_size
+    del raw.CRC
+    inflater, left, crc = igzip_lib.IgzipDecompressor(), member.file_size, 0
+    with wheel.open(raw) as source:
+        while left and not inflater.eof:
+            data = source.read(_BLOCK // 4) if inflater.needs_input else b""
+            used_up = inflater.needs_input and not data
+            try:
+                block = inflater.decompress(data, min(left, _BLOCK))
+            except igzip_lib.IsalError as error:  # type: ignore[misc]
+                raise zipfile.BadZipFile(f"{member.filename} does not inflate ({error})") from None
+            if used_up and not block:
+                break
+            left, crc = left - len(block), isal_zlib.crc32(block, crc)
+            yield block
+    if left or crc != member.CRC:
+        raise zipfile.BadZipFile(f"{member.filename} is not of its stated size and CRC")
+
+
+def member_blocks(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """A member's checked content. Inflating is most of `verify`'s work, and ISA-L does it in half zlib's time."""
+    if member.compress_type == zipfile.ZIP_DEFLATED:
+        yield from _inflate(wheel, member)
+    else:
+        with wheel.open(member) as source:
+            yield from iter(lambda: source.read(_BLOCK), b"")
 
 
 def dist_info(wheel: zipfile.ZipFile) -> str:

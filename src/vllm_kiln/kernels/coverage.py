@@ -1,10 +1,10 @@
 """Kernel by kernel: which image of each container a GPU would get, and what that image holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from vllm_kiln.kernels.cubin import cubin_kernels, ptx_has_mma, ptx_kernels, sass_has_mma
+from vllm_kiln.kernels.cubin import PtxModule, cubin_kernels, sass_has_mma
 from vllm_kiln.kernels.elf import Library, refusing_damage, registered_kernels
 from vllm_kiln.kernels.fatbin import Container, Image, UnreadError
 from vllm_kiln.model import Minor
@@ -46,6 +46,14 @@ def best_image(container: Container, gpu: Arch, driver: Minor | None = None) -> 
     return max(usable, key=preference, default=None)
 
 
+def _read_kernels(stream: BinaryIO, image: Image) -> tuple[dict[str, memoryview], Callable[[memoryview], bool]]:
+    """Each kernel's code, and the way to tell whether it has a matrix instruction."""
+    if image.kind == "ptx":
+        module = PtxModule(image.code(stream))
+        return module.kernels, module.has_mma
+    return dict(cubin_kernels(image.code(stream))), sass_has_mma
+
+
 def _container_kernels(
     stream: BinaryIO, library: str, container: Container, image: Image | None, gpu: Arch, families: Families
 ) -> Iterator[Kernel]:
@@ -55,9 +63,8 @@ def _container_kernels(
     cheapest = sorted(readable, key=lambda other: (other.kind == "ptx", other.size))
     for source in ([image] if image in readable else []) + cheapest:
         assert source
-        read, has_mma = (ptx_kernels, ptx_has_mma) if source.kind == "ptx" else (cubin_kernels, sass_has_mma)
         try:
-            bodies = dict(read(source.code(stream)))
+            bodies, has_mma = _read_kernels(stream, source)
         except UnreadError:
             status = Status.UNREAD if source is image else status
             continue

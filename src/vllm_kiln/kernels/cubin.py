@@ -23,10 +23,15 @@ _MMA_OPCODES = {
     0x1F3: "QGMMA",
     0x1EA: "UTCxMMA",
 }
+_MMA_LOW_BYTE = re.compile(b"[%b]" % re.escape(bytes(opcode & 0xFF for opcode in _MMA_OPCODES)))
 _PTX_MMA = re.compile(rb"mma(\.|_async)")
-_PTX_NEXT = re.compile(rb"\.(?:func|entry)\b")
+_PTX_HEADER = re.compile(
+    rb"\.(?:entry\s+(?P<kernel>[\w$]+)"
+    rb"|func\b\s*(?:\.attribute\s*\([^()]{0,999}(?:\([^()]{0,999}\))?\)\s*)?(?:\([^()]{0,999}\)\s*)?(?P<function>[\w$]*))"
+)
 _PTX_CALL = re.compile(rb"call(?:\.uni)?\s+(?:\([^()]*\)\s*,\s*)?([\w$]+)")
-_PTX_ENTRY = re.compile(rb"\.entry\s+([\w$]+)")
+# The least that one search covers, so that text full of parentheses costs no more than one pass.
+_PTX_STRIDE = 256
 
 
 def _slice(data: memoryview, offset: int, size: int) -> memoryview:
@@ -62,33 +67,53 @@ def cubin_kernels(cubin: bytes) -> Iterator[tuple[str, memoryview]]:
 
 
 def sass_has_mma(code: memoryview) -> bool:
-    words = code[: len(code) - len(code) % _INSTRUCTION_BYTES].cast("H")[:: _INSTRUCTION_BYTES // 2]
-    return any(word & 0x1FF in _MMA_OPCODES for word in set(words))
+    whole = bytes(code[: len(code) - len(code) % _INSTRUCTION_BYTES])
+    candidates = (match.start() * _INSTRUCTION_BYTES for match in _MMA_LOW_BYTE.finditer(whole[::_INSTRUCTION_BYTES]))
+    return any(whole[place] | (whole[place + 1] & 1) << 8 in _MMA_OPCODES for place in candidates)
+
+
+def _ptx_headers(ptx: bytes) -> Iterator[re.Match[bytes]]:
+    """A wheel can hold a gigabyte of PTX, so only statements with a parenthesis are searched.
+
+    Compilers give every function a parameter list, and a single byte is found at the speed of memory.
+    """
+    end = 0
+    while (parenthesis := ptx.find(b"(", end)) >= 0:
+        start = max(end, ptx.rfind(b";", end, parenthesis))
+        end = ptx.find(b";", parenthesis + _PTX_STRIDE) + 1 or len(ptx)
+        yield from _PTX_HEADER.finditer(ptx, start, end)
+
+
+class PtxModule:
+    """PTX text, cut at each function's header."""
+
+    def __init__(self, ptx: bytes) -> None:
+        self.kernels: dict[str, memoryview] = {}
+        self._functions: dict[bytes, list[memoryview]] = {}
+        headers = list(_ptx_headers(ptx))
+        for header, end in zip(headers, [*(header.start() for header in headers[1:]), len(ptx)], strict=False):
+            text = memoryview(ptx)[header.end() : end]
+            if header["kernel"]:
+                self.kernels[header["kernel"].decode()] = text
+            else:
+                # A function may be declared as well as defined.
+                self._functions.setdefault(header["function"], []).append(text)
+
+    def has_mma(self, kernel: memoryview) -> bool:
+        """Whether one of `kernels`, or a function that it calls, has a matrix instruction."""
+        bodies = [kernel]
+        seen: set[bytes] = set()
+        while bodies:
+            body = bodies.pop()
+            # A GEMM starts with a long prologue, so the first look is past that.
+            if _PTX_MMA.search(body, len(body) // 3) or _PTX_MMA.search(body):
+                return True
+            for callee in set(_PTX_CALL.findall(body)) - seen:
+                seen.add(callee)
+                bodies += self._functions.get(callee, ())
+        return False
 
 
 def ptx_kernels(ptx: bytes) -> Iterator[tuple[str, memoryview]]:
-    """Each kernel's mangled name, and the text from there to the next kernel."""
-    entries = list(_PTX_ENTRY.finditer(ptx))
-    for entry, end in zip(entries, [*(entry.start() for entry in entries[1:]), len(ptx)], strict=False):
-        yield entry[1].decode(), memoryview(ptx)[entry.end() : end]
-
-
-def _own_text(text: memoryview) -> memoryview:
-    following = _PTX_NEXT.search(text)
-    return text[: following.start()] if following else text
-
-
-def ptx_has_mma(text: memoryview) -> bool:
-    """Whether a kernel from `ptx_kernels`, or a function that it calls, has a matrix instruction."""
-    if (first := _PTX_MMA.search(text)) and not _PTX_NEXT.search(text, 0, first.start()):
-        return True
-    module, bodies = memoryview(text.obj), [_own_text(text)]
-    seen: set[bytes] = set()
-    while bodies:
-        if _PTX_MMA.search(body := bodies.pop()):
-            return True
-        for callee in set(_PTX_CALL.findall(body)) - seen:
-            seen.add(callee)
-            if definition := re.search(re.escape(callee) + rb"\s*\([^;{]*\{", module):
-                bodies.append(_own_text(module[definition.end() :]))
-    return False
+    """Each kernel's mangled name and text."""
+    return iter(PtxModule(ptx).kernels.items())

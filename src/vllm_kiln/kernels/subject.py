@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -21,7 +20,7 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.cache import GIB, require_disk
 from vllm_kiln.errors import InputError
-from vllm_kiln.kernels.archive import open_wheel, read_headers
+from vllm_kiln.kernels.archive import member_blocks, open_wheel, read_headers
 from vllm_kiln.kernels.elf import Library, is_elf, read_library
 
 _LOCK = "vllm-*.dist-info/kiln.lock"
@@ -83,8 +82,8 @@ def unpack(wheel: zipfile.ZipFile, names: Iterable[str], folder: Path) -> None:
     def write(member: zipfile.ZipInfo) -> None:
         path = folder / member.filename
         path.parent.mkdir(parents=True, exist_ok=True)
-        with wheel.open(member) as source, path.open("wb") as destination:
-            shutil.copyfileobj(source, destination, 1 << 20)
+        with path.open("wb") as destination:
+            destination.writelines(member_blocks(wheel, member))
         path.chmod(0o755 if member.external_attr >> 16 & 0o100 else 0o644)
 
     with ThreadPoolExecutor(4) as pool:

@@ -84,6 +84,19 @@ def test_sources_from_git_and_folders(lock, tmp_path):
     assert inside["cutlass"]["purl"] == f"pkg:github/nvidia/cutlass@{COMMIT}"
 
 
+def test_externals_from_source_and_the_users_own_torch(lock, tmp_path):
+    lock["compilation"]["externals"] = [
+        {"name": "fa", "origin": "https://github.com/vllm-project/flash-attention.git@main", "revision": COMMIT},
+        {"name": "qutlass", "origin": "folder", "revision": "b" * 64},
+    ]
+    lock["compilation"]["toolchain"]["own"] = [{"name": "torch", "version": "2.8.0+cu126", "sha256": "c" * 64}]
+    inside, tools = components(lock | {"release_wheel": None}, tmp_path)
+    assert list(inside) == ["source", "cutlass", "external:fa", "external:qutlass"]
+    assert inside["external:fa"]["purl"] == f"pkg:github/vllm-project/flash-attention@{COMMIT}"
+    assert digests(inside["external:qutlass"]) == {"b" * 64}
+    assert digests(tools["pkg:generic/torch@2.8.0%2Bcu126"]) == {"c" * 64}
+
+
 def test_the_bytes_follow_the_lock_and_the_version_alone(lock, tmp_path):
     text = sbom_text(lock, tmp_path / "one")
     assert sbom_text(lock, tmp_path / "another/folder") == text

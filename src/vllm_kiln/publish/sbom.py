@@ -13,11 +13,13 @@ from packaging.utils import canonicalize_name
 
 from vllm_kiln.publish.records import Compilation, Lock, Pinned
 from vllm_kiln.toolchain.conda import CondaPackage
+from vllm_kiln.toolchain.own import OwnPin
 from vllm_kiln.toolchain.pypi import PythonPackage
 
 SBOM = "sboms/vllm-kiln.cdx.json"
 _GITHUB = re.compile(r"(?:git\+)?https://github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?/?(?:@.*)?", re.IGNORECASE)
 _Json = dict[str, Any]
+_Package = CondaPackage | PythonPackage | OwnPin
 
 
 def _purl(path: str, version: str, **qualifiers: str) -> str:
@@ -73,16 +75,19 @@ def _contents(lock: Lock) -> Iterator[_Json]:
     if compilation := lock.compilation:
         yield _source(compilation, lock.vllm)
         yield _project("cutlass", "cutlass", compilation.cutlass.origin, compilation.cutlass.revision)
-        for external in getattr(compilation, "externals", ()):
+        for external in compilation.externals:
             yield _project(f"external:{external.name}", external.name, external.origin, external.revision)
     if lock.release_wheel:
         yield _vllm("release-wheel", lock.release_wheel, lock.vllm)
 
 
-def _tool(package: CondaPackage | PythonPackage) -> _Json:
+def _tool(package: _Package) -> _Json:
     if isinstance(package, CondaPackage):
         purl = _purl(f"conda/{package.name}", package.version, build=package.build, subdir=package.subdir)
         hashes = _hashes(package.sha256)
+    elif isinstance(package, OwnPin):
+        # No index is known to hold it, and the hash is the lock's fingerprint of its files.
+        purl, hashes = _purl(f"generic/{package.name}", package.version), _hashes(package.sha256)
     else:
         # One hash for each file of the release that the installer may take.
         purl, hashes = _purl(f"pypi/{canonicalize_name(package.name)}", package.version), _hashes(*package.sha256)
@@ -92,7 +97,7 @@ def _tool(package: CondaPackage | PythonPackage) -> _Json:
 
 def _tools(lock: Lock) -> list[_Json]:
     """Each package once, with every part that it played in the build."""
-    groups: dict[str, Iterable[CondaPackage | PythonPackage]] = {"assembler": lock.assembler}
+    groups: dict[str, Iterable[_Package]] = {"assembler": lock.assembler}
     if lock.compilation:
         pins = lock.compilation.toolchain
         groups |= {
@@ -100,6 +105,7 @@ def _tools(lock: Lock) -> list[_Json]:
             "build environment": pins.build_packages,
             "CUDA compiler": pins.cuda_compiler,
             "compiled against": (*pins.target_packages, *pins.target_python),
+            "brought by the user": pins.own,
         }
     tools: dict[str, _Json] = {}
     for role, packages in groups.items():
@@ -116,7 +122,7 @@ def write_sbom(lock: Lock, info: Path) -> None:
     purl, contents = _purl(f"pypi/{canonicalize_name(name)}", version), list(_contents(lock))
     lock_sha256 = hashlib.sha256(lock.text().encode()).hexdigest()
     facts = [("profile", lock.profile.name), ("cpu", lock.profile.cpu), ("lock-sha256", lock_sha256)]
-    facts += [("left-out", family) for family in getattr(lock.compilation, "left_out", ())]
+    facts += [("left-out", family) for family in (lock.compilation.left_out if lock.compilation else ())]
     wheel = {"bom-ref": "wheel", "type": "library", "name": name, "version": version, "purl": purl}
     document = {
         "$schema": "http://cyclonedx.org/schema/bom-1.6.schema.json",

@@ -39,10 +39,12 @@ def providers(toolchain: Toolchain) -> Providers:
 
 def probe(toolchain: Toolchain, target: Target) -> None:
     remedy = f"Delete {toolchain.root} and run the same command again; if you passed --cuda, try without it."
+    if toolchain.pins.own:
+        remedy = "Check what --python and --cuda-home name with `vllm-kiln doctor`, or build without them."
     env = base_environment() | toolchain.environment()
     # The most specific arch: a compiler that knows it knows the plain one too.
     arch = max((target.archs.core, *target.archs.cutlass), key=lambda arch: arch.suffix)
-    # A toolchain never changes, so one pass holds.
+    # A toolchain never changes, and a change in the user's files makes a new one, so one pass holds.
     if (passed := toolchain.root / f"probed-{arch.sm}").exists():
         return
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,13 +8,14 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.errors import InputError
 from vllm_kiln.model import Frozen, Minor, MinorField, read_toml, validate
+from vllm_kiln.targets.arch import ArchField
 from vllm_kiln.targets.profile import ArchSets, Profile
 
 ARCH_SETS = ("cutlass", "fa2", "fa3", "marlin")
 # The sysroot that everything is compiled against, and so the wheel's manylinux tag.
 GLIBC = Minor(2, 28)
 GLIBCXX = "3.4.24"
-# Releases whose torch is for CUDA 13 on PyPI.
+# Releases that our patches fit, and whose torch is for CUDA 13 on PyPI.
 BUILDABLE = ">=0.20"
 
 
@@ -22,6 +23,7 @@ class Release(Frozen):
     since: str
     python: str
     cuda: MinorField
+    unknown_gpus: tuple[ArchField, ...] = ()
 
 
 class Releases(Frozen):
@@ -66,7 +68,8 @@ def arch_sets(profile: Profile, cuda: Minor) -> ArchSets:
         oldest = min(sets.since_cuda for sets in profile.archs)
         raise InputError(
             f"CUDA {cuda} cannot compile for {profile.name} ({profile.gpu.sm}), which needs CUDA {oldest} or newer.",
-            f"Pass --cuda {profile.platform.driver_cuda}, or leave --cuda out and choose a recent --vllm.",
+            f"Choose CUDA {profile.platform.driver_cuda} with --cuda or --cuda-home, "
+            "or leave them out and choose a recent --vllm.",
         )
     return max(usable, key=lambda sets: sets.since_cuda)
 
@@ -100,6 +103,12 @@ def resolve(
 ) -> Target:
     version = parse_release(vllm or profile.vllm)
     release = release_facts(version)
+    if profile.gpu in release.unknown_gpus:
+        raise InputError(
+            f"vLLM {version} cannot be built for {profile.name}: its list of supported archs lacks {profile.gpu}, "
+            f"so it would go on with no arch at all and compile no {profile.gpu.sm} kernel.",
+            f"Choose a newer release with --vllm, such as {profile.vllm}.",
+        )
     platform = profile.platform
     target = Target(
         profile=profile, vllm=str(version), cuda=cuda or platform.cuda or release.cuda, python=python or platform.python
@@ -109,6 +118,7 @@ def resolve(
     if target.cuda.major > platform.driver_cuda.major:
         raise InputError(
             f"Code from CUDA {target.cuda} does not load with {profile.name}'s CUDA {platform.driver_cuda} driver.",
-            f"Pass --cuda {platform.driver_cuda}, or choose the profile of a newer platform.",
+            f"Choose CUDA {platform.driver_cuda} with --cuda, or with --cuda-home and --python, "
+            "or choose the profile of a newer platform.",
         )
     return target

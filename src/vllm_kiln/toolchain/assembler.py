@@ -11,12 +11,13 @@ from pydantic import TypeAdapter
 
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
-from vllm_kiln.files import replacing, write_atomically
+from vllm_kiln.files import replacing
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
 from vllm_kiln.process import COMPILER_HEAP, base_environment, run
 from vllm_kiln.targets.arch import Arch
 from vllm_kiln.toolchain import pypi
+from vllm_kiln.toolchain.once import pin_once
 from vllm_kiln.toolchain.pypi import PythonPackage
 
 Pins = tuple[PythonPackage, ...]
@@ -42,11 +43,9 @@ def pin_assembler(cache: Cache, cuda: Minor) -> Pins:
     # CUDA 12's package has ptxas alone.
     wanted = [f"nvidia-cuda-nvcc=={max(cuda, Minor(13, 0))}.*"]
     wanted += [f"nvidia-cuda-nvcc-cu12=={cuda}.*"] if cuda.major == 12 else []
-    with cache.locked(f"pins/ptxas-{cuda}.json") as path:
-        if not path.exists():
-            pins = pypi.pin(cache, wanted, _PYTHON, host_cpu(), dependencies=False)
-            write_atomically(path, _PINS.dump_json(pins).decode())
-        return _PINS.validate_json(path.read_bytes())
+    return pin_once(
+        cache, f"ptxas-{cuda}", _PINS, lambda: pypi.pin(cache, wanted, _PYTHON, host_cpu(), dependencies=False)
+    )
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Assembler:
         """A fatbin that holds the PTX as one compressed cubin: smaller, and slower to make, if `tight`."""
         options = [option for option in options if _CODE_OPTION.fullmatch(option)]
         key = hashlib.sha256(repr((self.folder.name, arch.sm, options, tight)).encode() + ptx).hexdigest()
-        path = self.cache.root / "cubins" / f"{key}.fatbin"
+        path = self.cache.compiled / "cubins" / f"{key}.fatbin"
         if not path.exists():
             ptxas = max(self.folder.glob("nvidia/*/bin/ptxas"))  # cuda_nvcc, for CUDA 12, sorts after cu13.
             fatbinary = next(self.folder.glob("nvidia/*/bin/fatbinary"))

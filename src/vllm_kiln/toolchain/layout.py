@@ -101,6 +101,9 @@ class Toolchain:
             "Caffe2_DIR": self.torch / "share/cmake/Caffe2",
             "Python_INCLUDE_DIR": self.python_include,
         }
+        if self.pins.own:
+            # The user's libraries may need a newer glibc than the sysroot's, which CMake's test programs link with.
+            settings["CMAKE_EXE_LINKER_FLAGS"] = "-Wl,--allow-shlib-undefined"
         if self.pins.cross:
             settings |= {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": self.pins.target_cpu}
         return settings

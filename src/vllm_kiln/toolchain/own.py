@@ -1,9 +1,37 @@
 """The user's own torch and CUDA toolkit, which are checked and not trusted."""
 
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
 
-from vllm_kiln.model import Minor
+from vllm_kiln.errors import InputError
+from vllm_kiln.model import Frozen, Minor
+
+if TYPE_CHECKING:
+    from vllm_kiln.toolchain.own_cuda import OwnToolkit
+    from vllm_kiln.toolchain.own_torch import OwnTorch
+
+Part = Literal["torch", "python", "nvcc"]
+_OPTIONS = {"torch": "--python", "python": "--python", "nvcc": "--cuda-home"}
+
+
+class OwnPin(Frozen):
+    """What the lock keeps of a thing of the user's: no path, since another machine may have it elsewhere."""
+
+    name: Part
+    version: str
+    sha256: str
+
+    @classmethod
+    def of(cls, name: Part, version: str, facts: Iterable[str]) -> Self:
+        return cls(name=name, version=version, sha256=hashlib.sha256(os.fsencode("\n".join(facts))).hexdigest())
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version} (files {self.sha256[:12]})"
 
 
 @dataclass(frozen=True)
@@ -11,7 +39,57 @@ class Own:
     python: Path | None = None
     cuda_home: Path | None = None
 
+    # The readers are imported late: they stand on serve/, which reads locks, which hold our pins.
+    @cached_property
+    def torch(self) -> "OwnTorch | None":
+        from vllm_kiln.toolchain.own_torch import open_torch
+
+        return open_torch(self.python) if self.python else None
+
+    @cached_property
+    def toolkit(self) -> "OwnToolkit | None":
+        from vllm_kiln.toolchain.own_cuda import open_toolkit
+
+        return open_toolkit(self.cuda_home) if self.cuda_home else None
+
+    def pins(self, cpu: str) -> tuple[OwnPin, ...]:
+        return (*(self.torch.pins if self.torch else ()), *([self.toolkit.pin(cpu)] if self.toolkit else ()))
+
 
 def own_versions(own: Own, cuda: Minor | None, python: Minor | None) -> tuple[Minor | None, Minor | None]:
     """The CUDA and Python to build for, given those that were asked for by number."""
-    return cuda, python
+    torch, toolkit = own.torch, own.toolkit
+    if toolkit:
+        if cuda not in (None, toolkit.cuda):
+            raise InputError(f"--cuda is {cuda}, and {toolkit.home} is CUDA {toolkit.cuda}.", "Leave --cuda out.")
+        cuda = toolkit.cuda
+    if torch is None:
+        return cuda, python
+    if cuda and cuda.major != torch.cuda.major:
+        raise InputError(
+            f"{torch} is for CUDA {torch.cuda}, and cannot load code from CUDA {cuda}.",
+            f"Give --cuda-home a CUDA {torch.cuda.major} toolkit, or --python a torch for CUDA {cuda.major}."
+            if toolkit
+            else "Leave --cuda out.",
+        )
+    return cuda or torch.cuda, torch.environment.version
+
+
+def require_pinned(own: Own, pinned: Sequence[OwnPin], cpu: str) -> None:
+    """What was given must be what the pins, which may come from a lock, were made from."""
+    wanted: dict[str, OwnPin] = {pin.name: pin for pin in pinned}
+    for name, path in (("torch", own.python), ("nvcc", own.cuda_home)):
+        option = _OPTIONS[name]
+        if path and name not in wanted:
+            raise InputError(f"The lock pins the {name} from PyPI, and {option} names another.", f"Leave {option} out.")
+        if not path and name in wanted:
+            message = f"The lock was made with the builder's own {wanted[name]}."
+            raise InputError(message, f"Say where it is on this machine, with {option} PATH.")
+    given: dict[str, OwnPin] = {pin.name: pin for pin in own.pins(cpu)}
+    for part in dict.fromkeys((*wanted, *given)):
+        if given.get(part) != wanted.get(part):
+            ours = f"no {part} of its own"
+            raise InputError(
+                f"The lock has {wanted.get(part, ours)}, and {_OPTIONS[part]} gives {given.get(part, ours)}.",
+                "Give the very files that the lock was made with, or build without the lock.",
+            )

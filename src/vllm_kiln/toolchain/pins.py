@@ -2,19 +2,22 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from pydantic import SerializerFunctionWrapHandler, TypeAdapter, model_serializer
 
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
-from vllm_kiln.files import write_atomically
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Frozen, Minor, MinorField
-from vllm_kiln.targets.resolve import GLIBC, Target
+from vllm_kiln.targets.family import covers
+from vllm_kiln.targets.resolve import BUILDABLE, GLIBC, Target
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.conda import CondaPackage
-from vllm_kiln.toolchain.own import Own
+from vllm_kiln.toolchain.once import pin_once
+from vllm_kiln.toolchain.own import Own, OwnPin
 from vllm_kiln.toolchain.pypi import PythonPackage
 
 # New enough for vLLM's C++20, and accepted by every nvcc from 12.8 on.
@@ -35,6 +38,13 @@ class ToolchainPins(Frozen):
     cuda_compiler: tuple[PythonPackage, ...]
     target_packages: tuple[PythonPackage, ...]
     target_python: tuple[CondaPackage, ...]
+    # What the user brought, in place of packages above.
+    own: tuple[OwnPin, ...] = ()
+
+    @model_serializer(mode="wrap")
+    def _own_only_if_any(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The digest names the toolchain's folder, and older releases refuse a key that they do not know."""
+        return {key: value for key, value in serialize(self).items() if key != "own" or value}
 
     @property
     def cross(self) -> bool:
@@ -43,44 +53,73 @@ class ToolchainPins(Frozen):
     def compiler_digest(self) -> str:
         """Of the programs that make an object. ccache hashes the headers itself."""
         gnu = [it.sha256 for it in self.compilers if it.name.startswith(("gcc_impl", "gxx_impl", "binutils_impl"))]
-        return hashlib.sha256(repr((gnu, [it.requirement() for it in self.cuda_compiler])).encode()).hexdigest()
+        others = [*(it.requirement() for it in self.cuda_compiler), *(it.sha256 for it in self.own)]
+        return hashlib.sha256(repr((gnu, others)).encode()).hexdigest()
 
     def versions(self) -> dict[str, str]:
         found = {package.name.partition("_impl_")[0]: package.version for package in self.compilers}
         found |= {package.name: package.version for package in (*self.build_packages, *self.cuda_compiler)}
-        names = ("python", "torch", "nvidia-cuda-nvcc", "gxx", "cmake", "ninja", "ccache")
-        return {name.removeprefix("nvidia-cuda-"): found[name] for name in names}
+        found = {name.removeprefix("nvidia-cuda-"): version for name, version in found.items()}
+        found |= {pin.name: pin.version for pin in self.own}
+        return {name: found[name] for name in ("python", "torch", "nvcc", "gxx", "cmake", "ninja", "ccache")}
 
 
 def require_buildable(target: Target, own: Own | None = None) -> None:
+    own, profile = own or Own(), target.profile
     if host_cpu() not in conda.SUBDIRS:
         raise InputError(f"This machine's CPU is {host_cpu()}.", "Build on x86-64 or aarch64 Linux.")
-    if target.cuda.major < 13:
+    if not covers(BUILDABLE, target.vllm):
         raise InputError(
-            f"vLLM {target.vllm} for {target.profile.name} needs CUDA {target.cuda}, whose compiler is not on PyPI. "
-            "vllm-kiln builds with CUDA 13 only.",
-            "Choose vLLM 0.20 or newer, and a profile whose platform has CUDA 13.",
+            f"vllm-kiln's patches are written for vLLM {BUILDABLE}, not {target.vllm}.", "Choose a newer --vllm."
+        )
+    if target.cuda.major < 13 and not (own.python and own.cuda_home):
+        raise InputError(
+            f"vLLM {target.vllm} for {profile.name} needs CUDA {target.cuda}, and PyPI has neither its nvcc nor "
+            "this release's torch for it.",
+            "Build with your own. On JetPack 6: --python VENV --cuda-home /usr/local/cuda --externals source, "
+            f"where VENV has a torch for CUDA {target.cuda.major}"
+            + (f" from {index}" if (index := profile.platform.torch_index) else "."),
+        )
+    if own.torch and own.torch.cpu != profile.cpu:
+        raise InputError(
+            f"{own.torch} is for the {own.torch.cpu} CPU, and {profile.name} is {profile.cpu}.",
+            "Build on the device, or give --python a copy of the device's environment.",
+        )
+    if own.toolkit:
+        own.toolkit.require_fit(target)
+
+
+def _require_torch_for(target: Target, packages: Sequence[PythonPackage]) -> None:
+    """setup.py takes the wheel's requirements from the CUDA of the torch that it imports."""
+    runtimes = (package for package in packages if package.name.startswith("nvidia-cuda-runtime"))
+    if not any(Minor.parse(runtime.version).major == target.cuda.major for runtime in runtimes):
+        torch = next(package.version for package in packages if package.name == "torch")
+        raise InputError(
+            f"The build runs PyPI's torch {torch} on this machine, and that is not for CUDA {target.cuda.major}.",
+            "Build on the target's CPU with --python, choose another release with --vllm, or leave --cuda out.",
         )
 
 
 def _toolkit_version(target: Target, torch_packages: Sequence[PythonPackage]) -> str:
-    """The very version that torch pins, unless the user asked for another CUDA."""
+    """The very version that torch pins, unless the user asked for another CUDA or brought the torch."""
     pinned = next((package.version for package in torch_packages if package.name == "cuda-toolkit"), None)
-    if pinned is None or Minor.parse(pinned).major != target.cuda.major:
-        raise InputError(
-            f"PyPI's build of the torch that vLLM {target.vllm} pins is not for CUDA {target.cuda.major}.",
-            "Choose another release with --vllm, or leave --cuda out.",
-        )
-    return pinned if Minor.parse(pinned) == target.cuda else f"{target.cuda}.*"
+    return pinned if pinned and Minor.parse(pinned) == target.cuda else f"{target.cuda}.*"
 
 
-def _choose(cache: Cache, target: Target, requires: Sequence[Requirement]) -> ToolchainPins:
+def _choose(cache: Cache, target: Target, requires: Sequence[str], gcc: str, own: Own) -> ToolchainPins:
+    cache.reporter.step("Choosing the toolchain")
     host, cpu, python = host_cpu(), target.profile.cpu, target.python
-    build_packages = pypi.pin(cache, [*map(str, requires), *_BUILD_TOOLS], python, host)
-    toolkit = _toolkit_version(target, build_packages)
-    torch = [f"torch=={package.version}" for package in build_packages if package.name == "torch"]
+    build_packages = pypi.pin(cache, [*requires, *_BUILD_TOOLS], python, host)
+    if torch := [f"torch=={package.version}" for package in build_packages if package.name == "torch"]:
+        _require_torch_for(target, build_packages)
+    target_packages = () if own.python else pypi.pin(cache, torch, python, cpu, dependencies=False)
+    cuda_compiler: tuple[PythonPackage, ...] = ()
+    if not own.cuda_home:
+        toolkit = _toolkit_version(target, build_packages)
+        cuda_compiler = pypi.pin(cache, [f"cuda-toolkit[{_CUDA_COMPILER}]=={toolkit}"], python, host)
+        target_packages += pypi.pin(cache, [f"cuda-toolkit[{_CUDA_LIBRARIES}]=={toolkit}"], python, cpu)
     subdir, interpreter = conda.SUBDIRS[cpu], f"python {python}.*"
-    specs = [f"gxx_impl_{subdir} {GCC}.*", f"sysroot_{subdir} {GLIBC}.*", interpreter, "ccache", "patch"]
+    specs = [f"gxx_impl_{subdir} {gcc}.*", f"sysroot_{subdir} {GLIBC}.*", interpreter, "ccache", "patch"]
     return ToolchainPins(
         host_cpu=host,
         target_cpu=cpu,
@@ -88,11 +127,8 @@ def _choose(cache: Cache, target: Target, requires: Sequence[Requirement]) -> To
         cuda=target.cuda,
         compilers=conda.solve(cache, specs, host),
         build_packages=build_packages,
-        cuda_compiler=pypi.pin(cache, [f"cuda-toolkit[{_CUDA_COMPILER}]=={toolkit}"], python, host),
-        target_packages=(
-            *pypi.pin(cache, torch, python, cpu, dependencies=False),
-            *pypi.pin(cache, [f"cuda-toolkit[{_CUDA_LIBRARIES}]=={toolkit}"], python, cpu),
-        ),
+        cuda_compiler=cuda_compiler,
+        target_packages=target_packages,
         target_python=tuple(
             package for package in conda.solve(cache, [interpreter], cpu) if package.name in ("python", "libpython")
         ),
@@ -102,13 +138,22 @@ def _choose(cache: Cache, target: Target, requires: Sequence[Requirement]) -> To
 def pin_toolchain(
     cache: Cache, target: Target, requires: Sequence[Requirement], own: Own | None = None
 ) -> ToolchainPins:
-    """Chosen once and remembered, so that a resumed build never meets a newer compiler."""
-    if "torch" not in {canonicalize_name(requirement.name) for requirement in requires}:
+    """Our packages are chosen once. What the user brought is read anew, since it can change."""
+    own, cpu, driver = own or Own(), target.profile.cpu, target.profile.platform.driver_cuda
+    others = [str(requirement) for requirement in requires if canonicalize_name(requirement.name) != "torch"]
+    if len(others) == len(requires):
         raise InputError("The source's pyproject.toml does not ask for torch.", "Check the path given to --vllm.")
-    wanted = (host_cpu(), target.profile.cpu, target.python, target.cuda, GCC, _BUILD_TOOLS, _CUDA_LIBRARIES)
-    key = hashlib.sha256(repr((wanted, sorted(map(str, requires)))).encode()).hexdigest()[:16]
-    with cache.locked(f"pins/{key}.json") as path:
-        if not path.exists():
-            cache.reporter.step("Choosing the toolchain")
-            write_atomically(path, _choose(cache, target, requires).model_dump_json())
-        return ToolchainPins.model_validate_json(path.read_bytes())
+    packages = list(map(str, requires))
+    if own.torch:
+        for warning in own.torch.warnings(target, requires):
+            cache.reporter.warn(warning)
+        # setup.py imports torch. Where the user's cannot run, PyPI's of the same release does that part.
+        packages = others if own.torch.runs_here else [*others, f"torch=={own.torch.version.base_version}"]
+    if own.toolkit and own.toolkit.cuda > driver:
+        cache.reporter.warn(f"nvcc {own.toolkit.cuda} is newer than {target.profile.name}'s CUDA {driver} driver.")
+    gcc = str(min(int(GCC), own.toolkit.newest_gcc)) if own.toolkit else GCC
+    brought = [name for name, path in (("python", own.python), ("cuda-home", own.cuda_home)) if path]
+    wanted = (host_cpu(), cpu, target.python, target.cuda, gcc, _BUILD_TOOLS, _CUDA_LIBRARIES, *brought)
+    key = hashlib.sha256(repr((wanted, sorted(packages))).encode()).hexdigest()[:16]
+    pins = pin_once(cache, key, TypeAdapter(ToolchainPins), lambda: _choose(cache, target, packages, gcc, own))
+    return pins.model_copy(update={"own": own.pins(cpu)})

@@ -1,5 +1,6 @@
 """Installing a pinned toolchain in the cache."""
 
+import hashlib
 import re
 import shutil
 from pathlib import Path
@@ -8,7 +9,8 @@ from vllm_kiln.cache import Cache
 from vllm_kiln.process import run
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.layout import Toolchain
-from vllm_kiln.toolchain.own import Own
+from vllm_kiln.toolchain.libstdcxx import IOSTREAM_MARKER, link_new_symbols_statically
+from vllm_kiln.toolchain.own import Own, require_pinned
 from vllm_kiln.toolchain.pins import ToolchainPins
 
 DISK_GIB = 12
@@ -24,8 +26,13 @@ extern "C" [[gnu::visibility("hidden"), noreturn]] void __cxa_call_terminate(voi
 """
 
 
-def entry_name(pins: ToolchainPins) -> str:
-    return f"toolchains/{pins.digest()[:16]}"
+def entry_name(pins: ToolchainPins, own: Own | None = None) -> str:
+    name = f"toolchains/{pins.digest()[:16]}"
+    if not (own and pins.own):
+        return name
+    # The folder links to the user's files, so the same files in another place need another.
+    places = (own.torch and (own.torch.folder, own.torch.environment.sites), own.toolkit and own.toolkit.home)
+    return f"{name}-{hashlib.sha256(repr(places).encode()).hexdigest()[:8]}"
 
 
 def link_unversioned(folder: Path) -> None:
@@ -46,6 +53,10 @@ def _lay_out_cuda(toolchain: Toolchain, compiler_packages: Path) -> None:
         (compiler_packages / home / name).rename(toolchain.cuda / name)
     shutil.copy(compiler_packages / home / "include/fatbinary_section.h", target / "include")
     shutil.rmtree(compiler_packages)
+
+
+def _add_usual_names(toolchain: Toolchain) -> None:
+    target = toolchain.cuda_target
     link_unversioned(target / "lib")
     for name, folder in (("include", "include"), ("lib64", "lib")):
         (toolchain.cuda / name).symlink_to((target / folder).relative_to(toolchain.cuda))
@@ -87,18 +98,30 @@ def _drop_builtin_rpath(toolchain: Toolchain) -> None:
 
 
 def provision(cache: Cache, pins: ToolchainPins, own: Own | None = None) -> Toolchain:
+    given = own or Own()
+    require_pinned(given, pins.own, pins.target_cpu)
+
     def fill(root: Path) -> None:
         toolchain = Toolchain(root, pins)
         cache.reporter.step("Installing GCC, Python and ccache from conda-forge")
         conda.install(cache, pins.compilers, toolchain.compilers, pins.host_cpu)
         conda.install(cache, pins.target_python, toolchain.target_python, pins.target_cpu)
         _drop_builtin_rpath(toolchain)
-        cache.reporter.step("Installing torch, CUDA, CMake and ninja (several GB the first time)")
+        large = "torch, CUDA, CMake and ninja (several GB the first time)"
+        cache.reporter.step(f"Installing {'the rest of the toolchain' if pins.own else large}")
         pypi.install_in_venv(cache, pins.build_packages, toolchain.compilers / "bin/python", toolchain.venv)
-        pypi.install_in_folder(cache, pins.target_packages, pins.python, pins.target_cpu, toolchain.target_packages)
-        pypi.install_in_folder(cache, pins.cuda_compiler, pins.python, pins.host_cpu, root / "nvcc")
-        _lay_out_cuda(toolchain, root / "nvcc")
+        if pins.target_packages:
+            pypi.install_in_folder(cache, pins.target_packages, pins.python, pins.target_cpu, toolchain.target_packages)
+        if given.torch:
+            given.torch.lay_out(toolchain)
+            link_new_symbols_statically(toolchain)
+        if given.toolkit:
+            given.toolkit.lay_out(toolchain)
+        else:
+            pypi.install_in_folder(cache, pins.cuda_compiler, pins.python, pins.host_cpu, root / "nvcc")
+            _lay_out_cuda(toolchain, root / "nvcc")
+        _add_usual_names(toolchain)
         _make_driver_stub(toolchain)
-        _compile(toolchain, _COMPAT, toolchain.compat_object, "-c")
+        _compile(toolchain, _COMPAT + (IOSTREAM_MARKER if given.torch else ""), toolchain.compat_object, "-c")
 
-    return Toolchain(cache.folder(entry_name(pins), fill), pins)
+    return Toolchain(cache.folder(entry_name(pins, own), fill), pins)

@@ -1,0 +1,147 @@
+"""The torch in the user's environment: read, checked, and linked into a toolchain. Nothing is written to it."""
+
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
+
+from vllm_kiln.diagnose.case import Case
+from vllm_kiln.diagnose.torch_checks import torch_findings
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import sha256
+from vllm_kiln.kernels.elf import read_exports, read_library
+from vllm_kiln.machine import host_cpu
+from vllm_kiln.model import Minor
+from vllm_kiln.process import capture
+from vllm_kiln.serve.environment import Environment, open_environment, text_of
+from vllm_kiln.sources.vllm import tree_digest
+from vllm_kiln.targets.detect import Hardware
+from vllm_kiln.targets.resolve import Target
+from vllm_kiln.toolchain.layout import Toolchain
+from vllm_kiln.toolchain.own import OwnPin
+
+_LINKED = ("libc10.so", "libc10_cuda.so", "libtorch.so", "libtorch_cpu.so", "libtorch_cuda.so")
+_NEEDED = ("include/torch/library.h", "share/cmake/Torch/TorchConfig.cmake", *(f"lib/{name}" for name in _LINKED))
+_GET_TORCH = "Install a CUDA build of torch in it (on a Jetson, from its JetPack's index), or leave --python out."
+
+
+@dataclass(frozen=True)
+class OwnTorch:
+    environment: Environment
+    folder: Path
+    version: Version
+    cuda: Minor
+    cpu: str
+
+    def __str__(self) -> str:
+        return f"torch {self.version} in {self.folder.parent}"
+
+    @property
+    def runs_here(self) -> bool:
+        return self.cpu == host_cpu()
+
+    @property
+    def headers(self) -> Path | None:
+        """Python's. A copy of a virtual environment has none, and conda-forge's then stand in."""
+        return next((folder for folder in self.environment.includes if (folder / "Python.h").is_file()), None)
+
+    def _pyconfig(self, headers: Path) -> Path:
+        """Debian's only includes the real one, from a folder that our GCC does not search."""
+        real = headers.parent / f"{self.cpu}-linux-gnu" / headers.name / "pyconfig.h"
+        return real if real.is_file() else headers / "pyconfig.h"
+
+    @cached_property
+    def pins(self) -> tuple[OwnPin, ...]:
+        facts = [sha256(self.folder / "version.py"), *(tree_digest(self.folder / it) for it in ("include", "share"))]
+        # Of the libraries' gigabytes, only the names that they define reach the wheel.
+        facts += [" ".join(sorted(read_exports(self.folder / "lib" / name)[0])) for name in _LINKED]
+        torch = OwnPin.of("torch", str(self.version), facts)
+        if not (headers := self.headers):
+            return (torch,)
+        stated = re.search(r'#define PY_VERSION\s+"(.+)"', text_of(headers / "patchlevel.h"))
+        version = stated[1] if stated else str(self.environment.version)
+        return torch, OwnPin.of("python", version, [tree_digest(headers), sha256(self._pyconfig(headers))])
+
+    def warnings(self, target: Target, requires: Sequence[Requirement]) -> Iterator[str]:
+        for wanted in requires:
+            if wanted.name.lower() == "torch" and not wanted.specifier.contains(self.version, prereleases=True):
+                yield (
+                    f"vLLM {target.vllm} pins torch{wanted.specifier}, and this is torch {self.version}. It may not "
+                    "compile. If it does, keep the installer from replacing your torch: see docs/own-toolchain.md."
+                )
+        for finding in torch_findings(Case(self.environment, Hardware(self.cpu, (), None, None, False, False, ""), {}, target.profile)):
+            if finding.id == "torch-lacks-arch":
+                yield f"{finding.message} The wheel will have code for it, and needs a torch that does to serve."
+
+    def lay_out(self, toolchain: Toolchain) -> None:
+        toolchain.target_packages.mkdir(exist_ok=True)
+        toolchain.torch.symlink_to(self.folder)
+        if headers := self.headers:
+            # A copy: GCC may follow a link back to the folder with Debian's pyconfig.h.
+            shutil.rmtree(toolchain.python_include)
+            shutil.copytree(headers, toolchain.python_include, ignore=shutil.ignore_patterns("pyconfig.h"))
+            shutil.copyfile(self._pyconfig(headers), toolchain.python_include / "pyconfig.h")
+        if self.runs_here:
+            self._lend_packages(toolchain)
+
+    def _lend_packages(self, toolchain: Toolchain) -> None:
+        """Our Python finds the user's packages after its own, and keeps their bytecode in our folder."""
+        sites = [str(site) for site in self.environment.sites if site == self.folder.parent or _has_packages(site)]
+        # In a .pth file and not in variables, which `python -I` would ignore.
+        code = f"import sys; sys.pycache_prefix = {str(toolchain.root / 'bytecode')!a}; sys.path += {sites!a}\n"
+        (toolchain.venv / f"lib/python{toolchain.pins.python}/site-packages/own-torch.pth").write_text(code)
+        result = capture([toolchain.python, "-I", "-c", "import torch"])
+        if result.returncode:
+            said = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
+            raise InputError(
+                f"{self} cannot be imported: {said}",
+                "Install what it lacks. LD_LIBRARY_PATH does not reach a build: name such folders to ldconfig.",
+            )
+
+
+def _cpu(library: Path) -> str:
+    return read_library(str(library), library).cpu
+
+
+def _has_packages(site: Path) -> bool:
+    return any(site.glob("*.*-info"))
+
+
+def _foreign_environment(path: Path) -> Environment | None:
+    """One that was copied from a machine with the other CPU. Its Python cannot be asked."""
+    prefix = path.parent.parent if path.parent.name == "bin" else path
+    for library in sorted(prefix.glob("lib/python3.*/*-packages/torch/lib/libc10.so"), reverse=True):
+        site = library.parents[2]
+        version = re.fullmatch(r"python(3\.\d\d)", site.parent.name)
+        if version and _cpu(library) != host_cpu():
+            includes = (prefix / "include" / site.parent.name,)
+            return Environment(prefix / "bin/python", prefix, prefix, Minor.parse(version[1]), site, includes, (site,))
+    return None
+
+
+def open_torch(path: Path) -> OwnTorch:
+    environment = _foreign_environment(path.absolute()) or open_environment(path)
+    if not (module := environment.find("torch/version.py")):
+        raise InputError(f"{environment.python} has no torch.", _GET_TORCH)
+    folder, stated = module.parent, environment.torch_fact("__version__") or ""
+    try:
+        version = Version(stated)
+    except InvalidVersion:
+        raise InputError(f"{module} states no version.", _GET_TORCH) from None
+    if (cuda := environment.torch_cuda) is None:
+        build = "is built for ROCm" if environment.torch_fact("hip") else "is CPU-only"
+        raise InputError(f"torch {version} in {folder.parent} {build}.", _GET_TORCH)
+    if missing := [name for name in _NEEDED if not (folder / name).is_file()]:
+        raise InputError(f"torch {version} in {folder.parent} has no {missing[0]} to build against.", _GET_TORCH)
+    torch = OwnTorch(environment, folder, version, cuda, _cpu(folder / "lib/libc10.so"))
+    if torch.runs_here and not environment.has_headers:
+        raise InputError(
+            f"{environment.python} has no Python.h.",
+            f"Install its headers. On Ubuntu and JetPack: sudo apt install python{environment.version}-dev",
+        )
+    return torch

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from vllm_kiln.build.workspace import require_plain_path
 from vllm_kiln.cache import Cache
-from vllm_kiln.cli.build import Memory
+from vllm_kiln.cli.build import Memory, Offline, memory_mib
 from vllm_kiln.cli.options import CacheDir, Jobs, Json
 from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say
 from vllm_kiln.errors import InputError
@@ -72,13 +72,12 @@ def matrix(
     force: Annotated[bool, Option("--force", help="Build unchanged cells too.")] = False,
     jobs: Jobs = None,
     memory: Memory = None,
-    offline: Annotated[bool, Option("--offline", help="Use only what an earlier run fetched.")] = False,
+    offline: Offline = False,
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
     """Build several profiles for several vLLM versions, skipping what has not changed."""
-    memory_mib = round(memory * 1024) if memory and memory > 0 else None
-    cells = choose(read_cells(user_path(file), requested_jobs(jobs), memory_mib), only or ())
+    cells = choose(read_cells(user_path(file), requested_jobs(jobs), memory_mib(memory)), only or ())
     if list_:
         _print_list(cells, json)
         return

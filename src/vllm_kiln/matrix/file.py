@@ -35,10 +35,7 @@ def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _lowered(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
+_ANY_CASE = BeforeValidator(lambda value: _text(value).lower())
 Text = Annotated[str, BeforeValidator(_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 Location = Annotated[Text, AfterValidator(_not_a_url)]
@@ -63,18 +60,21 @@ class Options(Table):
     cuda: MinorField | None = None
     python: MinorField | None = None
     release_wheel: Location | None = None
-    cutlass: Annotated[Route, BeforeValidator(_lowered)] | None = None
+    cutlass: Annotated[Route, _ANY_CASE] | None = None
     cutlass_url: Text | None = None
     patches: Locations = ()
     skip_patches: Words = ()
     with_patches: Words = ()
+    externals: Annotated[Literal["release", "source"], _ANY_CASE] | None = None
+    families: Words = ()
+    for_model: Locations = ()
 
     def given(self, locate: Callable[[str], Path]) -> dict[str, object]:
         given = {name: getattr(self, name) for name in self.model_fields_set & set(Options.model_fields)}
         if self.release_wheel:
             given["release_wheel"] = locate(self.release_wheel)
-        if self.patches:
-            given["patches"] = tuple(map(locate, self.patches))
+        for name in {"patches", "for_model"} & set(given):
+            given[name] = tuple(map(locate, given[name]))
         return given
 
 

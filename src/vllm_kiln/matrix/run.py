@@ -14,7 +14,7 @@ from vllm_kiln.matrix.outcome import Outcome, Status, error_findings
 from vllm_kiln.matrix.state import State, read_state, write_state
 from vllm_kiln.matrix.tidy import tidy
 from vllm_kiln.matrix.versions import Resolver
-from vllm_kiln.publish.records import LOCK, Lock, Pinned
+from vllm_kiln.publish.records import LOCK, Lock
 
 
 def _failed(outcome: Outcome, error: Exception) -> Outcome:
@@ -30,14 +30,13 @@ def _published(outcome: Outcome, status: Status, state: State, folder: Path) -> 
 
 
 def _build(request: Request, inputs: Inputs, cache: Cache, folder: Path) -> State:
-    digest, release_wheel = inputs.digest(), Pinned.of(inputs.release_wheel)
     wheel, manifest = pipeline.build(request, cache, folder)
     # The build gathered its inputs again, and a folder or a patch may have been edited in between.
     lock = Lock.model_validate_json((folder / LOCK).read_bytes())
     assert lock.compilation
-    as_gathered = (lock.compilation, lock.release_wheel) == (inputs.compilation, release_wheel)
+    as_gathered = (lock.compilation, lock.release_wheel) == (inputs.compilation, inputs.release_wheel)
     state = State(
-        inputs=digest if as_gathered else None,
+        inputs=inputs.digest() if as_gathered else None,
         source=lock.compilation.source.name,
         version=lock.vllm,
         units=len(manifest.units),
@@ -78,8 +77,9 @@ class Runner:
                 return _published(outcome, "unchanged", state, folder)
         except Exception as error:
             return _failed(outcome, error)
-        # With the route fixed, the network gets no second say.
-        return self._work(outcome, replace(request, cutlass=inputs.cutlass.pin.route), inputs, folder)
+        # With the routes fixed, the network gets no second say.
+        request = replace(request, cutlass=inputs.cutlass.pin.route, externals=inputs.externals.route)
+        return self._work(outcome, request, inputs, folder)
 
     def _work(self, outcome: Outcome, request: Request, inputs: Inputs, folder: Path) -> Outcome:
         started = time.time()

@@ -32,7 +32,7 @@ def _naming(outcome: Outcome, old: Path, log: Path) -> Outcome:
 
 def tidy(outcome: Outcome, target: Target, cache: Cache, log: Path, started: float) -> Outcome:
     """Finished units are in ccache, so even a failed cell loses none of them."""
-    with cache.locked(workspace.entry_name(target)) as root:
+    with cache.locked(workspace.entry_name(target, cache)) as root:
         if not root.exists():
             return outcome
         events = read_journal(root / "units.jsonl", started).values()

@@ -68,12 +68,13 @@ def parse_wanted(text: str, folder: Path) -> Wanted:
         return entry
     path = (folder / user_path(text)).resolve()
     try:
-        release = str(parse_release(text))
+        version = parse_release(text)
     except InputError as error:
         if "/" in text or text.startswith((".", "~")) or text.endswith(".tar.gz") or path.is_dir():
             return Wanted("path", str(path), text, _slug(path.name.removesuffix(".tar.gz")))
         choices = "Give a release such as 0.35.0, latest, GIT_URL@REF, or a path such as ./vllm."
         raise InputError(error.message, did_you_mean(text.lower(), [LATEST]) + choices) from None
+    release = f"{version}.0" if re.fullmatch(r"\d+\.\d+", str(version)) else str(version)
     return Wanted("release", release, release, _slug(release))
 
 

@@ -1,6 +1,7 @@
 """Jobs against cores and memory."""
 
 import os
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -8,7 +9,9 @@ from hypothesis import strategies as st
 from support import write_files
 
 from vllm_kiln.build.costs import Cost
-from vllm_kiln.build.schedule import HEAVY_MIB, OVERHEAD_MIB, choose_schedule, simulate
+from vllm_kiln.build.schedule import HEAVY_MIB, OVERHEAD_MIB, Schedule, choose_schedule, simulate, write_schedule
+from vllm_kiln.distribute.client import Offer
+from vllm_kiln.distribute.sharing import WAITING_MIB, choose_sharing
 from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.machine import Capacity, capacity, cgroup_cores, cgroup_memory_mib
 
@@ -19,12 +22,28 @@ LOPSIDED = {
 }
 
 
-@pytest.mark.parametrize(
-    ("cores", "memory_gib", "jobs", "heavy_jobs"), [(14, 11, 1, 1), (14, 12, 3, 1), (14, 32, 14, 2), (14, 128, 14, 4)]
+UNITS = st.lists(st.builds(Cost, st.integers(1, 900), st.integers(100, 11_000)), min_size=1, max_size=20).map(
+    lambda costs: dict(enumerate(costs))
 )
-def test_heavy_units_do_not_hold_the_light_ones_back(cores, memory_gib, jobs, heavy_jobs):
-    schedule = choose_schedule(LOPSIDED, Capacity(cores, memory_gib * GIB))
-    assert (schedule.jobs, schedule.heavy_jobs) == (jobs, heavy_jobs)
+BUDGETS = st.integers(12_000, 60_000)
+
+
+def running_together(costs, schedule, most):
+    """The largest units that ninja would let run at once, up to `most` of them."""
+    running = []
+    for peak in sorted((cost.peak_mib for cost in schedule.together(costs).values()), reverse=True):
+        if len(running) < most and sum(other > HEAVY_MIB for other in (*running, peak)) <= schedule.heavy_jobs:
+            running.append(peak)
+    return OVERHEAD_MIB + sum(running)
+
+
+@pytest.mark.parametrize(
+    ("memory_gib", "jobs", "heavy_jobs", "alone"),
+    [(11, 14, 1, 4), (12, 14, 1, 4), (16, 11, 1, 0), (32, 14, 2, 0), (128, 14, 4, 0)],
+)
+def test_heavy_units_do_not_hold_the_light_ones_back(memory_gib, jobs, heavy_jobs, alone):
+    schedule = choose_schedule(LOPSIDED, Capacity(14, memory_gib * GIB))
+    assert (schedule.jobs, schedule.heavy_jobs, len(schedule.alone)) == (jobs, heavy_jobs, alone)
 
 
 def test_a_budget_below_the_largest_unit_is_refused():
@@ -33,21 +52,45 @@ def test_a_budget_below_the_largest_unit_is_refused():
     assert "cross-compile" in raised.value.remedy
 
 
-@given(
-    st.lists(st.builds(Cost, st.integers(1, 900), st.integers(100, 11_000)), min_size=1, max_size=20),
-    st.integers(1, 16),
-    st.integers(12_000, 60_000),
-    st.randoms(),
-)
-def test_no_set_of_units_that_may_run_together_passes_the_budget(costs, cores, memory, random):
-    schedule = choose_schedule(dict(enumerate(costs)), Capacity(cores, memory))
-    running = []
-    for cost in random.sample(costs, len(costs)):
-        heavy = sum(other.peak_mib > HEAVY_MIB for other in (*running, cost))
-        if len(running) < schedule.jobs and heavy <= schedule.heavy_jobs:
-            running.append(cost)
+@given(UNITS, st.integers(1, 16), BUDGETS)
+def test_no_set_of_units_that_may_run_together_passes_the_budget(costs, cores, memory):
+    schedule = choose_schedule(costs, Capacity(cores, memory))
     assert schedule.jobs <= cores
-    assert OVERHEAD_MIB + sum(cost.peak_mib for cost in running) <= memory
+    assert running_together(costs, schedule, schedule.jobs) <= schedule.peak_mib <= memory
+
+
+@given(UNITS, st.builds(Capacity, st.integers(1, 8), BUDGETS), st.integers(1, 4), BUDGETS, st.booleans())
+def test_neither_a_worker_nor_this_machine_without_workers_passes_its_budget(costs, here, workers, memory, shared):
+    sharing = choose_sharing(costs, here, Offer(workers, 4 * workers, memory, shared))
+    schedule = sharing.schedule
+    assert sharing.local_jobs <= here.cores
+    assert running_together(costs, schedule, -(-schedule.jobs // workers)) <= memory
+    local = running_together(costs, schedule, schedule.jobs if shared else sharing.local_jobs)
+    assert local + (schedule.jobs - 1) * WAITING_MIB <= here.memory_mib
+
+
+def test_jobs_rise_to_what_the_cluster_offers_but_not_past_the_users_limit():
+    here, offer = Capacity(4, 32 * GIB), Offer(workers=4, cores=32, worker_memory_mib=32 * GIB)
+    sharing = choose_sharing(LOPSIDED, here, offer)
+    assert (sharing.schedule.jobs, sharing.schedule.heavy_jobs, sharing.local_jobs) == (32, 2, 4)
+    assert choose_sharing(LOPSIDED, here, offer, most_jobs=6).schedule.jobs == 6
+    with pytest.raises(BuildError, match=r"11 GiB, and a worker has 8\.0"):
+        choose_sharing(LOPSIDED, here, Offer(4, 32, 8 * GIB))
+
+
+def test_ninja_runs_the_largest_units_alone_and_heavy_ones_in_turn(arm, tmp_path):
+    costs = {"small": Cost(9, 100), "tiny": Cost(1, 100), "big1": Cost(5, 3000), "big2": Cost(4, 3000)}
+    costs |= {"huge1": Cost(3, 9000), "huge2": Cost(2, 9000)}
+    write_files(tmp_path, dict.fromkeys(costs, ""))
+    rule = "rule c\n  command = echo +$out >> log; sleep 0.1; echo -$out >> log\nbuild first: phony\n"
+    builds = (f"build {unit}.o: c {tmp_path}/{unit}{' || first' * ('big' in unit)}\n  x = 1\n" for unit in costs)
+    (tmp_path / "build.ninja").write_text(rule + "".join(builds))
+    write_schedule(tmp_path / "build.ninja", tmp_path, costs, Schedule(4, 1, 0, 0, alone=("huge1", "huge2")))
+    subprocess.run([arm.toolchain.venv / "bin/ninja", "-j4"], cwd=tmp_path, check=True)
+    log = (tmp_path / "log").read_text().replace(".o", "").split()
+    assert log[:4] == ["+huge1", "-huge1", "+huge2", "-huge2"]
+    assert [word for word in log if "big" in word] == ["+big1", "-big1", "+big2", "-big2"]
+    assert len(log) == 2 * len(costs)
 
 
 def test_simulation_runs_the_longest_first_and_heavy_ones_in_turn():

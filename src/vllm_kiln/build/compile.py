@@ -10,9 +10,11 @@ from uv import find_uv_bin
 
 from vllm_kiln.build.costs import Cost
 from vllm_kiln.build.journal import Event, read_journal
+from vllm_kiln.build.launcher import DISTRIBUTOR
 from vllm_kiln.build.plan import Plan
 from vllm_kiln.build.schedule import Schedule, write_schedule
 from vllm_kiln.build.workspace import Workspace
+from vllm_kiln.distribute.daemon import Daemon
 from vllm_kiln.errors import BuildError
 from vllm_kiln.process import Command, supervise, tail
 
@@ -42,7 +44,14 @@ def _report_progress(workspace: Workspace, costs: Mapping[str, Cost], jobs: int,
     workspace.cache.reporter.advance("units", len(done), len(costs), sum(left) / max(1, min(jobs, len(left))))
 
 
-def compile_wheel(workspace: Workspace, plan: Plan, costs: Mapping[str, Cost], schedule: Schedule, abi: str) -> Path:
+def compile_wheel(
+    workspace: Workspace,
+    plan: Plan,
+    costs: Mapping[str, Cost],
+    schedule: Schedule,
+    abi: str,
+    daemon: Daemon | None = None,
+) -> Path:
     """The wheel as vLLM's own backend makes it, without the externals."""
     write_schedule(workspace.build / "build.ninja", workspace.source, costs, schedule)
     env = workspace.environment() | {"MAX_JOBS": str(schedule.jobs), "KILN_TARGETS": " ".join(plan.targets)}
@@ -54,18 +63,18 @@ def compile_wheel(workspace: Workspace, plan: Plan, costs: Mapping[str, Cost], s
         f"-C--build-option=--py-limited-api={abi}",
     ]
 
-    def attempt(command: Command) -> list[Event] | None:
+    def attempt(command: Command, through: Daemon | None = None) -> list[Event] | None:
         """None if the command ends well; otherwise the units that failed."""
         started = time.time()
+
+        def tick() -> None:
+            if through:
+                through.require_alive()
+            _report_progress(workspace, costs, schedule.jobs, started)
+
+        workers = {DISTRIBUTOR: str(through.distributor)} if through else {}
         with workspace.log.open("ab") as log:
-            status = supervise(
-                command,
-                log,
-                log,
-                env,
-                workspace.source,
-                lambda: _report_progress(workspace, costs, schedule.jobs, started),
-            )
+            status = supervise(command, log, log, env | workers, workspace.source, tick)
         return (
             [event for event in read_journal(workspace.journal, started).values() if event.status] if status else None
         )
@@ -73,11 +82,17 @@ def compile_wheel(workspace: Workspace, plan: Plan, costs: Mapping[str, Cost], s
     # setuptools trusts its staging folder, which a kill may have left half written.
     for stale in (out, workspace.source / "build"):
         shutil.rmtree(stale, ignore_errors=True)
-    while (failed := attempt(uv_build)) is not None:
-        if not failed or not all(map(_ran_out_of_memory, failed)):
-            raise _failure(workspace, [event for event in failed if not _ran_out_of_memory(event)])
+    while (failed := attempt(uv_build, daemon)) is not None:
+        # A worker that runs out of memory says nothing, so only a local compile can tell whose fault it is.
+        if (final := [it for it in failed if not it.distributed and not _ran_out_of_memory(it)]) or not failed:
+            raise _failure(workspace, final)
         for event in failed:
-            workspace.cache.reporter.warn(f"{event.unit} ran out of memory; compiling it again alone.")
+            what = (
+                "failed in the cluster; compiling it here"
+                if event.distributed
+                else "ran out of memory; compiling it again"
+            )
+            workspace.cache.reporter.warn(f"{event.unit} {what} alone.")
             if (again := attempt(["ninja", "-C", workspace.build, "-j1", event.object])) is not None:
                 raise _failure(workspace, again)
     _report_progress(workspace, costs, schedule.jobs, time.time())

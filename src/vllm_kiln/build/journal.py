@@ -19,6 +19,8 @@ class Event(Frozen):
     cpu_seconds: float = 0
     peak_mib: int = 0
     cached: bool = False
+    # Made through sccache, whose processes the costs above leave out.
+    distributed: bool = False
     output: str = ""
 
 
@@ -52,7 +54,7 @@ def write_timeline(events: Iterable[Event], path: Path) -> None:
                 "tid": slot + 1,
                 "ts": round((event.start - finished[0].start) * 1e6),
                 "dur": int((event.end - event.start) * 1e6),
-                "args": event.model_dump(include={"cpu_seconds", "peak_mib", "cached", "status"}),
+                "args": event.model_dump(include={"cpu_seconds", "peak_mib", "cached", "distributed", "status"}),
             }
         )
     write_atomically(path, json.dumps({"traceEvents": spans}))

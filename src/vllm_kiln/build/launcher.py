@@ -6,12 +6,15 @@ unit's start and its cost to the journal. It runs once a unit, so it imports onl
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 _KEPT_OUTPUT_BYTES = 1 << 16
+# Names the program that hands a compiler command to the workers.
+DISTRIBUTOR = "KILN_DISTRIBUTOR"
 
 
 def same_bytes_flags(compiler: str, unit: str) -> list[str]:
@@ -34,23 +37,35 @@ def append(journal: str, **event: object) -> None:
         stream.write(json.dumps(event).encode() + b"\n")
 
 
-def main(journal: str, root: str, compiler: str, *arguments: str) -> int:
-    unit = os.path.relpath(arguments[arguments.index("-c") + 1], root)
-    output = arguments[arguments.index("-o") + 1]
-    stats = Path(output + ".ccache")
+def ccache(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes, resource.struct_rusage]:
     stats.unlink(missing_ok=True)
-    start = time.time()
-    append(journal, unit=unit, object=output, start=start)
     with subprocess.Popen(
-        ["ccache", compiler, *same_bytes_flags(compiler, unit), *host_compiler_apart(arguments)],
+        ["ccache", *command],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=os.environ | {"CCACHE_STATSLOG": str(stats.absolute())},
+        env=os.environ | settings | {"CCACHE_STATSLOG": str(stats.absolute())},
     ) as process:
         assert process.stdout
         printed = process.stdout.read()
         _, wait_status, usage = os.wait4(process.pid, 0)
-    status = os.waitstatus_to_exitcode(wait_status)
+    return os.waitstatus_to_exitcode(wait_status), printed, usage
+
+
+def main(journal: str, root: str, compiler: str, *arguments: str) -> int:
+    unit = os.path.relpath(arguments[arguments.index("-c") + 1], root)
+    output = arguments[arguments.index("-o") + 1]
+    stats = Path(output + ".ccache")
+    start = time.time()
+    append(journal, unit=unit, object=output, start=start)
+    command = [compiler, *same_bytes_flags(compiler, unit), *host_compiler_apart(arguments)]
+    distributor = os.environ.get(DISTRIBUTOR, "")
+    # With workers, the first try only looks among what local builds have cached: a miss runs `false`.
+    look_only = {"CCACHE_READONLY": "1", "CCACHE_PREFIX": "false"} if distributor else {}
+    status, printed, usage = ccache(command, stats, **look_only)
+    if distributed := bool(distributor and status):
+        # sccache fails on this flag. What workers make is cached apart, where no local build looks.
+        command = [word for word in command if word != "--objdir-as-tempdir"]
+        status, printed, usage = ccache(command, stats, CCACHE_NAMESPACE="distributed", CCACHE_PREFIX=distributor)
     sys.stdout.buffer.write(printed)
     append(
         journal,
@@ -62,6 +77,7 @@ def main(journal: str, root: str, compiler: str, *arguments: str) -> int:
         cpu_seconds=round(usage.ru_utime + usage.ru_stime, 2),
         peak_mib=usage.ru_maxrss // 1024,
         cached=stats.exists() and "cache_hit" in stats.read_text(),
+        distributed=distributed,
         output=printed[:_KEPT_OUTPUT_BYTES].decode(errors="replace") if status else "",
     )
     return 1 if status else 0

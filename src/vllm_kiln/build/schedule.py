@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,16 +15,24 @@ from vllm_kiln.machine import Capacity
 HEAVY_MIB = 2048
 # setup.py holds torch in memory while it waits for ninja.
 OVERHEAD_MIB = 900
+_MOST_ALONE = 8
+
+# Whether these units may run with this many jobs, and this many heavy jobs.
+Fits = Callable[[Mapping[str, Cost], int, int], bool]
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """At most `jobs` units at once, of which at most `heavy_jobs` are heavy."""
+    """First each unit of `alone` by itself. Then at most `jobs` at once, of which at most `heavy_jobs` are heavy."""
 
     jobs: int
     heavy_jobs: int
     peak_mib: int
     seconds: float
+    alone: tuple[str, ...] = ()
+
+    def together(self, costs: Mapping[str, Cost]) -> dict[str, Cost]:
+        return {unit: cost for unit, cost in costs.items() if unit not in self.alone}
 
 
 def worst_peak(costs: Mapping[str, Cost], jobs: int, heavy_jobs: int) -> int:
@@ -50,39 +59,74 @@ def simulate(costs: Mapping[str, Cost], jobs: int, heavy_jobs: int) -> float:
     return max((end for end, _ in running), default=0.0)
 
 
+def _fullest(costs: Mapping[str, Cost], cores: int, fits: Fits) -> Iterator[tuple[int, int]]:
+    """For each number of heavy jobs that fits, the most jobs that fit with it."""
+    heavy_units = sum(cost.peak_mib > HEAVY_MIB for cost in costs.values())
+    for heavy_jobs in range(1, min(cores, heavy_units or 1) + 1):
+        counts = range(heavy_jobs, min(cores, len(costs) or 1) + 1)
+        if not (fitting := bisect_left(counts, True, key=lambda jobs: not fits(costs, jobs, heavy_jobs))):
+            return
+        yield counts[fitting - 1], heavy_jobs
+
+
+def fitting_schedules(costs: Mapping[str, Cost], cores: int, fits: Fits) -> Iterator[Schedule]:
+    """The schedules worth comparing; none if the largest unit does not fit by itself.
+
+    Room for the largest units stands idle for most of a build. On a tight budget it pays to compile them first, alone.
+    """
+    if not fits(costs, 1, 1):
+        return
+    heavy = [unit for unit in sorted(costs, key=lambda unit: -costs[unit].peak_mib) if costs[unit].peak_mib > HEAVY_MIB]
+    for count in range(min(len(heavy), _MOST_ALONE) + 1):
+        alone = tuple(heavy[:count])
+        rest = {unit: cost for unit, cost in costs.items() if unit not in alone}
+        first = sum(costs[unit].cpu_seconds for unit in alone)
+        for jobs, heavy_jobs in _fullest(rest, cores, fits):
+            peak = max(worst_peak(costs, 1, 1), worst_peak(rest, jobs, heavy_jobs))
+            yield Schedule(jobs, heavy_jobs, peak, first + simulate(rest, jobs, heavy_jobs), alone)
+
+
+def largest_unit(costs: Mapping[str, Cost]) -> tuple[str, int]:
+    """Its name, and the GiB that a build needs for it."""
+    largest = max(costs, key=lambda unit: costs[unit].peak_mib, default="anything")
+    return largest, math.ceil(worst_peak(costs, 1, 1) / 1024)
+
+
 def choose_schedule(costs: Mapping[str, Cost], capacity: Capacity) -> Schedule:
     """The fastest schedule whose worst case fits in memory."""
-    heavy_units = sum(cost.peak_mib > HEAVY_MIB for cost in costs.values())
-    candidates = []
-    for heavy_jobs in range(1, min(capacity.cores, heavy_units or 1) + 1):
-        counts = range(heavy_jobs, min(capacity.cores, len(costs) or 1) + 1)
-        if fitting := [jobs for jobs in counts if worst_peak(costs, jobs, heavy_jobs) <= capacity.memory_mib]:
-            jobs = fitting[-1]
-            candidates.append(
-                Schedule(jobs, heavy_jobs, worst_peak(costs, jobs, heavy_jobs), simulate(costs, jobs, heavy_jobs))
-            )
+    candidates = list(fitting_schedules(costs, capacity.cores, lambda *plan: worst_peak(*plan) <= capacity.memory_mib))
     if not candidates:
-        largest = max(costs, key=lambda unit: costs[unit].peak_mib)
-        needed = math.ceil(worst_peak(costs, 1, 1) / 1024)
+        largest, needed = largest_unit(costs)
         raise BuildError(
             f"Too little memory: compiling {largest} takes about {needed} GiB, "
             f"and the budget is {capacity.memory_mib / 1024:.1f} GiB.",
             f"Close other programs, or cross-compile on a larger machine. With enough swap, pass --memory {needed}.",
         )
-    return min(candidates, key=lambda schedule: (schedule.seconds, schedule.peak_mib))
+    return min(candidates, key=lambda schedule: (round(schedule.seconds), len(schedule.alone), schedule.peak_mib))
 
 
 def write_schedule(ninja_file: Path, source_root: Path, costs: Mapping[str, Cost], schedule: Schedule) -> None:
-    """Put the longest units first and the heavy ones in a pool.
+    """Put the longest units first and the heavy ones in a pool, and make the rest wait for those that go alone.
 
     Among equals ninja starts what comes first in its file. Commands and link order stay as they are.
     """
-    statement = re.compile(rf"^build \S+\.o: \S+ {re.escape(str(source_root))}/(\S+).*\n(?:  .*\n)*", re.MULTILINE)
+    statement = re.compile(
+        rf"^build (?P<object>\S+\.o): \S+ {re.escape(str(source_root))}/(?P<unit>\S+).*\n(?:  .*\n)*", re.MULTILINE
+    )
     text = ninja_file.read_text()
-    units = [(costs[match[1]], match[0]) for match in statement.finditer(text) if match[1] in costs]
-    rest = statement.sub(lambda match: "" if match[1] in costs else match[0], text)
-    lines = [rest, f"\npool kiln_heavy\n  depth = {schedule.heavy_jobs}\n"]
-    for cost, build in sorted(units, key=lambda unit: -unit[0].cpu_seconds):
-        pool = "  pool = kiln_heavy\n" if cost.peak_mib > HEAVY_MIB else ""
-        lines.append("\n" + re.sub(r"^  pool = .*\n", "", build, flags=re.MULTILINE) + pool)
+    units = [match for match in statement.finditer(text) if match["unit"] in costs]
+    lines = [
+        statement.sub(lambda match: "" if match["unit"] in costs else match[0], text),
+        f"\npool kiln_heavy\n  depth = {schedule.heavy_jobs}\n",
+        "\npool kiln_alone\n  depth = 1\n",
+    ]
+    alone = "".join(f" {match['object']}" for match in units if match["unit"] in schedule.alone)
+    for match in sorted(units, key=lambda match: -costs[match["unit"]].cpu_seconds):
+        head, _, variables = re.sub(r"^  pool = .*\n", "", match[0], flags=re.MULTILINE).partition("\n")
+        if match["unit"] in schedule.alone:
+            variables += "  pool = kiln_alone\n"
+        else:
+            head += alone if "||" in head or not alone else f" ||{alone}"
+            variables += "  pool = kiln_heavy\n" if costs[match["unit"]].peak_mib > HEAVY_MIB else ""
+        lines.append(f"\n{head}\n{variables}")
     write_atomically(ninja_file, "".join(lines))

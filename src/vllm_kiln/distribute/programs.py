@@ -1,0 +1,51 @@
+"""sccache, sccache-dist and bubblewrap, in the cache."""
+
+import sys
+from pathlib import Path
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.errors import InputError
+from vllm_kiln.machine import host_cpu
+from vllm_kiln.model import Minor
+from vllm_kiln.toolchain import conda, pypi
+
+CPU = "x86_64"
+# The one wheel on PyPI that includes sccache-dist.
+SCCACHE = pypi.PythonPackage(
+    name="sccache", version="0.16.0", sha256=("0bc1d09991eec9f266f495920e669715906cf610a759d2685156e69f9fcde995",)
+)
+# sccache takes apart the commands that `nvcc --dryrun` prints, and this release changed them.
+_FIRST_UNREADABLE_NVCC = Minor(13, 3)
+
+
+def require_x86() -> None:
+    if host_cpu() != CPU:
+        raise InputError(
+            f"sccache-dist runs only on x86-64, and this machine is {host_cpu()}.",
+            "Use x86-64 machines, which cross-compile for the Arm profiles, or build without --distribute.",
+        )
+
+
+def require_readable_nvcc(cuda: Minor) -> None:
+    if cuda >= _FIRST_UNREADABLE_NVCC:
+        raise InputError(
+            f"sccache {SCCACHE.version} cannot distribute nvcc {cuda}.",
+            f"Choose a CUDA before {_FIRST_UNREADABLE_NVCC} with --cuda, or build without --distribute.",
+        )
+
+
+def sccache_folder(cache: Cache) -> Path:
+    """Where `sccache` and `sccache-dist` are."""
+    require_x86()
+
+    def install(folder: Path) -> None:
+        pypi.install_in_folder(cache, [SCCACHE], Minor(*sys.version_info[:2]), CPU, folder)
+
+    return cache.folder(f"tools/sccache-{SCCACHE.version}", install) / "bin"
+
+
+def bubblewrap(cache: Cache) -> Path:
+    def install(folder: Path) -> None:
+        conda.install(cache, conda.solve(cache, ["bubblewrap>=0.11"], CPU), folder, CPU)
+
+    return cache.folder("tools/bubblewrap", install) / "bin/bwrap"

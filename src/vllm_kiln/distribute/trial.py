@@ -1,0 +1,53 @@
+"""One tiny unit through the workers, which fails wherever they would fail the long build."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from vllm_kiln.build.workspace import Workspace
+from vllm_kiln.distribute.daemon import Daemon, Statistics, running_daemon
+from vllm_kiln.errors import BuildError
+from vllm_kiln.kernels.elf import read_library
+from vllm_kiln.process import run, tail
+
+_SOURCE = "__global__ void trial(float* x) { x[threadIdx.x] = rsqrtf(x[0]); }\n"
+
+
+def _try(daemon: Daemon) -> None:
+    space, arch = daemon.space, daemon.space.target.archs.core
+    env, source, output = space.environment(), daemon.folder / "trial.cu", daemon.folder / "trial.o"
+    source.write_text(_SOURCE)
+    gencode = f"-gencode=arch={arch.sm.replace('sm', 'compute')},code={arch.sm}"
+    nvcc = [f"{env['CUDA_HOME']}/bin/nvcc", "-ccbin", env["NVCC_CCBIN"], gencode, "-c", str(source), "-o", str(output)]
+    failure = "The workers cannot compile with this toolchain"
+    remedy = f"Read what the workers print, and {daemon.log}; or build without --distribute."
+    space.cache.reporter.step("Trying the workers with one small unit; the first time, they are sent the compilers")
+
+    def compile_once() -> Statistics:
+        run([daemon.distributor, *nvcc], failure, remedy, cwd=space.build)
+        counted = daemon.statistics()
+        daemon.zero_statistics()
+        return counted
+
+    statistics = compile_once()
+    if statistics.on_workers and statistics.fell_back:
+        # The scheduler learns that a worker has just died from the first step that fails on it.
+        statistics = compile_once()
+    if statistics.fell_back or not statistics.on_workers:
+        raise BuildError(f"{failure}: {statistics}.\n{tail(daemon.log, 3)}", remedy)
+    made = read_library("the trial unit", output)
+    found = (made.cpu, [image.arch for container in made.containers for image in container.images])
+    if found != (space.target.profile.cpu, [arch]):
+        raise BuildError(f"Asked for {space.target.profile.cpu} and {arch.sm}, the workers made {found}.", remedy)
+
+
+@contextmanager
+def tried_workers(space: Workspace, cluster: Path, local_jobs: int) -> Iterator[Daemon]:
+    """A daemon whose workers have passed the trial. At the end it says where the block's compiles ran."""
+    with running_daemon(space, cluster, local_jobs) as daemon:
+        _try(daemon)
+        yield daemon
+        statistics = daemon.statistics()
+        space.cache.reporter.step(str(statistics))
+        if statistics.dist_errors:
+            space.cache.reporter.warn(f"Why steps fell back is in {daemon.log}")

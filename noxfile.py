@@ -22,6 +22,7 @@ COMMANDS = [
     "smoke",
     "explain",
     "reproduce",
+    "bench",
     "matrix",
     "index",
     "cluster",

@@ -1,12 +1,14 @@
 """The whole pipeline, with real nvcc, on the toy."""
 
 import json
+import os
 import shutil
 import subprocess
 import zipfile
 from itertools import pairwise
 
 import pytest
+from conftest import private_cache
 from support import CUTLASS_FILES, TOY, dumped_images, git, kiln, write_files
 from uv import find_uv_bin
 
@@ -33,15 +35,22 @@ def thor(profiles, arm_wheel):
     return ["--profile", profiles["thor"], "--release-wheel", arm_wheel, "--cutlass", "bundled", "--json"]
 
 
+def remote_cache(folder):
+    return {"CCACHE_REMOTE_STORAGE": f"file:{folder}/remote"}
+
+
 @pytest.fixture(scope="module")
 def built(thor, cache, tmp_path_factory):
     """One build for Thor, under an environment that would wreck a stock one."""
     folder = tmp_path_factory.mktemp("built")
     before = tree_digest(TOY)
+    for name in ("work", "ccache"):
+        shutil.rmtree(cache.root / name, ignore_errors=True)
     stray = {"TORCH_CUDA_ARCH_LIST": "12.0+PTX", "CUDA_HOME": "/nowhere", "CXX": "false"}
-    result = kiln("build", *thor, "--vllm", TOY, env=stray, cwd=folder)
+    result = kiln("build", *thor, "--vllm", TOY, env=stray | remote_cache(folder), cwd=folder)
     assert result.code == 0, result.err
     assert tree_digest(TOY) == before
+    result.remote = remote_cache(folder)
     result.dist = folder / "dist/thor"
     result.plan = read_plan(cache.root / "work/thor-0.35.0/build/.cmake/api/v1/reply", find_profile(str(thor[1])))
     result.timeline = json.loads((cache.root / "work/thor-0.35.0/timeline.json").read_text())
@@ -106,22 +115,63 @@ def test_writes_a_timeline_with_the_longest_expected_unit_first(built):
         assert all(one["ts"] + one["dur"] <= other["ts"] + 1 for one, other in pairwise(row))
 
 
-def test_same_bytes_from_a_cold_cache_and_from_a_remote_one(built, thor, cache, tmp_path):
-    remote = {"CCACHE_REMOTE_STORAGE": f"file:{tmp_path}/remote"}
-    for from_remote in (False, True):
-        for name in ("work/thor-0.35.0", "ccache", "cubins"):
-            shutil.rmtree(cache.root / name)
-        result = kiln("build", *thor, "--vllm", TOY, "--out", tmp_path, "--jobs", 1, env=remote)
-        assert {unit["cached"] for unit in result.json["manifest"]["units"]} == {from_remote}
-        assert sha256(tmp_path / WHEEL) == sha256(built.dist / WHEEL)
+def test_reproduces_in_another_folder_umask_locale_and_job_count(built, arm_wheel, tmp_path):
+    elsewhere = tmp_path / "a-cache-folder-of-quite-another-length"
+    elsewhere.mkdir()
+    umask = os.umask(0o077)
+    try:
+        source = shutil.copytree(TOY, tmp_path / "moved", copy_function=shutil.copyfile)
+        options = ["--vllm", source, "--release-wheel", arm_wheel, "--jobs", 1, "--cache-dir", private_cache(elsewhere)]
+        env = built.remote | {"LC_ALL": "C", "TZ": "Asia/Tokyo", "USER": "another", "SOURCE_DATE_EPOCH": "1"}
+        result = kiln("reproduce", built.dist / WHEEL, *options, "--json", env=env, cwd=tmp_path)
+    finally:
+        os.umask(umask)
+    assert (result.code, result.json["findings"]) == (0, []), result.err
+    again = tmp_path / "dist/thor-reproduced"
+    assert sha256(again / WHEEL) == sha256(built.dist / WHEEL)
+    assert {unit["cached"] for unit in json.loads((again / "manifest.json").read_text())["units"]} == {False}
+    assert "vllm-0.35.0+thor.cu130.dist-info/sboms/" in " ".join(zipfile.ZipFile(again / WHEEL).namelist())
 
 
-def test_after_an_edit_only_that_unit_compiles(built, thor, tmp_path):
+def test_a_locked_build_stops_at_an_input_that_differs(built, arm_wheel, toy, tmp_path):
+    def locked(*options, lock=built.dist / "kiln.lock"):
+        return kiln("build", "--locked", lock, "--release-wheel", arm_wheel, "--json", *options, cwd=tmp_path)
+
+    assert [it["message"][:13] for it in locked("--vllm", toy).errors("differs-from-lock")] == ["The source is"]
+    (tmp_path / "extra.patch").write_text("--- a/x\n")
+    assert "'extra'" in locked("--vllm", TOY, "--patch", "extra.patch").errors("differs-from-lock")[0]["message"]
+    for result, cause in (
+        (locked(), "--vllm"),
+        (locked("--vllm", TOY, "--families", "none"), "The lock decides --families"),
+        (locked(lock=built.dist / "manifest.json"), "is not a lock"),
+    ):
+        assert (result.code, cause in result.err) == (2, True)
+    assert not (tmp_path / "dist").exists()
+
+
+def test_another_release_in_another_cache_compiles_only_the_edited_unit(built, thor, tmp_path):
     source = shutil.copytree(TOY, tmp_path / "edited")
     unit = source / "csrc/layernorm.cu"
     unit.write_text(unit.read_text().replace("rsqrtf", "sqrtf"))
-    result = kiln("build", *thor, "--vllm", source, "--out", tmp_path, "--offline")
-    assert [unit["source"] for unit in result.json["manifest"]["units"] if not unit["cached"]] == ["csrc/layernorm.cu"]
+    (source / "PKG-INFO").unlink()
+    for command in (["init"], ["add", "."], ["commit", "-m", "Next"], ["tag", "v0.35.1"]):
+        git(source, *command)
+    (tmp_path / "cache").mkdir()
+    options = ["--vllm", source, "--out", tmp_path, "--cache-dir", private_cache(tmp_path / "cache"), "--offline"]
+    secret = {"UV_DEFAULT_INDEX": "http://user:hunter2@127.0.0.1:1/simple"}
+    manifest = kiln("build", *thor, *options, env=built.remote | secret).json["manifest"]
+    assert manifest["vllm"] == "0.35.1"
+    assert [unit["source"] for unit in manifest["units"] if not unit["cached"]] == ["csrc/layernorm.cu"]
+    written = [tmp_path / "kiln.lock", tmp_path / "manifest.json", tmp_path / "cache/work/thor-0.35.1/build.log"]
+    assert [file for file in written if "hunter2" in file.read_text()] == []
+
+
+def test_bench_measures_both_ways(thor, tmp_path):
+    result = kiln("bench", *thor, "--vllm", TOY, "--units", "topk", cwd=tmp_path)
+    assert result.code == 0, result.err
+    assert json.loads((tmp_path / "dist/bench.json").read_text()) == result.json
+    for side in ("stock", "kiln"):
+        assert min(result.json[side][key] for key in ("cpu_seconds", "wall_seconds", "peak_mib")) > 0
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_installed_outside_the_checkout(route, profiles, arm_wheel, tmp_path):
 
     project = tmp_path / "project"
     project.mkdir()
-    for name in ("pyproject.toml", "README.md", "LICENSE", "src", "profiles", "patches"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "src", "profiles", "patches", "scripts"):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, project / name)
     for command in (["init"], ["add", "."], ["commit", "-m", "snapshot"]):
         git(project, *command)
@@ -119,7 +119,6 @@ def test_installed_outside_the_checkout(route, profiles, arm_wheel, tmp_path):
         return Result(done.returncode, done.stdout, done.stderr)
 
     assert len(installed("profiles").json["profiles"]) == 7
-    result = installed(
-        "plan", "-p", profiles["spark"], "--vllm", TOY, "--release-wheel", arm_wheel, "--cutlass", "bundled"
-    )
-    assert archs(result)["marlin"] == ["sm_121"]
+    assert "--units" in installed("bench", "--help").out
+    options = ["-p", profiles["spark"], "--vllm", TOY, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
+    assert archs(installed("plan", *options))["marlin"] == ["sm_121"]

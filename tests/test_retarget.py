@@ -8,7 +8,7 @@ from support import dumped_images, kiln, make_wheel, small_profile
 
 from vllm_kiln.files import sha256
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.publish.wheel import record_faults
+from vllm_kiln.publish.wheel import record_faults, write_wheel
 
 NAME = "vllm-0.35.0+spark.retargeted-cp38-abi3-manylinux_2_28_aarch64.whl"
 
@@ -60,6 +60,19 @@ def test_a_second_run_assembles_nothing_and_gives_the_same_bytes(spark, arm_whee
     assert kiln("retarget", arm_wheel, "--profile", profiles["spark"], "--out", tmp_path).code == 0
     assert {path: path.stat().st_mtime_ns for path in (cache.root / "cubins").iterdir()} == cubins
     assert sha256(tmp_path / NAME) == sha256(spark / NAME)
+
+
+def test_reproduce_names_the_file_and_section_that_differ(spark, arm_wheel, tmp_path):
+    tree = shutil.copytree(spark / "tree", tmp_path / "tree")
+    library = read_library("", tree / "vllm/_moe_C.abi3.so")
+    with library.file.open("r+b") as stream:
+        stream.seek(library.device_code_end - 1)
+        stream.write(b"\1")
+    write_wheel(tree, tmp_path / NAME)
+    result = kiln("reproduce", tmp_path / NAME, "--release-wheel", arm_wheel, "--json", cwd=tmp_path)
+    assert result.code == 1
+    assert result.json["sha256"]["reproduced"] == sha256(spark / NAME)
+    assert any("vllm/_moe_C.abi3.so" in str(it) and ".nv_fatbin" in str(it) for it in result.errors("differs"))
 
 
 def test_neither_sass_nor_ptx_gives_the_build_command(arm_wheel, profiles, tmp_path):

@@ -23,6 +23,12 @@ class Cache:
     root: Path
     reporter: Reporter
     offline: bool = False
+    # An empty folder that takes what is compiled, for a build that must reuse nothing.
+    cold: Path | None = None
+
+    @property
+    def compiled(self) -> Path:
+        return self.cold or self.root
 
     @classmethod
     def open(cls, root: Path | None, reporter: Reporter, offline: bool = False) -> Self:

@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parent
 
 
 def shipped(folder: str) -> Path:
-    """`profiles` or `patches`: inside the package when installed, at the root in a checkout."""
+    """`profiles`, `patches` or `scripts`: inside the package when installed, at the root in a checkout."""
     installed = PACKAGE / folder
     return installed if installed.is_dir() else PACKAGE.parents[1] / folder
 

@@ -20,6 +20,11 @@ class Frozen(BaseModel):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
 
+def unset(value: object) -> bool:
+    """For `exclude_if`: a key that is younger than its format is written only when it is used."""
+    return not value
+
+
 class Minor(NamedTuple):
     """A major.minor version: of CUDA, Python, glibc or the PTX ISA."""
 

@@ -33,7 +33,8 @@ def base_environment() -> dict[str, str]:
 
 
 def redact(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]+@", "", text)
+    """Without the user, password and query of any URL."""
+    return re.sub(r"(://[^\s?]*)\?[^\s@'\"]*", r"\1", re.sub(r"(?<=://)[^/\s]+@", "", text))
 
 
 def tail(log: Path, lines: int = 25) -> str:

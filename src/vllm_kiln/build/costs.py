@@ -21,6 +21,8 @@ class Cost:
 # For a unit never measured: near the worst that is known of its kind.
 _UNKNOWN_GEMM = Cost(200, 8192)
 _UNKNOWN = Cost(40, 1024)
+_FA2 = Cost(120, 3584)
+EMPTIED = Cost(2, 256)
 
 
 def unit_key(source: str) -> str:
@@ -47,6 +49,7 @@ def estimate(units: Iterable[Unit], families: Families, cache: Cache, name: str)
     def cost(unit: Unit) -> Cost:
         family = families[unit.family]
         guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else _UNKNOWN
+        guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
         return known.get(unit_key(unit.source), guess)
 
     return {unit.source: cost(unit) for unit in units}

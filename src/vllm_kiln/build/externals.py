@@ -1,6 +1,7 @@
 """Externals by the release route: what the official wheel has and the source does not."""
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,7 +23,8 @@ _EXTERNAL_FOLDERS = ("vllm/third_party/", "vllm/vllm_flash_attn/")
 
 @dataclass(frozen=True)
 class Externals:
-    wheel: Path
+    # None where they are not taken from a release.
+    wheel: Path | None
     subject: Subject
     rewrite: Rewrite
     left_out: tuple[str, ...]
@@ -35,7 +37,9 @@ def release_wheel(cache: Cache, given: Path | None, source: Source, target: Targ
     try:
         path = given or Index(cache).wheel("vllm", target.vllm, target.profile.cpu)
     except InputError as error:
-        raise InputError(error.message, "Give a wheel to take the externals from, with --release-wheel.") from None
+        raise InputError(
+            error.message, "Pass --externals source, or a wheel to take them from with --release-wheel."
+        ) from None
     with open_wheel(path) as wheel:
         version = str(read_headers(wheel, "METADATA")["Version"]).partition("+")[0]
     if not source.is_release:
@@ -48,9 +52,11 @@ def release_wheel(cache: Cache, given: Path | None, source: Source, target: Targ
     return path
 
 
-def survey_externals(workspace: Workspace, wheel: Path, plan: Plan, check: Check) -> Externals:
+def survey_externals(workspace: Workspace, wheel: Path | None, plan: Plan, check: Check) -> Externals:
     """Unpack the release's libraries that we do not compile into the wheel's staging folder, and judge them."""
     shutil.rmtree(workspace.staging, ignore_errors=True)
+    if wheel is None:
+        return Externals(None, Subject("", ()), Rewrite((), check.profile.gpu, ()), (), {}, ())
     release = read_wheel(wheel, workspace.staging)
     for info in workspace.staging.glob("*.dist-info"):
         shutil.rmtree(info)
@@ -78,6 +84,9 @@ def merge(workspace: Workspace, externals: Externals, compiled: Path, source: So
     with open_wheel(compiled) as wheel:
         present = set(wheel.namelist())
         unpack(wheel, present, workspace.staging)
+    if externals.wheel is None:
+        _copy_data_files(workspace, (name for name in source.package_files() if name not in present))
+        return
     present |= {*externals.left_out, *(library.name for library in externals.subject.libraries)}
     with open_wheel(externals.wheel) as wheel:
         info = dist_info(wheel)
@@ -85,8 +94,12 @@ def merge(workspace: Workspace, externals: Externals, compiled: Path, source: So
         # A checkout may have deleted some of the release's own files, and they must not come back.
         external = (name for name in rest if source.is_release or name.startswith(_EXTERNAL_FOLDERS))
         unpack(wheel, (name for name in external if not (source.tree / name).exists()), workspace.staging)
-    # Upstream packages from a git checkout, where setuptools finds data files that it otherwise skips.
-    for name in rest:
-        if (source.tree / name).is_file() and (workspace.source / name).is_file():
+    _copy_data_files(workspace, (name for name in rest if (source.tree / name).is_file()))
+
+
+def _copy_data_files(workspace: Workspace, names: Iterable[str]) -> None:
+    """Upstream packages from a git checkout, where setuptools finds data files that it otherwise skips."""
+    for name in names:
+        if (workspace.source / name).is_file():
             (workspace.staging / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(workspace.source / name, workspace.staging / name)

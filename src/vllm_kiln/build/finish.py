@@ -13,6 +13,7 @@ from vllm_kiln.kernels.subject import is_binary
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.publish.deliver import deliver
 from vllm_kiln.publish.records import LOCK, Lock, Manifest, Origin, Pinned, UnitCost
+from vllm_kiln.publish.sbom import write_sbom
 from vllm_kiln.publish.wheel import info_folder, write_wheel
 
 
@@ -41,7 +42,10 @@ def finish(
     """Pack `tree` as `wheel`, and publish it in `out` if it passes."""
     cache.reporter.step("Packing the wheel")
     (info_folder(tree) / LOCK).write_text(lock.text(), encoding="utf-8")
+    write_sbom(lock, info_folder(tree))
     origins = _origins(tree, rewrite, plan)
+    if not lock.release_wheel:
+        origins = dict.fromkeys(origins, "compiled")
     write_wheel(tree, wheel)
     shutil.rmtree(tree)
     report = check_wheel(wheel, check, plan)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,23 +14,24 @@ from vllm_kiln.build.inputs import gather
 from vllm_kiln.build.journal import read_journal
 from vllm_kiln.build.plan import Plan, configure
 from vllm_kiln.build.probe import probe, providers
-from vllm_kiln.build.request import Request
+from vllm_kiln.build.request import ExternalsRoute, Request
 from vllm_kiln.build.schedule import Schedule
 from vllm_kiln.build.stage import compile_stage, pending_schedule
 from vllm_kiln.build.workspace import Workspace
 from vllm_kiln.cache import Cache
-from vllm_kiln.errors import GateError
+from vllm_kiln.distribute.client import probe_cluster
+from vllm_kiln.errors import GateError, InputError
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.model import Frozen
 from vllm_kiln.publish.deliver import require_writable
-from vllm_kiln.publish.records import Lock, Manifest, Pinned, UnitCost
+from vllm_kiln.publish.records import Lock, Manifest, UnitCost
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.toolchain import provision
 from vllm_kiln.toolchain.assembler import provision_assembler
 
 
 class FamilyPlan(Frozen):
-    origin: Literal["compiled", "release"]
+    origin: Literal["compiled", "release", "left out"]
     units: int
     archs: list[str]
 
@@ -45,6 +46,7 @@ class Planned:
     check: Check
     costs: dict[str, costs.Cost]
     request: Request
+    route: ExternalsRoute = "release"
 
     def schedule(self) -> Schedule:
         return pending_schedule(self.workspace, self.costs, self.request)
@@ -54,7 +56,10 @@ class Planned:
         for name in dict.fromkeys((*profile.families, *(unit.family for unit in self.plan.units))):
             if units := [unit for unit in self.plan.units if unit.family == name]:
                 archs = {arch.sm for unit in units for arch in unit.sass}
-                found[name] = FamilyPlan(origin="compiled", units=len(units), archs=sorted(archs))
+                built = FamilyPlan(origin="compiled", units=len(units), archs=sorted(archs))
+                found[name] = (
+                    FamilyPlan(origin="left out", units=0, archs=[]) if name in self.workspace.left_out else built
+                )
             elif name in self.externals.families:
                 edits = [it for it in rewrite.edits if profile.catalogue.of_library(it.library.name).name == name]
                 archs = {rewrite.result(edit).sm for edit in edits}
@@ -62,13 +67,25 @@ class Planned:
         return found
 
 
+def _gate_1(space: Workspace, plan: Plan, externals: Externals, route: ExternalsRoute) -> None:
+    profile = space.target.profile
+    not_compiled = (
+        [it.name for it in profile.catalogue.family if it.external] if route == "none" else externals.families
+    )
+    if findings := [*plan_findings(plan, space.target, list(not_compiled)), *externals.findings]:
+        message = f"Gate 1: the plan does not meet the {profile.name} profile. Nothing was compiled."
+        raise GateError(message, f"CMake's log is {space.log}", findings)
+
+
 @contextmanager
 def planned(request: Request, cache: Cache) -> Iterator[Planned]:
     """A plan that has passed gate 1. Its work folder is locked while the block runs."""
     report = cache.reporter
+    if request.distribute:
+        probe_cluster(request.distribute, cache)
     inputs = gather(request, cache)
-    target, source, wheel, compilation = inputs.target, inputs.source, inputs.release_wheel, inputs.compilation
-    profile, pins = target.profile, compilation.toolchain
+    target, compilation, supply = inputs.target, inputs.compilation, inputs.externals
+    profile, pins, left_out = target.profile, compilation.toolchain, compilation.left_out
     if stray := workspace.stray_variables():
         report.warn(f"Ignoring {', '.join(stray)} from the environment: the profile and the toolchain decide.")
     toolchain = provision.provision(cache, pins, request.own)
@@ -76,32 +93,40 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
     probe(toolchain, target)
     driver = profile.platform.driver_cuda
     check = Check(profile, driver, True, providers(toolchain), None if pins.cross else toolchain.python)
-    with cache.locked(workspace.entry_name(target)) as root:
-        space = Workspace(root, cache, target, toolchain, inputs.cutlass.tree)
-        space.prepare(source, inputs.patches, compilation.digest())
+    with cache.locked(workspace.entry_name(target, cache)) as root:
+        settings = (compilation.flags, compilation.environment, supply.projects, left_out)
+        space = Workspace(root, cache, target, toolchain, inputs.cutlass.tree, *settings)
+        space.prepare(inputs.source, inputs.patches, compilation.digest())
         report.step(f"Configuring; the log is {space.log}")
         with space.explaining():
             plan = configure(space)
-        externals = survey_externals(space, wheel, plan, check)
-        if findings := [*plan_findings(plan, target, list(externals.families)), *externals.findings]:
-            message = f"Gate 1: the plan does not meet the {profile.name} profile. Nothing was compiled."
-            raise GateError(message, f"CMake's log is {space.log}", findings)
-        report.step(f"Gate 1 passed: {len(plan.units)} units")
+        externals = survey_externals(space, supply.wheel, plan, check)
+        _gate_1(space, plan, externals, supply.route)
+        emptied = [unit.source for unit in plan.units if unit.family in left_out]
+        space.empty(emptied)
+        report.step(
+            f"Gate 1 passed: {len(plan.units)} units" + (f", {len(emptied)} of them left out" if emptied else "")
+        )
+        if request.locked:
+            externals = replace(externals, rewrite=replace(externals.rewrite, assembler=request.locked.assembler))
         if externals.rewrite.assembler:
             provision_assembler(cache, externals.rewrite.assembler)  # Now, so that `plan` fetches everything.
-        lock = Lock(
+        lock = request.locked or Lock(
             profile=profile,
             vllm=target.vllm,
             driver_cuda=driver,
-            release_wheel=Pinned.of(wheel),
+            release_wheel=inputs.release_wheel,
             assembler=externals.rewrite.assembler,
             compilation=compilation,
         )
         unit_costs = costs.estimate(plan.units, profile.catalogue, cache, space.costs_name)
-        yield Planned(source, space, lock, plan, externals, check, unit_costs, request)
+        unit_costs |= dict.fromkeys(emptied, costs.EMPTIED)
+        yield Planned(inputs.source, space, lock, plan, externals, check, unit_costs, request, supply.route)
 
 
 def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
+    if request.externals == "none":
+        raise InputError("vLLM does not import without flash-attention.", "Use --externals none with `plan` only.")
     require_writable(out)
     with planned(request, cache) as ready:
         space, externals = ready.workspace, ready.externals
@@ -109,6 +134,8 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
         (space.root / workspace.UNFINISHED).write_text(ready.lock.compilation.cutlass.route)
         compiled = compile_stage(space, ready.plan, ready.costs, externals.rewrite, request)
         (space.root / workspace.UNFINISHED).unlink()
+        if cache.cold:
+            (space.root / "inputs").unlink()  # So that the next cold build starts afresh.
         merge(space, externals, compiled, ready.source)
         units = (
             UnitCost(source=event.unit, cpu_seconds=event.cpu_seconds, peak_mib=event.peak_mib, cached=event.cached)

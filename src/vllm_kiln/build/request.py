@@ -2,22 +2,28 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from vllm_kiln.cache import Cache, require_disk
 from vllm_kiln.files import user_path
 from vllm_kiln.machine import Capacity, capacity, host_cpu, requested_jobs
 from vllm_kiln.model import Minor
+from vllm_kiln.publish.records import Lock
 from vllm_kiln.sources.cutlass import UPSTREAM, Route
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.patches import Patch, read_patch, shipped_patches
 from vllm_kiln.sources.remote import VLLM_REPOSITORY, fetch_pull_request, fetch_source, split_url
 from vllm_kiln.sources.vllm import Source, open_source
+from vllm_kiln.targets.model_config import read_needs
 from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import Target, require_python, resolve
+from vllm_kiln.targets.selection import left_out_families
 from vllm_kiln.toolchain.own import Own, own_versions
 from vllm_kiln.toolchain.pins import require_buildable
 
 _SOURCE_DISK_GIB = 1
+# "none" serves a plan or a benchmark of vLLM's own sources. No wheel is made that way.
+ExternalsRoute = Literal["release", "source", "none"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,12 @@ class Request:
     memory_mib: int | None = None
     own: Own = field(default_factory=Own)
     distribute: Path | None = None
+    externals: ExternalsRoute | None = None
+    external_sources: tuple[str, ...] = ()
+    families: tuple[str, ...] = ()
+    for_model: tuple[Path, ...] = ()
+    debug_info: bool = False
+    locked: Lock | None = None
 
 
 def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:
@@ -64,6 +76,13 @@ def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:
     target = target_for(source.version)
     require_python(target.vllm, source.requires_python, target.python)
     return target, source
+
+
+def request_left_out(request: Request) -> tuple[str, ...]:
+    if not request.families and not request.for_model:
+        return ()
+    models = [read_needs(user_path(path)) for path in request.for_model]
+    return left_out_families(request.profile, request.families, models)
 
 
 def request_patches(request: Request, vllm: str, cache: Cache) -> list[Patch]:

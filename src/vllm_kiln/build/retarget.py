@@ -1,6 +1,7 @@
 """An existing wheel made native for one GPU, with no C++ compiled."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
@@ -33,7 +34,13 @@ def _tags(wheel: Path) -> list[str]:
 
 
 def retarget(
-    wheel: Path, profile: Profile, driver: Minor, capacity: Capacity, cache: Cache, out: Path
+    wheel: Path,
+    profile: Profile,
+    driver: Minor,
+    capacity: Capacity,
+    cache: Cache,
+    out: Path,
+    locked: Lock | None = None,
 ) -> tuple[Path, Manifest]:
     require_writable(out)
     require_disk(cache.root, _DISK_GIB)
@@ -59,10 +66,11 @@ def retarget(
         for library in left_out:
             library.file.unlink()
         rewrite = plan_rewrite(cache, [it for it in subject.libraries if it not in left_out], profile, driver)
+        rewrite = replace(rewrite, assembler=locked.assembler) if locked else rewrite
         apply_rewrite(cache, rewrite, capacity)
         version = str(Version(f"{subject.vllm}+{profile.name}.retargeted"))
         relabel(tree, version, tags)
-        lock = Lock(
+        lock = locked or Lock(
             profile=profile,
             vllm=subject.vllm,
             driver_cuda=driver,

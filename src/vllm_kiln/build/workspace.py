@@ -3,31 +3,36 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_kiln.cache import Cache
 from vllm_kiln.diagnose.explain import explain_file
 from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.files import PACKAGE, sha256
+from vllm_kiln.process import COMPILER_HEAP
+from vllm_kiln.sources.externals import External
 from vllm_kiln.sources.patches import Patch, apply_patch
-from vllm_kiln.sources.vllm import Source
+from vllm_kiln.sources.vllm import Source, copy_tree
 from vllm_kiln.targets.resolve import Target
 from vllm_kiln.toolchain.layout import Toolchain, cmake_quote
 from vllm_kiln.toolchain.pypi import uv_environment
 
 DISK_GIB = 4
 UNFINISHED = "unfinished"
-# Upstream's optimisation level, without its -g.
-FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s"}
+# Upstream's level without its -g. In a .cu file the host code only launches kernels, and -O1 does for that.
+# None of these reaches device code, which nvcc always optimises in full.
+FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s", "compile_cuda": "-Xcompiler=-O1 -DNDEBUG"}
+DEBUG_FLAGS = {"compile": "-O2 -g -DNDEBUG", "link": ""}
+EXTERNALS = "kiln-externals"
 _IGNORED = ("TORCH_CUDA_ARCH_LIST", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 _IGNORED_PREFIXES = ("NVCC_", "CMAKE_", "VLLM_USE_PRECOMPILED", "VLLM_CUTLASS_")
 
 
-def entry_name(target: Target) -> str:
-    return f"work/{target.profile.name}-{target.vllm}"
+def entry_name(target: Target, cache: Cache) -> str:
+    return f"work/{target.profile.name}-{target.vllm}" + ("-cold" if cache.cold else "")
 
 
 def stray_variables() -> list[str]:
@@ -49,6 +54,11 @@ class Workspace:
     target: Target
     toolchain: Toolchain
     cutlass: Path
+    flags: Mapping[str, str] = field(default_factory=lambda: FLAGS)
+    # In place of the target's own, where a partial build or a lock says so.
+    variables: Mapping[str, str] = field(default_factory=dict)
+    externals: tuple[External, ...] = ()
+    left_out: tuple[str, ...] = ()
 
     @property
     def source(self) -> Path:
@@ -72,7 +82,8 @@ class Workspace:
 
     @property
     def costs_name(self) -> str:
-        return f"{self.target.profile.name}-{self.target.vllm}.tsv"
+        """An emptied unit must not pass for a measurement of the real one."""
+        return f"{self.target.profile.name}-{self.target.vllm}{'-partial' if self.left_out else ''}.tsv"
 
     @property
     def _linked(self) -> Toolchain:
@@ -81,8 +92,9 @@ class Workspace:
 
     def prepare(self, source: Source, patches: Sequence[Patch], inputs: str) -> None:
         """Keep the folder if it was made from the same inputs, which is how a build resumes."""
-        stamp, launcher = self.root / "inputs", PACKAGE / "build/launcher.py"
-        inputs = f"{inputs}\n{sha256(launcher)}\n{self.toolchain.root}\n{self.cutlass}\n{self._cmake_settings()}"
+        stamp, scripts = self.root / "inputs", [PACKAGE / "build" / name for name in ("launcher.py", "stub_linker.py")]
+        places = (self.toolchain.root, self.cutlass, self.cache.compiled)
+        inputs = "\n".join(map(str, (inputs, *map(sha256, scripts), *places, self._settings_file())))
         if stamp.exists() and stamp.read_text() == inputs:
             return
         stamp.unlink(missing_ok=True)
@@ -93,9 +105,19 @@ class Workspace:
         source.copy_to(self.source)
         for patch in patches:
             self.cache.reporter.step(f"Patch {patch.name}: {apply_patch(patch, self.source, source.version)}")
-        shutil.copy(launcher, self.root)
-        (self.root / "settings.cmake").write_text(self._cmake_settings())
+        for project in self.externals:
+            copy_tree(project.tree, self.source / EXTERNALS / project.pin.name)
+        for script in scripts:
+            shutil.copy(script, self.root)
+        (self.root / "settings.cmake").write_text(self._settings_file())
         stamp.write_text(inputs)
+
+    def empty(self, sources: Iterable[str]) -> None:
+        """Leave units out by taking their code away. All others keep their flags, and so their place in ccache."""
+        for path in (self.source / name for name in sources):
+            if path.stat().st_size:
+                path.unlink()
+                path.touch()
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -107,25 +129,40 @@ class Workspace:
             causes = (finding for finding in explain_file(self.log, start) if finding.severity == "error")
             raise BuildError(error.message, error.remedy, causes) from None
 
-    def _cmake_settings(self) -> str:
+    def _settings_file(self) -> str:
+        settings = self.cmake_settings().items()
+        return "".join(f'set({name} {cmake_quote(value)} CACHE STRING "" FORCE)\n' for name, value in settings)
+
+    def cmake_settings(self) -> dict[str, object]:
         launcher = (self.toolchain.python, "-I", "-S", self.root / "launcher.py", self.journal, self.source)
         settings = self._linked.cmake_settings() | {
             "CMAKE_SKIP_RPATH": "ON",
             # The schedule is written into build.ninja, and a regeneration would undo it.
             "CMAKE_SUPPRESS_REGENERATION": "ON",
             "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
-            "CMAKE_MODULE_LINKER_FLAGS": f"{FLAGS['link']} {self.toolchain.compat_object}",
+            "CMAKE_MODULE_LINKER_FLAGS": f"{self.flags.get('link', '')} {self.toolchain.compat_object}",
         }
         for language in ("CXX", "CUDA"):
-            settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = FLAGS["compile"]
+            settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = self.flags.get(
+                f"compile_{language.lower()}", self.flags.get("compile", "")
+            )
             settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = ";".join(map(str, launcher))
-        return "".join(f'set({name} {cmake_quote(value)} CACHE STRING "" FORCE)\n' for name, value in settings.items())
+            if self.left_out:
+                linker = (*launcher[:3], self.root / "stub_linker.py", ", ".join(self.left_out))
+                settings[f"CMAKE_{language}_LINKER_LAUNCHER"] = ";".join(map(str, linker))
+        settings |= {
+            it.cmake_variable: self.source / EXTERNALS / it.pin.name for it in self.externals if it.cmake_variable
+        }
+        return settings
 
     def environment(self) -> dict[str, str]:
         return {
             **uv_environment(self.cache),
             **self._linked.environment(),
             **self.target.environment(),
+            **self.variables,
+            **COMPILER_HEAP,
+            "SOURCE_DATE_EPOCH": "315532800",
             "CMAKE_ARGS": f"-C {self.root / 'settings.cmake'}",
             "KILN_BUILD_DIR": str(self.build),
             "VLLM_CUTLASS_SRC_DIR": str(self.root / "cutlass"),
@@ -133,12 +170,12 @@ class Workspace:
             "GIT_CEILING_DIRECTORIES": str(self.root),
             "SETUPTOOLS_SCM_IGNORE_VCS_ROOTS": os.pathsep.join(map(str, self.root.parents)),
             "PYTHONHASHSEED": "0",
-            "CCACHE_DIR": str(self.cache.root / "ccache"),
+            "CCACHE_DIR": str(self.cache.compiled / "ccache"),
             # Paths below the cache become relative, in the hash and in __FILE__ alike.
             "CCACHE_BASEDIR": str(self.cache.root),
             "CCACHE_NOHASHDIR": "1",
             "CCACHE_DEPEND": "1",
             "CCACHE_COMPILERCHECK": f"string:{self.toolchain.pins.compiler_digest()}",
             "CCACHE_MAXSIZE": "10G",
-            "CCACHE_REMOTE_STORAGE": os.environ.get("CCACHE_REMOTE_STORAGE", ""),
+            "CCACHE_REMOTE_STORAGE": "" if self.cache.cold else os.environ.get("CCACHE_REMOTE_STORAGE", ""),
         }

@@ -8,11 +8,13 @@ from typing import Annotated
 from typer import Context, Option
 
 from vllm_kiln.build import pipeline
+from vllm_kiln.build.locked import read_lock
 from vllm_kiln.build.request import Request
 from vllm_kiln.cache import Cache
-from vllm_kiln.cli.options import CacheDir, Cuda, Jobs, Json, ProfileName, minor
+from vllm_kiln.cli.options import CacheDir, Cuda, Jobs, Json, minor
 from vllm_kiln.cli.output import duration, print_json, print_table, reporting, say
 from vllm_kiln.cli.verify import print_published
+from vllm_kiln.errors import InputError
 from vllm_kiln.files import user_path
 from vllm_kiln.sources.cutlass import UPSTREAM
 from vllm_kiln.sources.remote import VLLM_REPOSITORY
@@ -23,6 +25,12 @@ from vllm_kiln.toolchain.own import Own
 class CutlassRoute(StrEnum):
     PINNED = "pinned"
     BUNDLED = "bundled"
+
+
+class ExternalsChoice(StrEnum):
+    RELEASE = "release"
+    SOURCE = "source"
+    NONE = "none"
 
 
 Vllm = Annotated[
@@ -38,6 +46,20 @@ Memory = Annotated[
     Option(metavar="GIB", min=0.5, max=1e6, help="The memory budget. Default: what is available."),
 ]
 
+CutlassUrl = Annotated[str, Option(help="Where to clone the pinned CUTLASS from.")]
+Patches = Annotated[list[Path] | None, Option(help="A diff to apply to vLLM. May be repeated.")]
+PrRepo = Annotated[str, Option(help="The repository that pull requests are fetched from.")]
+ExternalSources = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=WHERE", help="A git URL or a folder for one external project. May be repeated."),
+]
+CudaHome = Annotated[Path | None, Option(help="A CUDA toolkit to build with, in place of ours.")]
+Offline = Annotated[bool, Option("--offline", help="Use only what an earlier run fetched.")]
+
+
+def memory_mib(gib: float | None) -> int | None:
+    return round(gib * 1024) if gib and gib > 0 else None
+
 
 def _print_plan(ready: pipeline.Planned, json: bool) -> None:
     schedule, externals, compilation = ready.schedule(), ready.externals, ready.lock.compilation
@@ -52,7 +74,7 @@ def _print_plan(ready: pipeline.Planned, json: bool) -> None:
                 "vllm": ready.lock.vllm,
                 "toolchain": compilation.toolchain.versions(),
                 "cutlass": compilation.cutlass,
-                "externals": {"route": "release", "left_out": externals.left_out},
+                "externals": {"route": ready.route, "left_out": externals.left_out, "projects": compilation.externals},
                 "families": families,
                 "units": ready.plan.units,
                 "jobs": schedule.jobs,
@@ -68,7 +90,10 @@ def _print_plan(ready: pipeline.Planned, json: bool) -> None:
         ((name, str(it.units), ", ".join(it.archs), it.origin) for name, it in families.items()),
     )
     say(f"{compilation.cutlass.route}, from {compilation.cutlass.origin}", label="CUTLASS")
-    say(f"release, from {externals.wheel.name}", label="Externals")
+    origins = (
+        [externals.wheel.name] if externals.wheel else [f"{it.name} ({it.origin})" for it in compilation.externals]
+    )
+    say(ready.route + (f", from {', '.join(origins)}" if origins else ""), label="Externals")
     say(f"{schedule.jobs}, of which {schedule.heavy_jobs} may be heavy", label="Jobs")
     say(
         f"about {duration(seconds)} for what is still to compile, and {schedule.peak_mib / 1024:.1f} GiB",
@@ -78,7 +103,9 @@ def _print_plan(ready: pipeline.Planned, json: bool) -> None:
 
 def plan_or_build(
     context: Context,
-    profile: ProfileName,
+    profile: Annotated[
+        str | None, Option("--profile", "-p", help="A target from `profiles`, `auto`, or a TOML file.")
+    ] = None,
     vllm: Vllm = None,
     out: Annotated[Path | None, Option(help="Where `build` puts its results. Default: dist/PROFILE.")] = None,
     cuda: Cuda = None,
@@ -86,27 +113,46 @@ def plan_or_build(
         str | None,
         Option(metavar="X.Y|PATH", help="A version, or an environment whose torch to build against."),
     ] = None,
-    cuda_home: Annotated[Path | None, Option(help="A CUDA toolkit to build with, in place of ours.")] = None,
+    cuda_home: CudaHome = None,
     release_wheel: ReleaseWheel = None,
     cutlass: Cutlass = None,
-    cutlass_url: Annotated[str, Option(help="Where to clone the pinned CUTLASS from.")] = UPSTREAM,
-    patch: Annotated[list[Path] | None, Option(help="A diff to apply to vLLM. May be repeated.")] = None,
+    cutlass_url: CutlassUrl = UPSTREAM,
+    patch: Patches = None,
     pr: Annotated[list[int] | None, Option(min=1, help="A pull request to apply. May be repeated.")] = None,
-    pr_repo: Annotated[str, Option(help="The repository that --pr refers to.")] = VLLM_REPOSITORY,
+    pr_repo: PrRepo = VLLM_REPOSITORY,
     skip_patch: Annotated[list[str] | None, Option(help="One of our patches to leave out.")] = None,
     with_patch: Annotated[list[str] | None, Option(help="One of our opt-in patches to apply.")] = None,
+    externals: Annotated[
+        ExternalsChoice | None,
+        Option(case_sensitive=False, help="Default: release, where an official wheel fits; else source."),
+    ] = None,
+    external: ExternalSources = None,
+    families: Annotated[
+        list[str] | None, Option(help="Build only these quantisation families or formats, with commas; or `none`.")
+    ] = None,
+    for_model: Annotated[
+        list[Path] | None, Option(metavar="CONFIG", help="Build only the quantisation that this config.json needs.")
+    ] = None,
+    debug_info: Annotated[
+        bool, Option("--debug-info", help="Keep symbols and debug information for host code.")
+    ] = False,
+    locked: Annotated[Path | None, Option(metavar="FILE", help="Use exactly the inputs of this kiln.lock.")] = None,
     jobs: Jobs = None,
     memory: Memory = None,
     distribute: Annotated[bool, Option("--distribute", help="Compile on the workers of a `cluster`.")] = False,
     cluster: Annotated[Path, Option(help="The folder that `cluster` wrote, for --distribute.")] = Path("cluster"),
-    offline: Annotated[bool, Option("--offline", help="Use only what an earlier run fetched.")] = False,
+    offline: Offline = False,
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
     """Both commands take the same options, so that a plan is of the very build that follows."""
     own_python = user_path(python) if python and not re.fullmatch(r"[\d.\s]+", python) else None
+    lock = read_lock(user_path(locked)) if locked else None
+    target = find_target(profile) if profile is not None else lock.profile if lock else None
+    if target is None:
+        raise InputError("Missing option --profile.", "Choose one from `vllm-kiln profiles`, or give --locked.")
     request = Request(
-        profile=find_target(profile),
+        profile=target,
         vllm=vllm,
         cuda=minor("--cuda", cuda),
         python=None if own_python else minor("--python", python),
@@ -121,7 +167,13 @@ def plan_or_build(
         skip_patches=tuple(skip_patch or ()),
         with_patches=tuple(with_patch or ()),
         jobs=jobs,
-        memory_mib=round(memory * 1024) if memory and memory > 0 else None,
+        memory_mib=memory_mib(memory),
+        externals=externals.value if externals else None,
+        external_sources=tuple(external or ()),
+        families=tuple(families or ()),
+        for_model=tuple(for_model or ()),
+        debug_info=debug_info,
+        locked=lock,
     )
     with reporting() as reporter:
         cache = Cache.open(cache_dir, reporter, offline)

@@ -5,32 +5,58 @@ import signal
 import sys
 import threading
 import time
+from importlib import import_module
 from types import FrameType
 
 import psutil
 import typer
 
-from vllm_kiln.cli import build, clean, cluster, doctor, explain, index, matrix, serve, smoke, targets, verify
 from vllm_kiln.cli.output import err, print_findings, print_json, say
 from vllm_kiln.errors import BuildError, InputError, KilnError
 from vllm_kiln.findings import Finding
 
-app = typer.Typer(
-    help="Compile vLLM for one NVIDIA GPU and prove that the kernels are in the wheel.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command("plan", help="Configure and check the plan (gate 1), compiling nothing.")(build.plan_or_build)
-app.command("build", help="Compile vLLM for one GPU, and publish the wheel if it is whole.")(build.plan_or_build)
-for command in (
-    *(targets.profiles, targets.resolve, verify.verify, verify.retarget),
-    *(serve.install, serve.env, doctor.doctor, smoke.smoke, explain.explain),
-    *(matrix.matrix, index.index, cluster.cluster, clean.clean),
-):
-    app.command()(command)
+# Each command's module in this package, in the order of the help.
+_MODULES = {
+    **dict.fromkeys(("plan", "build"), "build"),
+    **dict.fromkeys(("profiles", "resolve"), "targets"),
+    **dict.fromkeys(("verify", "retarget"), "verify"),
+    **dict.fromkeys(("install", "env"), "serve"),
+    **{name: name for name in ("doctor", "smoke", "explain", "reproduce", "matrix", "index", "cluster", "clean")},
+    "bench": "reproduce",
+}
+_BUILD_HELP = {
+    "plan": "Configure and check the plan (gate 1), compiling nothing.",
+    "build": "Compile vLLM for one GPU, and publish the wheel if it is whole.",
+}
+
+
+def application(wanted: str | None = None) -> typer.Typer:
+    """With only the wanted command, if there is one by that name: importing them all takes a second."""
+    commands = typer.Typer(
+        help="Compile vLLM for one NVIDIA GPU and prove that the kernels are in the wheel.",
+        callback=lambda: None,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in [wanted] if wanted in _MODULES else _MODULES:
+        module = import_module(f"vllm_kiln.cli.{_MODULES[name]}")
+        if name in _BUILD_HELP:
+            commands.command(name, help=_BUILD_HELP[name])(module.plan_or_build)
+        elif name == "bench":
+            passed_on = {"allow_extra_args": True, "ignore_unknown_options": True}
+            commands.command(add_help_option=False, context_settings=passed_on)(module.bench)
+        else:
+            commands.command()(getattr(module, name))
+    return commands
+
+
+def __getattr__(name: str) -> typer.Typer:
+    if name == "app":
+        return application()
+    raise AttributeError(name)
 
 
 class Stopped(BaseException):
@@ -70,13 +96,13 @@ def _exit_now(status: int) -> None:
     os._exit(status)
 
 
-def main() -> None:
+def main(commands: typer.Typer | None = None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _stop)
     _stop_with_uv()
     try:
-        app(prog_name="vllm-kiln")
+        (commands or application(sys.argv[1] if sys.argv[1:] else None))(prog_name="vllm-kiln")
     except KilnError as error:
         _fail(error)
     except OSError as error:

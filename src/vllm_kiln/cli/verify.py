@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from vllm_kiln.build import retarget as retargeting
 from vllm_kiln.cache import Cache
 from vllm_kiln.cli.options import CacheDir, DriverCuda, Jobs, Json, ProfileName, minor
 from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say, styled
@@ -18,11 +17,14 @@ from vllm_kiln.kernels.linkage import Providers
 from vllm_kiln.kernels.subject import Subject, find_site_packages, open_subject
 from vllm_kiln.kernels.verify import Check, Report
 from vllm_kiln.machine import capacity
-from vllm_kiln.publish.records import Manifest
+from vllm_kiln.smoke.host import python_of
 from vllm_kiln.sources.index import Index
 from vllm_kiln.targets.detect import find_target
 from vllm_kiln.targets.profile import Profile, builtin_profiles
 from vllm_kiln.targets.resolve import parse_release
+
+if TYPE_CHECKING:
+    from vllm_kiln.publish.records import Manifest
 
 
 def _locate(wanted: str, profile: Profile, cache: Cache) -> Path:
@@ -43,9 +45,8 @@ def _torch_at_hand(subject: Subject, python: Path | None, load: bool) -> tuple[P
         return providers, None
     if not providers or not site:
         raise InputError("--load needs torch.", "Give --python an environment that has torch.")
-    interpreter = python if python and python.is_file() else site.absolute().parent.parent.parent / "bin/python"
-    if not interpreter.is_file():
-        raise InputError(f"--load needs a Python, and there is no {interpreter}.", "Give its path to --python.")
+    if not (interpreter := python_of(python or site)):
+        raise InputError(f"--load needs a Python, and there is none in {python or site}.", "Give its path to --python.")
     return providers, interpreter
 
 
@@ -53,6 +54,8 @@ def print_reports(reports: Sequence[Report]) -> None:
     def family_cell(report: Report, name: str) -> Text:
         if not (result := report.families.get(name)):
             return Text("-")
+        if result.verdict == "left out":
+            return Text("left out on purpose")
         return styled(result.status, f" ({result.kernels})" + (", unused" if result.refused else ""))
 
     def feature_cell(report: Report, name: str) -> Text:
@@ -69,7 +72,7 @@ def print_reports(reports: Sequence[Report]) -> None:
         say(f"{report.subject} {'passes' if report.ok else 'FAILS'} for {report.profile}.\n")
 
 
-def print_published(wheel: Path, manifest: Manifest, json: bool) -> None:
+def print_published(wheel: Path, manifest: "Manifest", json: bool) -> None:
     if json:
         print_json({"ok": True, "wheel": wheel, "manifest": manifest, "findings": manifest.verification.findings})
         return
@@ -130,6 +133,9 @@ def retarget(
     json: Json = False,
 ) -> None:
     """Make an existing wheel native for one GPU, with no C++ compiled."""
+    # Here, so that `verify` does not wait for the build machinery to be imported.
+    from vllm_kiln.build import retarget as retargeting
+
     target = find_target(profile)
     driver = minor("--driver-cuda", driver_cuda) or target.platform.driver_cuda
     limits = capacity(jobs)

@@ -117,3 +117,8 @@ class PtxModule:
 def ptx_kernels(ptx: bytes) -> Iterator[tuple[str, memoryview]]:
     """Each kernel's mangled name and text."""
     return iter(PtxModule(ptx).kernels.items())
+
+
+def ptx_has_mma(text: memoryview) -> bool:
+    """For one kernel from `ptx_kernels`. For many, `PtxModule` reads the module only once."""
+    return PtxModule(bytes(memoryview(text.obj))).has_mma(text)

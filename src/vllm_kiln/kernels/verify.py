@@ -19,7 +19,7 @@ from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import BUILDABLE
 
 _KNOWN_RELEASES = ">=0.11.0.dev0"
-Verdict = Literal["works", "slow to start", "unknown", "fails", "not on this GPU"]
+Verdict = Literal["works", "slow to start", "unknown", "fails", "not on this GPU", "left out"]
 
 
 class FamilyResult(Frozen):
@@ -142,11 +142,15 @@ def _family_result(family: Family, kernels: Sequence[Kernel], check: Check, subj
     return FamilyResult(status=status, kernels=len(kernels), verdict=verdict, refused=refused)
 
 
-def _feature_result(feature: Feature, results: Mapping[str, FamilyResult], loads: bool) -> FeatureResult:
+def _feature_result(
+    feature: Feature, results: Mapping[str, FamilyResult], loads: bool, optional: set[str]
+) -> FeatureResult:
     own = [name for name in feature.families if name in results]
     used = [name for name in own or feature.fallback if name in results and not results[name].refused]
     if not used:
         return FeatureResult(verdict="not on this GPU", note="vLLM's compiled kernels for it refuse this GPU")
+    if all(results[name].verdict == "left out" for name in used if name in optional) and optional & {*used}:
+        return FeatureResult(verdict="left out", note="on purpose")
     if not loads:
         return FeatureResult(verdict="fails", note="the libraries do not load")
     for verdict in ("fails", "unknown", "slow to start"):
@@ -154,7 +158,7 @@ def _feature_result(feature: Feature, results: Mapping[str, FamilyResult], loads
             return FeatureResult(verdict=verdict, note=", ".join(culprits))
     if not own:
         return FeatureResult(verdict="works", note=f"weights only, through {', '.join(used)}")
-    refused = [name for name in own if results[name].refused]
+    refused = [name for name in own if results[name].refused or results[name].verdict == "left out"]
     return FeatureResult(verdict="works", note=f"without {', '.join(refused)}" if refused else "")
 
 
@@ -192,7 +196,13 @@ def verify(subject: Subject, check: Check) -> Report:
         subject = replace(subject, vllm=profile.vllm)
     loads = not has_errors(findings)
     grouped = _group(subject, check)
-    families = [profile.catalogue[name] for name in grouped]
+    optional = {family.name for family in profile.catalogue.family if family.formats}
+    # The lock's word counts only for what a partial build can leave out, and only if it is really gone.
+    left_out = [name for name in grouped if name in subject.left_out and name in optional and not grouped[name]]
+    if left_out:
+        message = f"Left out on purpose: {', '.join(left_out)}. Models that need them will not run."
+        findings.append(Finding(id="left-out", severity="note", message=message, remedy=f"For all of them: {build}"))
+    families = [profile.catalogue[name] for name in grouped if name not in left_out]
     for family in families:
         findings += _family_findings(family, grouped[family.name], check, subject)
     findings += _old_name_findings([kernel for kernels in grouped.values() for kernel in kernels], check)
@@ -203,6 +213,7 @@ def verify(subject: Subject, check: Check) -> Report:
         findings += op_findings(subject, families, check.python, build)
         loads = all(finding.id != "load-failed" for finding in findings)
     results = {family.name: _family_result(family, grouped[family.name], check, subject) for family in families}
+    results |= dict.fromkeys(left_out, FamilyResult(status=Status.ABSENT, kernels=0, verdict="left out"))
     features = profile.catalogue.feature if vllm else ()
     return Report(
         ok=not has_errors(findings),
@@ -211,7 +222,7 @@ def verify(subject: Subject, check: Check) -> Report:
         profile=profile.name,
         driver_cuda=check.driver,
         families=results,
-        features={feature.name: _feature_result(feature, results, loads) for feature in features},
+        features={feature.name: _feature_result(feature, results, loads, optional) for feature in features},
         libraries={it.name: image_counts(it) for it in subject.libraries if it.containers or ".so" in it.name},
         findings=tuple(sorted(findings, key=lambda finding: ("error", "warning", "note").index(finding.severity))),
     )

@@ -8,8 +8,9 @@ from pydantic import Field
 
 from vllm_kiln.files import sha256
 from vllm_kiln.kernels.verify import Report
-from vllm_kiln.model import Frozen, MinorField
+from vllm_kiln.model import Frozen, MinorField, unset
 from vllm_kiln.sources.cutlass import CutlassPin
+from vllm_kiln.sources.externals import ExternalPin
 from vllm_kiln.targets.profile import Profile
 from vllm_kiln.toolchain.assembler import Pins
 from vllm_kiln.toolchain.pins import ToolchainPins
@@ -37,6 +38,8 @@ class Compilation(Frozen):
     toolchain: ToolchainPins
     environment: dict[str, str]
     flags: dict[str, str]
+    externals: tuple[ExternalPin, ...] = Field((), exclude_if=unset)
+    left_out: tuple[str, ...] = Field((), exclude_if=unset)
 
 
 class Lock(Frozen):
@@ -45,7 +48,8 @@ class Lock(Frozen):
     profile: Profile
     vllm: str
     driver_cuda: MinorField
-    release_wheel: Pinned
+    # None where the externals are compiled from source.
+    release_wheel: Pinned | None
     assembler: Pins
     # None for a retargeted wheel.
     compilation: Compilation | None

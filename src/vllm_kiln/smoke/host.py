@@ -37,7 +37,7 @@ class Host(Frozen):
     vllm_site: Path | None
 
 
-def _python_of(environment: Path) -> Path | None:
+def python_of(environment: Path) -> Path | None:
     """Given an environment's python, folder or site-packages. Links stay: a venv's python is one."""
     path = user_path(environment).absolute()
     if path.is_file():
@@ -50,12 +50,12 @@ def _python_of(environment: Path) -> Path | None:
 def find_python(given: Path | None, subject: Path | None) -> Path:
     """`--python`, or that of the environment under test, or the active one."""
     if given:
-        found = _python_of(given) or shutil.which(user_path(given))
+        found = python_of(given) or shutil.which(user_path(given))
         if not found:
             raise InputError(f"{given} is not a Python or an environment.", _CUDA_TORCH)
         return Path(found).absolute()
     active = os.environ.get("VIRTUAL_ENV")
-    found = (subject and _python_of(subject)) or (active and _python_of(Path(active))) or shutil.which("python3")
+    found = (subject and python_of(subject)) or (active and python_of(Path(active))) or shutil.which("python3")
     if not found:
         raise InputError("There is no python3 on PATH.", _CUDA_TORCH)
     return Path(found)

@@ -97,9 +97,9 @@ def _bundled(cache: Cache, archive: Path) -> Cutlass | None:
     return Cutlass(pin, tree) if (tree / "include").is_dir() else None
 
 
-def fetch_bundled(cache: Cache, source: Source, wheel: Path, needs_generator: bool) -> Cutlass:
+def fetch_bundled(cache: Cache, source: Source, wheel: Path | None, needs_generator: bool) -> Cutlass:
     """From the release wheel or, where that has too little, from the FlashInfer that vLLM pins."""
-    cutlass = _bundled(cache, wheel)
+    cutlass = _bundled(cache, wheel) if wheel else None
     if cutlass and (not needs_generator or (cutlass.tree / "python/cutlass_library").is_dir()):
         return cutlass
     version = source.flashinfer_version
@@ -112,8 +112,14 @@ def fetch_bundled(cache: Cache, source: Source, wheel: Path, needs_generator: bo
 
 
 def fetch_cutlass(
-    cache: Cache, source: Source, wheel: Path, route: Route | None, url: str, needs_generator: bool
+    cache: Cache,
+    source: Source,
+    wheel: Path | Callable[[], Path | None],
+    route: Route | None,
+    url: str,
+    needs_generator: bool,
 ) -> Cutlass:
+    """`wheel` may be a function, so that it is downloaded only if its headers are needed."""
     tag = source.cutlass_tag
     if route == "pinned" and not tag:
         raise InputError(f"{source.name} sets no CUTLASS_REVISION.", "Pass --cutlass bundled.")
@@ -127,4 +133,4 @@ def fetch_cutlass(
                 f"git cannot fetch CUTLASS {tag} from {redact(url)}. Using the bundled headers, "
                 "which are not the version that vLLM tested."
             )
-    return fetch_bundled(cache, source, wheel, needs_generator)
+    return fetch_bundled(cache, source, wheel() if callable(wheel) else wheel, needs_generator)

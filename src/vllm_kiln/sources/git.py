@@ -20,5 +20,6 @@ def git_environment(cwd: Path | None = None) -> dict[str, str]:
 
 
 def git(*arguments: str | Path, cwd: Path | None = None) -> str:
+    verb = next(word for word in map(str, arguments) if word.replace("-", "").isalpha() and word[0] != "-")
     remedy = "Check that git is installed and can reach the repository."
-    return run(["git", *arguments], f"git {arguments[0]} failed", remedy, git_environment(cwd), cwd)
+    return run(["git", *arguments], f"git {verb} failed", remedy, git_environment(cwd), cwd)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from email.parser import HeaderParser
 from pathlib import Path
@@ -15,6 +15,7 @@ from vllm_kiln.sources.git import git_environment
 from vllm_kiln.targets.family import covers
 
 MAX_PATCH_BYTES = 64 << 20
+_FROM_SOURCE = "externals-from-source"
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,12 @@ def read_patch(path: Path) -> Patch:
     return Patch(re.sub(r"^\d+-", "", path.stem), content, header.get("Applies-To", ""), "Opt-In" in header)
 
 
+def every_shipped_patch() -> list[Patch]:
+    return [replace(read_patch(path), anchored=True) for path in sorted(shipped("patches").glob("*.patch"))]
+
+
 def shipped_patches(vllm: str, skipped: Collection[str] = (), added: Collection[str] = ()) -> list[Patch]:
-    patches = {
-        it.name: replace(it, anchored=True) for it in map(read_patch, sorted(shipped("patches").glob("*.patch")))
-    }
+    patches = {patch.name: patch for patch in every_shipped_patch() if patch.name != _FROM_SOURCE}
     for name in (*skipped, *added):
         if name not in patches:
             raise InputError(
@@ -53,6 +56,11 @@ def shipped_patches(vllm: str, skipped: Collection[str] = (), added: Collection[
             raise InputError(f"The patch '{name}' is for vLLM {patches[name].releases}, not {vllm}.", "Leave it out.")
     wanted = (patch for patch in patches.values() if not patch.opt_in or patch.name in added)
     return [patch for patch in wanted if patch.name not in skipped and covers(patch.releases, vllm)]
+
+
+def for_source_externals(patches: Iterable[Patch]) -> list[Patch]:
+    swapped = next(patch for patch in every_shipped_patch() if patch.name == _FROM_SOURCE)
+    return [swapped if patch.anchored and patch.name == "externals-from-release" else patch for patch in patches]
 
 
 def apply_patch(patch: Patch, tree: Path, vllm: str) -> Literal["applied", "already present"]:

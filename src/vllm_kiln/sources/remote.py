@@ -56,7 +56,7 @@ def fetch_source(cache: Cache, url: str, ref: str) -> Source:
         git("checkout", "--quiet", "--detach", commit, cwd=folder / "tree")
 
     tree = cache.folder(f"sources/{commit[:16]}", check_out) / "tree"
-    return replace(open_source(tree, cache), name=f"{redact(url)}@{commit}")
+    return replace(open_source(tree, cache), name=f"{redact(url)}@{commit}", is_folder=False)
 
 
 def fetch_pull_request(cache: Cache, url: str, number: int) -> Patch:

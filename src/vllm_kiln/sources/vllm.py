@@ -32,6 +32,12 @@ class Source:
     sha256: str
     tree: Path
     version: str
+    is_folder: bool = False
+
+    @property
+    def origin(self) -> str:
+        """Its name in a lock. A folder's own name would make the wheel depend on where the source lies."""
+        return "folder" if self.is_folder else self.name
 
     def text(self, relative: str) -> str:
         path = self.tree / relative
@@ -64,16 +70,27 @@ class Source:
         return match[1] if match else None
 
     def copy_to(self, destination: Path) -> None:
-        for relative in _files(self.tree):
-            (destination / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(self.tree / relative, destination / relative)
+        copy_tree(self.tree, destination)
+
+    def package_files(self) -> list[str]:
+        return [path.as_posix() for path in _files(self.tree) if path.parts[0] == "vllm"]
+
+
+def copy_tree(tree: Path, destination: Path) -> None:
+    for relative in _files(tree):
+        (destination / relative).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(tree / relative, destination / relative)
 
 
 def _files(tree: Path) -> Iterator[Path]:
     """What git would commit, in a checkout; otherwise all but the usual build products."""
     if (tree / ".git").exists():
         listed = git("ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=tree)
-        yield from sorted({Path(name) for name in listed.split("\0") if (tree / name).is_file()})
+        for path in sorted({Path(name) for name in listed.split("\0") if name}):
+            if (tree / path).is_file():
+                yield path
+            elif (tree / path / ".git").exists():
+                yield from (path / inner for inner in _files(tree / path))  # A submodule.
         return
     for folder, subfolders, names in os.walk(tree):
         skipped = _NOT_SOURCE if Path(folder) == tree else {"__pycache__"}
@@ -133,4 +150,5 @@ def open_source(path: Path, cache: Cache) -> Source:
     for name in ("setup.py", "CMakeLists.txt", "pyproject.toml"):
         if not (tree / name).is_file():
             raise InputError(f"{path} is not a vLLM source: it has no {name}.", "Check the path given to --vllm.")
-    return Source(path.resolve().name, digest if path.is_file() else tree_digest(tree), tree, _version(tree))
+    digest = digest if path.is_file() else tree_digest(tree)
+    return Source(path.resolve().name, digest, tree, _version(tree), path.is_dir())

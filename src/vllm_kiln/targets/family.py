@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from packaging.specifiers import SpecifierSet
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
-from vllm_kiln.model import Frozen, read_toml, validate
+from vllm_kiln.model import Frozen, read_toml, unset, validate
 from vllm_kiln.targets.arch import Arch, ArchField
 
 CORE = "core"
@@ -52,6 +52,11 @@ class Family(Frozen):
     releases: Releases = ""
     ops: tuple[str, ...] = ()
     refused: tuple[Refusal, ...] = ()
+    # The quantisation formats that it computes. A family with none is always built.
+    formats: tuple[str, ...] = Field((), exclude_if=unset)
+    fallback_formats: tuple[str, ...] = Field((), exclude_if=unset)
+    experts_only: bool = Field(False, exclude_if=unset)
+    kept_with: tuple[str, ...] = Field((), exclude_if=unset)
 
     def refusal(self, gpu: Arch, vllm: str | None, patches: Collection[str] = ()) -> str | None:
         rules = (rule for rule in self.refused if rule.unless_patch not in patches)

@@ -1,0 +1,169 @@
+"""Build vLLM's own sources the stock way and ours, with one toolchain, and write dist/bench.json.
+
+Both sides compile and link from nothing. Neither builds an external project or packs a wheel.
+"""
+
+import contextlib
+import json
+import re
+import resource
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import psutil
+from typer import Option, Typer
+
+from vllm_kiln.build import costs, pipeline
+from vllm_kiln.build.plan import Plan, configure
+from vllm_kiln.build.request import Request, request_capacity
+from vllm_kiln.build.schedule import write_schedule
+from vllm_kiln.build.workspace import Workspace
+from vllm_kiln.cache import Cache
+from vllm_kiln.cli import build as options
+from vllm_kiln.cli.main import main
+from vllm_kiln.cli.options import CacheDir, Jobs, Json
+from vllm_kiln.cli.output import print_json, print_table, reporting, say
+from vllm_kiln.errors import BuildError, InputError
+from vllm_kiln.files import write_atomically
+from vllm_kiln.process import COMPILER_HEAP, supervise, tail
+from vllm_kiln.sources.patches import every_shipped_patch
+from vllm_kiln.targets.detect import find_target
+
+app = Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class Stock(Workspace):
+    """vLLM with its own flags and no compiler cache. CMake is told only where the toolchain is."""
+
+    def cmake_settings(self) -> dict[str, object]:
+        return self.toolchain.cmake_settings()
+
+    def environment(self) -> dict[str, str]:
+        kept = {name: value for name, value in super().environment().items() if name not in COMPILER_HEAP}
+        return kept | {"CCACHE_DISABLE": "1"}
+
+
+def configure_stock(ready: pipeline.Planned, root: Path) -> tuple[Stock, Plan]:
+    ours = ready.workspace
+    stock = Stock(root, ours.cache, ours.target, ours.toolchain, ours.cutlass)
+    # This one patch changes no command: it lets setup.py stop after configuring.
+    stock.prepare(ready.source, [patch for patch in every_shipped_patch() if patch.name == "setup-stages"], "stock")
+    stock.empty(str(path) for path in stock.source.glob("cmake/external_projects/*.cmake"))
+    return stock, configure(stock)
+
+
+def flat_jobs(ready: pipeline.Planned, plan: Plan) -> int:
+    """The largest MAX_JOBS that cannot run out of memory."""
+    limits = request_capacity(ready.request)
+    known = costs.estimate(plan.units, ready.lock.profile.catalogue, ready.workspace.cache, "stock")
+    peaks = sorted((cost.peak_mib for cost in known.values()), reverse=True)
+    return max((jobs for jobs in range(1, limits.cores + 1) if sum(peaks[:jobs]) <= limits.memory_mib), default=1)
+
+
+def goals(space: Workspace, plan: Plan, units: re.Pattern[str] | None) -> list[str]:
+    if units is None:
+        return list(plan.targets)
+    if not (chosen := [f"{space.source / unit.source}^" for unit in plan.units if units.search(unit.source)]):
+        raise InputError(f"No unit matches '{units.pattern}'.", "`vllm-kiln plan --json` lists them.")
+    return chosen
+
+
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def measure(space: Workspace, targets: list[str], jobs: int) -> Mapping[str, float]:
+    peak = 0
+
+    def sample() -> None:
+        nonlocal peak
+        resident = 0
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                resident += process.memory_info().rss
+        peak = max(peak, resident)
+
+    cpu, started = children_cpu_seconds(), time.monotonic()
+    with space.log.open("ab") as log:
+        if supervise(["ninja", f"-j{jobs}", *targets], log, log, space.environment(), space.build, sample):
+            raise BuildError(f"The build failed:\n{tail(space.log)}", f"The full log is {space.log}")
+    return {
+        "cpu_seconds": round(children_cpu_seconds() - cpu, 1),
+        "wall_seconds": round(time.monotonic() - started, 1),
+        "peak_mib": peak >> 20,
+        "jobs": jobs,
+    }
+
+
+def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> dict[str, object]:
+    with cache.locked(f"bench/{request.profile.name}") as folder:
+        shutil.rmtree(folder, ignore_errors=True)
+        with pipeline.planned(request, replace(cache, cold=folder)) as ready, cache.locked("work/compile"):
+            ours = ready.workspace
+            try:
+                schedule, our_goals = ready.schedule(), goals(ours, ready.plan, units)
+                stock, stock_plan = configure_stock(ready, folder / "stock")
+                write_schedule(ours.build / "build.ninja", ours.source, ready.costs, schedule)
+                cache.reporter.step(f"Building our way; the log is {ours.log}")
+                kiln = measure(ours, our_goals, schedule.jobs)
+                cache.reporter.step(f"Building the stock way; the log is {stock.log}")
+                theirs = measure(stock, goals(stock, stock_plan, units), flat_jobs(ready, stock_plan))
+            finally:
+                (ours.root / "inputs").unlink()  # The next run must start from nothing too.
+        shutil.rmtree(folder)
+    return {
+        "profile": request.profile.name,
+        "vllm": ready.lock.vllm,
+        "toolchain": ours.toolchain.pins.versions(),
+        "units": units and units.pattern,
+        "stock": theirs,
+        "kiln": kiln,
+    }
+
+
+@app.command()
+def bench(
+    profile: Annotated[str, Option("--profile", "-p", help="A target from `profiles`, or a TOML file.")] = "thor",
+    vllm: options.Vllm = None,
+    units: Annotated[str | None, Option(metavar="REGEX", help="Compile only these sources, and link nothing.")] = None,
+    release_wheel: Annotated[Path | None, Option(help="The wheel to take bundled CUTLASS from.")] = None,
+    cutlass: options.Cutlass = None,
+    out: Annotated[Path, Option(help="The folder for bench.json.")] = Path("dist"),
+    jobs: Jobs = None,
+    memory: options.Memory = None,
+    cache_dir: CacheDir = None,
+    json_: Json = False,
+) -> None:
+    """Time vLLM's own sources, built the stock way and ours. It takes as long as three builds."""
+    try:
+        pattern = re.compile(units) if units else None
+    except re.error as error:
+        raise InputError(f"--units is not a regular expression: {error}.", "Correct it.") from None
+    request = Request(
+        find_target(profile),
+        vllm,
+        release_wheel=release_wheel,
+        cutlass=cutlass.value if cutlass else None,
+        externals="none",
+        jobs=jobs,
+        memory_mib=options.memory_mib(memory),
+    )
+    out.mkdir(parents=True, exist_ok=True)
+    with reporting() as reporter:
+        result = compare(request, Cache.open(cache_dir, reporter), pattern)
+    write_atomically(out / "bench.json", json.dumps(result, indent=1) + "\n")
+    if json_:
+        print_json(result)
+        return
+    columns = ("cpu_seconds", "wall_seconds", "peak_mib", "jobs")
+    print_table(("", *columns), ((side, *(str(result[side][key]) for key in columns)) for side in ("stock", "kiln")))
+    say(f"{result['stock']['cpu_seconds'] / result['kiln']['cpu_seconds']:.2f} times ours", label="Stock CPU time")
+
+
+if __name__ == "__main__":
+    main(app)

@@ -1,0 +1,154 @@
+"""The projects that vLLM's CMake would clone, fetched at its pins or from where the user says."""
+
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_kiln.cache import Cache
+from vllm_kiln.errors import BuildError, InputError, did_you_mean
+from vllm_kiln.files import user_path
+from vllm_kiln.model import Frozen
+from vllm_kiln.process import redact
+from vllm_kiln.sources.git import git
+from vllm_kiln.sources.remote import split_url
+from vllm_kiln.sources.vllm import Source, tree_digest
+
+FOLDER = "folder"
+_ALIASES = {"flash_attention": "vllm_flash_attn", "flash_attn": "vllm_flash_attn"}
+
+
+class ExternalPin(Frozen):
+    """`origin` is URL@REF and `revision` its commit; or "folder", and the SHA-256 of its files."""
+
+    name: str
+    origin: str
+    revision: str
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What one file in cmake/external_projects asks for."""
+
+    name: str
+    url: str | None
+    ref: str | None
+    submodules: tuple[str, ...]
+    # How CMake is told of a copy: FetchContent's own setting or, where that has no effect, vLLM's.
+    cmake_variable: str | None
+
+
+@dataclass(frozen=True)
+class External:
+    pin: ExternalPin
+    tree: Path
+    cmake_variable: str | None
+
+
+def _declared(name: str, cmake: str) -> Declared:
+    cmake = re.sub(r"^\s*#.*", "", cmake, flags=re.MULTILINE)
+    # Where ROCm has its own value, CUDA's comes last.
+    variables = dict(re.findall(r'set\((\w+)\s+"([^"$]+)"', cmake))
+
+    def value(keyword: str, variable_ending: str) -> str | None:
+        if match := re.search(rf'{keyword}\s+"?([^\s")]+)', cmake):
+            return variables.get(match[1][2:-1]) if match[1].startswith("${") else match[1]
+        return next((text for key, text in variables.items() if key.endswith(variable_ending)), None)
+
+    submodules = re.search(r"GIT_SUBMODULES\s+([^)\n]*)", cmake)
+    content, own = re.search(r"FetchContent_Declare\(\s*([\w-]+)", cmake), re.search(r"ENV\{(\w+_SRC_DIR)\}", cmake)
+    return Declared(
+        name=name,
+        url=value("GIT_REPOSITORY", "_GIT"),
+        ref=value("GIT_TAG", "_TAG"),
+        submodules=tuple(submodules[1].replace('"', "").split()) if submodules else (".",),
+        cmake_variable=f"FETCHCONTENT_SOURCE_DIR_{content[1].upper()}" if content else own and own[1],
+    )
+
+
+def declared_externals(source: Source) -> list[Declared]:
+    files = sorted(source.tree.glob("cmake/external_projects/*.cmake"))
+    return [_declared(file.stem, file.read_text(encoding="utf-8")) for file in files]
+
+
+def parse_overrides(settings: Iterable[str], declared: Iterable[Declared]) -> dict[str, str]:
+    """From `--external NAME=WHERE`."""
+    names, overrides = [project.name for project in declared], {}
+    for setting in settings:
+        word, _, where = (part.strip() for part in setting.partition("="))
+        name = word.lower().replace("-", "_")
+        name = name if name in names else _ALIASES.get(name, name)
+        if name not in names or not where:
+            raise InputError(
+                f"--external is '{redact(setting)}', and not NAME=URL or NAME=FOLDER for a project of this vLLM.",
+                f"{did_you_mean(name, names) if where else ''}The names are {', '.join(names)}.",
+            )
+        overrides[name] = where
+    return overrides
+
+
+def _cloned(cache: Cache, project: Declared, url: str, ref: str) -> External:
+    def clone(folder: Path) -> None:
+        cache.require_network(f"{project.name} at {ref}")
+        cache.reporter.step(f"Cloning {project.name} from {redact(url)}")
+        git("init", "--quiet", tree := folder / "tree")
+        try:
+            # The URL stays out of the clone's files, since it may hold a password.
+            remote = ("-c", f"remote.origin.url={url}")
+            git(
+                *remote,
+                "fetch",
+                "--quiet",
+                "--depth=1",
+                "--no-write-fetch-head",
+                "--",
+                "origin",
+                f"{ref}:refs/kiln",
+                cwd=tree,
+            )
+            git("-c", "core.autocrlf=false", "checkout", "--quiet", "--detach", "refs/kiln", cwd=tree)
+            if project.submodules and (tree / ".gitmodules").exists():
+                git(
+                    *remote,
+                    "submodule",
+                    "update",
+                    "--init",
+                    "--recursive",
+                    "--depth=1",
+                    "--",
+                    *project.submodules,
+                    cwd=tree,
+                )
+            (folder / "commit").write_text(git("rev-parse", "HEAD", cwd=tree).strip())
+        except BuildError as error:
+            raise BuildError(
+                f"Could not fetch {project.name} at {ref} from {redact(url)}. {error.message}",
+                f"Point it at a mirror or a folder with --external {project.name}=WHERE.",
+            ) from None
+        finally:
+            shutil.rmtree(tree / ".git")
+        for link in list(tree.rglob(".git")):
+            link.unlink()
+
+    pin = ExternalPin(name=project.name, origin=f"{redact(url)}@{ref}", revision="")
+    folder = cache.folder(f"externals/{pin.digest()[:16]}", clone)
+    pin = pin.model_copy(update={"revision": (folder / "commit").read_text()})
+    return External(pin, folder / "tree", project.cmake_variable)
+
+
+def fetch_external(cache: Cache, project: Declared, overrides: Mapping[str, str]) -> External:
+    url, ref = project.url, project.ref
+    if where := overrides.get(project.name):
+        if not (remote := split_url(where)):
+            if not (tree := user_path(where).resolve()).is_dir():
+                raise InputError(f"--external: {where} is neither a git URL nor a folder.", "Check the path.")
+            pin = ExternalPin(name=project.name, origin=FOLDER, revision=tree_digest(tree))
+            return External(pin, tree, project.cmake_variable)
+        url, ref = remote[0], remote[1] if where.endswith(f"@{remote[1]}") else ref
+    if not url or not ref:
+        raise BuildError(
+            f"cmake/external_projects/{project.name}.cmake names no repository and commit that can be read.",
+            f"Give them with --external {project.name}=URL@REF.",
+        )
+    return _cloned(cache, project, url, ref)

@@ -6,9 +6,10 @@ import zipfile
 import pytest
 from support import kiln, make_wheel, write_files
 
+from vllm_kiln.build.probe import providers
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.linkage import system_findings
-from vllm_kiln.kernels.subject import open_subject
+from vllm_kiln.kernels.subject import Subject, open_subject
 from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
@@ -221,3 +222,12 @@ def test_bad_input_is_refused(arm, arm_wheel, tmp_path, fault, message):
     result = kiln("verify", path, "--profile", "thor")
     assert (result.code, result.out) == (2, "")
     assert message in result.err
+
+
+def test_a_library_for_another_python_may_use_that_pythons_functions(arm, tmp_path):
+    unit = arm.unit('extern "C" void PyFuture_New();\nvoid call() { PyFuture_New(); }', "", "-x", "c++")
+    check = Check(find_profile("thor"), Minor(13, 0), providers=providers(arm.toolchain))
+    for name, undefined in (("_C.cpython-399-aarch64-linux-gnu.so", False), ("_C.abi3.so", True)):
+        library = read_library(name, arm.library(tmp_path / name, unit))
+        found = {finding.id for finding in verify(Subject(name, (library,)), check).findings}
+        assert ("undefined-symbol" in found) == undefined

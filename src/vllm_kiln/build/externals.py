@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vllm_kiln.build.gate2 import portability_findings
 from vllm_kiln.build.plan import Plan
 from vllm_kiln.build.workspace import Workspace
 from vllm_kiln.cache import Cache
@@ -69,13 +70,14 @@ def survey_externals(workspace: Workspace, wheel: Path | None, plan: Plan, check
     subject = replace(release, libraries=wanted)
     # With no version, only what the libraries hold is judged; gate 1 asks for the rest.
     report = verify(replace(subject, vllm=None), replace(check, strict=False, python=None))
+    unmended = (it for it in report.findings if it.severity == "error" and it.id != "ptx-too-new")
     return Externals(
         wheel=wheel,
         subject=subject,
         rewrite=plan_rewrite(workspace.cache, wanted, check.profile, check.driver),
         left_out=tuple(library.name for library in external if library not in wanted),
         families={name: result.kernels for name, result in report.families.items()},
-        findings=tuple(it for it in report.findings if it.severity == "error" and it.id != "ptx-too-new"),
+        findings=(*unmended, *portability_findings(wanted)),
     )
 
 

@@ -106,7 +106,8 @@ def _symbol_findings(subject: Subject, providers: Providers | None, build: str) 
     for library in subject.libraries:
         lacking = providers.lacking(library) if providers else {symbol.name for symbol in library.imports}
         for symbol in library.imports:
-            if symbol.name not in lacking:
+            # A library for one Python version is loaded by that version alone, which may not be the one at hand.
+            if symbol.name not in lacking or (".cpython-" in library.name and re.match(r"_?Py", symbol.name)):
                 continue
             if _TORCH.match(symbol.name):
                 torch.append(f"{library.name}: {symbol.name}")

@@ -60,6 +60,8 @@ class Runner:
             report.step(f"Cell {number} of {len(cells)}: {cell.name}")
             started = time.monotonic()
             outcome = self._cell(cell, resolver).having(seconds=round(time.monotonic() - started, 1))
+            for finding in outcome.findings[:-1]:  # The last is the reason.
+                report.step(finding.message)
             report.step(f"{cell.name}: {outcome.status}" + (f". {outcome.reason}" if outcome.reason else ""))
             yield outcome
 

@@ -111,7 +111,7 @@ def test_locked_pins_need_the_same_files_and_no_others(built, own, cache, x86, t
 
 
 def test_new_libstdcxx_functions_need_no_help_from_torch(built, own, cache, x86, tmp_path):
-    """JetPack's torch does not export them as PyPI's does, and needs a newer glibc than the sysroot has."""
+    """JetPack's torch does not export them as PyPI's does, so no torch is linked here."""
     code = """
         #include <filesystem>
         #include <iostream>
@@ -198,7 +198,7 @@ def test_an_nvcc_that_does_not_know_the_gpu_is_refused(own, profiles, tmp_path):
 
 
 def test_cuda_by_number_must_agree_with_the_toolkit(own):
-    with pytest.raises(InputError, match=r"--cuda is 13\.2"):
+    with pytest.raises(InputError, match=r"is for CUDA 13\.2, and .* is CUDA 13\.0"):
         check(own, cuda=Minor(13, 2))
 
 

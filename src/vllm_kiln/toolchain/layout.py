@@ -88,6 +88,8 @@ class Toolchain:
             "NVCC_CCBIN": str(self.gnu("g++")),
             "CC": str(self.gnu("gcc")),
             "CXX": str(self.gnu("g++")),
+            # For the launcher: the nvcc of CUDA 12.6 and 12.8 has no --frandom-seed.
+            **({"KILN_NVCC_LACKS_SEED": "1"} if self.pins.cuda.major < 13 else {}),
         }
 
     def cmake_settings(self) -> dict[str, object]:

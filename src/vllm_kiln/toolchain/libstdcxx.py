@@ -9,7 +9,7 @@ import struct
 
 from packaging.version import Version
 
-from vllm_kiln.process import run
+from vllm_kiln.process import Command, run
 from vllm_kiln.targets.resolve import GLIBCXX
 from vllm_kiln.toolchain.layout import Toolchain
 
@@ -38,7 +38,7 @@ def hide_from_index(archive: bytes, hidden: set[bytes]) -> bytes:
 def link_new_symbols_statically(toolchain: Toolchain) -> None:
     archive = next(toolchain.compilers.glob(f"lib/gcc/{toolchain.triple}/*/libstdc++.a"))
     folder = archive.parent
-    command = [toolchain.gnu("nm"), "--dynamic", "--defined-only", str(folder / "libstdc++.so.6")]
+    command: Command = [toolchain.gnu("nm"), "--dynamic", "--defined-only", folder / "libstdc++.so.6"]
     listing = run(command, "nm cannot read conda-forge's libstdc++", "Run the same command again.")
     exports = re.findall(r"(\S+)@@(GLIBCXX|CXXABI)_([\d.]+)$", listing, re.MULTILINE)
     old = {name.encode() for name, series, version in exports if Version(version) <= _OLD[series]}

@@ -61,7 +61,10 @@ def own_versions(own: Own, cuda: Minor | None, python: Minor | None) -> tuple[Mi
     torch, toolkit = own.torch, own.toolkit
     if toolkit:
         if cuda not in (None, toolkit.cuda):
-            raise InputError(f"--cuda is {cuda}, and {toolkit.home} is CUDA {toolkit.cuda}.", "Leave --cuda out.")
+            raise InputError(
+                f"The build is for CUDA {cuda}, and {toolkit.home} is CUDA {toolkit.cuda}.",
+                f"Give --cuda-home a CUDA {cuda} toolkit, or leave out the --cuda or the lock that asks for it.",
+            )
         cuda = toolkit.cuda
     if torch is None:
         return cuda, python

@@ -74,7 +74,9 @@ class OwnTorch:
                     f"vLLM {target.vllm} pins torch{wanted.specifier}, and this is torch {self.version}. It may not "
                     "compile. If it does, keep the installer from replacing your torch: see docs/own-toolchain.md."
                 )
-        for finding in torch_findings(Case(self.environment, Hardware(self.cpu, (), None, None, False, False, ""), {}, target.profile)):
+        for finding in torch_findings(
+            Case(self.environment, Hardware(self.cpu, (), None, None, False, False, ""), {}, target.profile)
+        ):
             if finding.id == "torch-lacks-arch":
                 yield f"{finding.message} The wheel will have code for it, and needs a torch that does to serve."
 

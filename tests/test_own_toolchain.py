@@ -18,6 +18,7 @@ from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
 from vllm_kiln.publish.records import Lock
+from vllm_kiln.publish.wheel import require_torch
 from vllm_kiln.targets.profile import find_profile
 from vllm_kiln.targets.resolve import resolve
 from vllm_kiln.toolchain.own import Own, own_versions
@@ -218,3 +219,13 @@ def test_a_copy_from_the_device_is_read_and_warned_about(arm, tmp_path):
     assert "pins torch==2.15.0, and this is torch 2.14.0+cu130" in older
     assert "no code for sm_87" in missing
     assert [*copy.torch.warnings(resolve(find_profile("thor")), [Requirement("torch==2.14.0")])] == []
+
+
+def test_the_wheel_requires_the_torch_that_it_was_built_against(tmp_path):
+    lines = ["torch==2.11.0", "torchvision==0.26.0; python_version > '3'", "torchcodec==1.0"]
+    metadata = tmp_path / "vllm-0.22.0.dist-info/METADATA"
+    metadata.parent.mkdir()
+    metadata.write_text("".join(f"Requires-Dist: {line}\n" for line in lines))
+    require_torch(tmp_path, "2.8.0")
+    wanted = ["torch==2.8.0", "torchvision; python_version > '3'", "torchcodec==1.0"]
+    assert metadata.read_text().splitlines() == [f"Requires-Dist: {line}" for line in wanted]

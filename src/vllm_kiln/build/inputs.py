@@ -66,7 +66,10 @@ def gather(request: Request, cache: Cache) -> Inputs:
     # Before the long downloads, so that a wrong patch is refused at once.
     patches = locked_patches(request, pinned.patches, cache) if pinned else request_patches(request, target.vllm, cache)
     pins = pinned.toolchain if pinned else pin_toolchain(cache, target, source.build_requires, request.own)
-    require_disk(cache.root, workspace.DISK_GIB + (0 if cache.has(provision.entry_name(pins)) else provision.DISK_GIB))
+    require_disk(
+        cache.root,
+        workspace.DISK_GIB + (0 if cache.has(provision.entry_name(pins, request.own)) else provision.DISK_GIB),
+    )
     externals = supply_externals(request, cache, source, target)
     if externals.route == "source" and not pinned:
         patches = for_source_externals(patches)

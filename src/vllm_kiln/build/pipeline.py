@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from packaging.version import Version
+
 from vllm_kiln.build import costs, workspace
 from vllm_kiln.build.externals import Externals, merge, survey_externals
 from vllm_kiln.build.finish import finish
@@ -25,6 +27,7 @@ from vllm_kiln.kernels.verify import Check
 from vllm_kiln.model import Frozen
 from vllm_kiln.publish.deliver import require_writable
 from vllm_kiln.publish.records import Lock, Manifest, UnitCost
+from vllm_kiln.publish.wheel import require_torch
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.toolchain import provision
 from vllm_kiln.toolchain.assembler import provision_assembler
@@ -137,6 +140,9 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
         if cache.cold:
             (space.root / "inputs").unlink()  # So that the next cold build starts afresh.
         merge(space, externals, compiled, ready.source)
+        if request.own.python:
+            # vLLM's own pin would make an installer replace the torch that the wheel was built against.
+            require_torch(space.staging, Version(space.toolchain.pins.versions()["torch"]).public)
         units = (
             UnitCost(source=event.unit, cpu_seconds=event.cpu_seconds, peak_mib=event.peak_mib, cached=event.cached)
             for event in read_journal(space.journal).values()

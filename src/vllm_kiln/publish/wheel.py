@@ -54,6 +54,13 @@ def relabel(tree: Path, version: str, tags: list[str]) -> None:
         module.write_bytes(line.sub(lambda match: match[1] + repr(version).encode(), module.read_bytes()))
 
 
+def require_torch(tree: Path, version: str) -> None:
+    """Make an unpacked wheel ask for this torch, and for whichever torchvision and torchaudio go with it."""
+    file = info_folder(tree) / "METADATA"
+    pinned = re.compile(rb"^(Requires-Dist: torch(vision|audio)?) ?==[^;\s]+", re.MULTILINE)
+    file.write_bytes(pinned.sub(lambda it: it[1] + (b"" if it[2] else f"=={version}".encode()), file.read_bytes()))
+
+
 def write_wheel(tree: Path, path: Path) -> None:
     record = f"{info_folder(tree).name}/RECORD"
     names = (file.relative_to(tree).as_posix() for file in tree.rglob("*") if file.is_file())

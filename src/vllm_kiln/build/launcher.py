@@ -13,6 +13,9 @@ import time
 from pathlib import Path
 
 _KEPT_OUTPUT_BYTES = 1 << 16
+# A new hard link to a header changes its ctime. ccache would take that for an edit during the compile, and compile
+# again with absolute paths, which reach the object through __FILE__.
+_IGNORE_CTIME = {"CCACHE_SLOPPINESS": "include_file_ctime"}
 # Names the program that hands a compiler command to the workers.
 DISTRIBUTOR = "KILN_DISTRIBUTOR"
 
@@ -43,7 +46,7 @@ def ccache(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes
         ["ccache", *command],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=os.environ | settings | {"CCACHE_STATSLOG": str(stats.absolute())},
+        env=_IGNORE_CTIME | os.environ | settings | {"CCACHE_STATSLOG": str(stats.absolute())},
     ) as process:
         assert process.stdout
         printed = process.stdout.read()

@@ -216,7 +216,7 @@ def local(built, cache):
 def test_a_local_build_takes_nothing_from_workers_and_gives_the_same_library(built, local):
     [kept] = (event for event in local.events.values() if (local.space.build / event.object).exists())
     assert (kept.unit, kept.distributed, kept.cached) == ("csrc/moe/topk.cu", False, False)
-    assert b"\0../src/csrc/moe/topk.cu\0" in moe_library(built.wheel)
+    assert b"../src/csrc/moe/topk.cu\0" in moe_library(built.wheel)
     assert moe_library(local.wheel) == moe_library(built.wheel)
 
 

@@ -12,8 +12,8 @@ from vllm_kiln.machine import Capacity
 
 # For a unit that is away: its launcher, ccache, sccache's client, and the preprocessed text that the daemon holds.
 WAITING_MIB = 96
-# Of a unit's time, what stays on this machine: preprocessing, hashing, compressing and fatbinary.
-LOCAL_SHARE = 0.15
+# What a unit still costs this machine, whatever its size: sccache preprocesses it several times over.
+LOCAL_SECONDS = 9
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def choose_sharing(costs: Mapping[str, Cost], here: Capacity, offer: Offer, most
         units, jobs = schedule.together(costs), schedule.jobs
         peaks = {n: peak_here(units, jobs, schedule.heavy_jobs, n) for n in range(1, min(here.cores, jobs) + 1)}
         local_jobs = max(n for n, peak in peaks.items() if peak <= here.memory_mib)
-        local_seconds = LOCAL_SHARE * sum(cost.cpu_seconds for cost in costs.values()) / local_jobs
+        local_seconds = sum(min(LOCAL_SECONDS, cost.cpu_seconds) for cost in costs.values()) / local_jobs
         peak = max(worst_peak(costs, 1, 1), peaks[local_jobs])
         return Sharing(replace(schedule, peak_mib=peak, seconds=max(schedule.seconds, local_seconds)), local_jobs)
 

@@ -1,0 +1,105 @@
+"""Replays a build's measured units on machines that are not here: `simulate.py MANIFEST`. Every figure is an estimate.
+
+It compares our schedule with a stock build on one large machine, and gives the time on 2, 4 and 8 workers.
+The stock units are those of vLLM 0.35.0 for Thor, in the order of ninja's file.
+"""
+
+import argparse
+import csv
+import heapq
+import json
+import sys
+from collections.abc import Iterable
+from itertools import accumulate
+from pathlib import Path
+
+from vllm_kiln.build.costs import Cost, unit_key
+from vllm_kiln.build.schedule import OVERHEAD_MIB, Schedule, choose_schedule
+from vllm_kiln.distribute.client import Offer
+from vllm_kiln.distribute.sharing import choose_sharing
+from vllm_kiln.errors import KilnError
+from vllm_kiln.machine import Capacity
+
+STOCK = Path(__file__).parent / "data/stock-thor-units.tsv"
+
+
+def costs_of(rows: Iterable[dict[str, str]]) -> dict[str, Cost]:
+    return {unit_key(row["source"]): Cost(float(row["cpu_seconds"]), int(row["peak_mib"])) for row in rows}
+
+
+def size(text: str) -> Capacity:
+    cores, gib = map(int, text.split("x"))
+    if min(cores, gib) < 1:
+        raise ValueError(text)
+    return Capacity(cores, gib * 1024)
+
+
+def name(machine: Capacity) -> str:
+    return f"{machine.cores} cores and {machine.memory_mib // 1024} GiB"
+
+
+def safe_flat_jobs(costs: dict[str, Cost], machine: Capacity) -> int:
+    """The largest MAX_JOBS with which the largest units, all at once, still fit."""
+    totals = accumulate(sorted((cost.peak_mib for cost in costs.values()), reverse=True))
+    return min(machine.cores, sum(OVERHEAD_MIB + total <= machine.memory_mib for total in totals))
+
+
+def seconds_in_order(costs: dict[str, Cost], jobs: int) -> float:
+    free_at = [0.0] * jobs
+    for cost in costs.values():
+        heapq.heapreplace(free_at, free_at[0] + cost.cpu_seconds)
+    return max(free_at)
+
+
+def cells(schedule: Schedule) -> str:
+    jobs = f"{schedule.jobs} ({schedule.heavy_jobs} heavy, {len(schedule.alone)} alone first)"
+    return f"{jobs} | {schedule.peak_mib:,} | {schedule.seconds:,.0f}"
+
+
+def against_stock(ours: dict[str, Cost], machine: Capacity) -> None:
+    stock = costs_of(csv.DictReader(STOCK.read_text().splitlines(), delimiter="\t"))
+    schedules = {
+        "Ours, at the stock table's costs": choose_schedule({it: stock.get(it, ours[it]) for it in ours}, machine),
+        "Ours, at the manifest's costs": choose_schedule(ours, machine),
+    }
+    jobs = max(1, safe_flat_jobs(stock, machine))
+    seconds = seconds_in_order(stock, jobs)
+    peak = OVERHEAD_MIB + sum(heapq.nlargest(jobs, (cost.peak_mib for cost in stock.values())))
+    print(f"Simulated, on {name(machine)}:\n")
+    print("| Build | Jobs | Worst MiB | Seconds | Times sooner |\n|---|---|---|---|---|")
+    print(f"| Stock, largest safe MAX_JOBS | {jobs} | {peak:,} | {seconds:,.0f} | 1.00 |")
+    for label, schedule in schedules.items():
+        print(f"| {label} | {cells(schedule)} | {seconds / schedule.seconds:.2f} |")
+    if unknown := len(ours.keys() - stock.keys()):
+        print(f"\n{unknown} units are not in the stock table, and keep the manifest's costs.")
+
+
+def on_workers(ours: dict[str, Cost], client: Capacity, worker: Capacity) -> None:
+    print(f"\nEstimated, for a client of {name(client)}, and workers of {name(worker)}:\n")
+    print("| Workers | Jobs | Worst MiB on the client | Seconds |\n|---|---|---|---|")
+    print(f"| none | {cells(choose_schedule(ours, client))} |")
+    for count in (2, 4, 8):
+        offer = Offer(count, count * worker.cores, worker.memory_mib)
+        print(f"| {count} | {cells(choose_sharing(ours, client, offer).schedule)} |")
+    longest = max(ours, key=lambda unit: ours[unit].cpu_seconds)
+    print(f"\nNo cluster beats the longest unit: {ours[longest].cpu_seconds:,.0f} s, for {longest}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifest", type=Path, help="Of a cold build on one machine.")
+    for option, default in (("--machine", "14x32"), ("--client", "4x32"), ("--worker", "4x32")):
+        parser.add_argument(option, type=size, default=default, metavar="CORESxGIB", help=f"Default: {default}.")
+    arguments = parser.parse_args()
+    units = json.loads(arguments.manifest.read_bytes())["units"]
+    if not units or any(unit.get("cached") or unit.get("distributed") for unit in units):
+        parser.error("the manifest is not of a cold, local build, so it lacks the units' costs")
+    try:
+        against_stock(costs_of(units), arguments.machine)
+        on_workers(costs_of(units), arguments.client, arguments.worker)
+    except KilnError as error:
+        sys.exit(error.message)
+
+
+if __name__ == "__main__":
+    main()

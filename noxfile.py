@@ -53,7 +53,7 @@ for command in COMMANDS:
 def tests(session: nox.Session) -> None:
     """Run the tests; arguments go to pytest."""
     sync(session)
-    session.run(VENV / "bin/pytest", *session.posargs)
+    session.run(VENV / "bin/pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", *session.posargs)
 
 
 @nox.session

@@ -72,14 +72,21 @@ def x86(cache, tmp_path_factory):
     return make_compiler(cache, "ampere", tmp_path_factory.mktemp("x86"))
 
 
+def wheel_of_this_run(compiler, name, tmp_path_factory):
+    """Made by whichever of pytest-xdist's workers asks first."""
+    base = tmp_path_factory.getbasetemp()
+    run = Cache(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base, Reporter())
+    return next(run.folder(name, lambda folder: official_wheel(compiler, folder)).glob("*.whl"))
+
+
 @pytest.fixture(scope="session")
 def arm_wheel(arm, tmp_path_factory):
-    return official_wheel(arm, tmp_path_factory.mktemp("arm-wheel"))
+    return wheel_of_this_run(arm, "arm-wheel", tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
 def x86_wheel(x86, tmp_path_factory):
-    return official_wheel(x86, tmp_path_factory.mktemp("x86-wheel"))
+    return wheel_of_this_run(x86, "x86-wheel", tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,8 @@ def same_bytes_flags(compiler: str, unit: str) -> list[str]:
         return [seed]
     # nvcc hashes the source's real path into kernel names, and its process id into the object.
     path = f"--orig_src_path_name={unit}"
-    return [f"-{seed}", "--objdir-as-tempdir", "-Xcicc", path, "-Xcudafe", path]
+    seed = f"-Xcompiler={seed}" if "KILN_NVCC_LACKS_SEED" in os.environ else f"-{seed}"
+    return [seed, "--objdir-as-tempdir", "-Xcicc", path, "-Xcudafe", path]
 
 
 def host_compiler_apart(arguments: tuple[str, ...]) -> list[str]:

@@ -144,7 +144,9 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
             # vLLM's own pin would make an installer replace the torch that the wheel was built against.
             require_torch(space.staging, Version(space.toolchain.pins.versions()["torch"]).public)
         units = (
-            UnitCost(source=event.unit, cpu_seconds=event.cpu_seconds, peak_mib=event.peak_mib, cached=event.cached)
+            UnitCost(
+                source=event.unit, **event.model_dump(include={"cpu_seconds", "peak_mib", "cached", "distributed"})
+            )
             for event in read_journal(space.journal).values()
         )
         wheel = space.root / compiled.name

@@ -63,6 +63,8 @@ class UnitCost(Frozen):
     cpu_seconds: float
     peak_mib: int
     cached: bool
+    # Its cost then shows only what this machine spent.
+    distributed: bool = Field(False, exclude_if=unset)
 
 
 class Manifest(Frozen):

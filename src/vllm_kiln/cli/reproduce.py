@@ -71,4 +71,4 @@ def reproduce(
 
 def bench(context: Context) -> None:
     """Time vLLM's own sources, built the stock way and ours."""
-    os.execv(sys.executable, [sys.executable, shipped("scripts") / "bench.py", *context.args])
+    os.execv(sys.executable, [sys.executable, str(shipped("scripts") / "bench.py"), *context.args])

@@ -96,7 +96,7 @@ def test_each_patch_is_applied_present_or_an_error_that_names_it(toy):
     assert {apply_patch(patch, toy, "0.35.0") for patch in patches} == {"already present"}
     (toy / "setup.py").write_text("import setuptools\n")
     with pytest.raises(BuildError, match=r"'setup-stages' does not fit vLLM 0\.99\.0"):
-        apply_patch(patches[-1], toy, "0.99.0")
+        apply_patch(next(patch for patch in patches if patch.name == "setup-stages"), toy, "0.99.0")
 
 
 def test_a_patch_that_only_deletes_a_last_line_is_applied(toy, tmp_path):
@@ -108,7 +108,7 @@ def test_a_patch_that_only_deletes_a_last_line_is_applied(toy, tmp_path):
 
 def test_a_patch_that_changes_dispatch_is_opt_in():
     assert "thor-cutlass-moe" not in [patch.name for patch in shipped_patches("0.35.0")]
-    assert shipped_patches("0.35.0", added=["thor-cutlass-moe"])[-1].name == "thor-cutlass-moe"
+    assert "thor-cutlass-moe" in [patch.name for patch in shipped_patches("0.35.0", added=["thor-cutlass-moe"])]
     with pytest.raises(InputError, match=r"is for vLLM >=0\.35"):
         shipped_patches("0.22.0", added=["thor-cutlass-moe"])
     with pytest.raises(InputError) as raised:

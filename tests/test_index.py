@@ -338,3 +338,12 @@ def test_the_install_line_takes_our_newest_wheel_ahead_of_another_index(tmp_path
             assert installed(night, install_line(index, tool)) == night
         if tool == "pip":  # Why the line has a pin.
             assert installed("unpinned", [*install_line(index, tool)[:-1], "vllm"]) == "upstream"
+
+
+def test_a_family_left_out_on_purpose_is_not_shown_as_absent(tmp_path):
+    def leave_out(lock, manifest):
+        manifest["verification"]["families"]["marlin"] = {"status": "absent", "kernels": 0, "verdict": "left out"}
+
+    publish_index([built(tmp_path / "thor", change=leave_out)], tmp_path / "index")
+    page = (tmp_path / "index/index.html").read_text()
+    assert ('data-status="left out"' in page, 'data-status="absent"' in page) == (True, False)

@@ -8,8 +8,12 @@ import pytest
 from support import kiln
 
 from vllm_kiln.errors import InputError
+from vllm_kiln.kernels.subject import Subject
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.process import base_environment
+from vllm_kiln.progress import Reporter
+from vllm_kiln.smoke.host import Gpu, Host
+from vllm_kiln.smoke.suite import Suite
 from vllm_kiln.targets.model_config import read_needs
 from vllm_kiln.targets.profile import find_profile
 from vllm_kiln.targets.selection import left_out_families
@@ -115,3 +119,11 @@ def test_a_partial_wheel_loads_and_says_what_it_lacks(profiles, x86, x86_wheel, 
     call = f"import ctypes, torch; ctypes.CDLL({library!r}).call_int8()"
     said = subprocess.run([x86.toolchain.python, "-c", call], env=base_environment(), capture_output=True, text=True)
     assert "was built without cutlass_int8_sm80" in said.stdout, said.stderr
+
+
+def test_smoke_does_not_fail_a_family_that_was_left_out(tmp_path):
+    gpu = Gpu(name="Thor", capability="11.0", torch="2.14.0", torch_cuda="13.0")
+    host = Host(python=tmp_path / "never-run", gpu=gpu, vllm_site=None)
+    suite = Suite(Subject("partial", (), "0.35.0", left_out=("marlin",)), host, find_profile("thor"), False, 1)
+    outcome = suite.run(["marlin"], Reporter()).families["marlin"]
+    assert (outcome.status, outcome.unused) == ("not-run", True)

@@ -109,7 +109,12 @@ def _open(wheel: Path, prefix: str) -> Result:
         toolchain=_toolchain(lock),
         patches={patch.name: patch.sha256 for patch in made.patches} if made else {},
         families={
-            name: FamilyFacts(title=titles.get(name, name), status=it.status, kernels=it.kernels, refused=it.refused)
+            name: FamilyFacts(
+                title=titles.get(name, name),
+                status=it.verdict if it.verdict == "left out" else it.status,
+                kernels=it.kernels,
+                refused=it.refused,
+            )
             for name, it in report.families.items()
         },
         features={name: feature.verdict for name, feature in report.features.items()},

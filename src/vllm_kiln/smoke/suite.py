@@ -132,7 +132,9 @@ class Suite:
         family = None if name == LOAD else self.profile.catalogue[name]
         if family and vllm and not covers(family.releases, vllm):
             return Outcome(status="not-run", reason=f"vLLM {vllm} does not have it", unused=True)
-        if family and (refusal := family.refusal(gpu, vllm)):
+        if name in self.subject.left_out:
+            return Outcome(status="not-run", reason="the build left it out on purpose", unused=True)
+        if family and (refusal := family.refusal(gpu, vllm, self.subject.patches)):
             return Outcome(status="not-run", reason=f"vLLM {vllm} does not use it here, as {refusal}", unused=True)
         libraries = [
             {

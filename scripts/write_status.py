@@ -16,8 +16,8 @@ PAGE = Path(__file__).parent.parent / "docs/status.md"
 HEAD = """\
 # What has been planned and built
 
-`scripts/write_status.py` writes this page from the reports of `matrix` and the manifests of builds. All ran on x86-64 with
-bundled CUTLASS and the release externals, so the Arm profiles were cross-compiled. **No wheel has run on a GPU.**
+`scripts/write_status.py` writes this page from the reports of `matrix` and the manifests of builds. All ran on
+x86-64, with bundled CUTLASS and the release externals. **No wheel has run on a GPU.**
 
 - planned: it passes gate 1.
 - built: compiled, and through gate 2. "In part" is a build with `--families`.

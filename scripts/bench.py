@@ -114,7 +114,7 @@ def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> di
                 cache.reporter.step(f"Building the stock way; the log is {stock.log}")
                 theirs = measure(stock, goals(stock, stock_plan, units), flat_jobs(ready, stock_plan))
             finally:
-                (ours.root / "inputs").unlink()  # The next run must start from nothing too.
+                ours.forget()
         shutil.rmtree(folder)
     return {
         "profile": request.profile.name,

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from vllm_kiln.publish.wheel import write_wheel
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests/toy"
 KILN = [sys.executable, "-m", "vllm_kiln"]
+PATIENCE_SECONDS = 600
 CUTLASS_FILES = {
     "include/cutlass/cutlass.h": "#define CUTLASS_TILE 4\n",
     "tools/util/include/cutlass/util/packed_stride.hpp": "#pragma once\n",
@@ -47,6 +49,14 @@ def kiln(*arguments, env=None, cwd=None):
     )
     assert "Traceback" not in done.stderr, done.stderr
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def wait_for(condition, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return value
 
 
 def git(folder, *arguments):

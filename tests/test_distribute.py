@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from support import KILN, TOY, kiln
+from support import KILN, TOY, kiln, wait_for
 
 from vllm_kiln.build import pipeline
 from vllm_kiln.build.journal import read_journal
@@ -42,14 +42,6 @@ const char* launch_here(float* x) { named_after_its_path<<<1, 1>>>(x); return __
 pytestmark = pytest.mark.skipif(host_cpu() != "x86_64", reason="sccache-dist runs only on x86-64")
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return value
-
-
 def on_free_ports():
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
@@ -67,7 +59,7 @@ def start(stack, folder, name, ready):
     member = subprocess.Popen([*KILN, "cluster", folder, "--start", name], stderr=stack.enter_context(log.open("w")))
     stack.callback(member.wait)
     stack.callback(member.kill)
-    wait_for(lambda: ready in log.read_text() or member.poll() is not None)
+    wait_for(lambda: ready in log.read_text() or member.poll() is not None, PATIENCE_SECONDS)
     assert member.poll() is None, log.read_text()
     return member
 
@@ -129,7 +121,7 @@ def test_the_probe_names_what_is_wrong(cache, tmp_path):
         with pytest.raises(InputError, match="refuses the token"):
             probe_cluster(other, cache)
         started = psutil.Process(scheduler.pid).children(recursive=True)
-    wait_for(lambda: not started[-1].is_running())
+    wait_for(lambda: not started[-1].is_running(), PATIENCE_SECONDS)
     with pytest.raises(BuildError, match="No sccache scheduler answers"):
         probe_cluster(folder, cache)
 
@@ -165,9 +157,12 @@ def built(cache, profiles, arm_wheel, tmp_path_factory):
             [*KILN, "build", *map(str, options)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         )
         stack.callback(build.kill)
-        wait_for(lambda: build.poll() is not None or any(it.end for it in read_journal(work / "units.jsonl").values()))
+        wait_for(
+            lambda: build.poll() is not None or any(it.end for it in read_journal(work / "units.jsonl").values()),
+            PATIENCE_SECONDS,
+        )
         before = len(assigned())
-        wait_for(lambda: build.poll() is not None or len(assigned()) > before)
+        wait_for(lambda: build.poll() is not None or len(assigned()) > before, PATIENCE_SECONDS)
         assert build.poll() is None, build.stderr.read()
         workers[assigned()[-1]].kill()
         out, err = build.communicate()
@@ -248,7 +243,7 @@ def test_with_every_worker_dead_fall_backs_keep_to_their_jobs_and_get_no_credent
         assert (daemon.statistics().on_workers, daemon.statistics().fell_back, max(running)) == (0, 3, 1)
         server.kill()
         with pytest.raises(BuildError, match="daemon stopped"):
-            wait_for(daemon.require_alive)
+            wait_for(daemon.require_alive, PATIENCE_SECONDS)
 
 
 def test_workers_that_cannot_compile_stop_the_build_before_it_starts(built, local):

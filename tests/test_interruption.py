@@ -5,28 +5,17 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 from collections import Counter
 
 import psutil
 import pytest
-from support import KILN, TOY, kiln
+from support import KILN, PATIENCE_SECONDS, TOY, kiln, wait_for
 from uv import find_uv_bin
 
 from vllm_kiln.cache import Cache, require_disk
 from vllm_kiln.errors import BuildError
 from vllm_kiln.files import sha256
 from vllm_kiln.progress import Reporter
-
-PATIENCE_SECONDS = 600
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return value
 
 
 def is_gone(process):

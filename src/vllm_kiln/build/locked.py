@@ -10,7 +10,7 @@ from vllm_kiln.build.request import Request
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import GateError, InputError
 from vllm_kiln.findings import Finding
-from vllm_kiln.kernels.archive import dist_info, open_wheel
+from vllm_kiln.kernels.archive import MAX_LOCK_BYTES, dist_info, open_wheel
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import validate
 from vllm_kiln.publish.records import LOCK, Compilation, Lock, Pinned
@@ -19,7 +19,6 @@ from vllm_kiln.sources.externals import FOLDER
 from vllm_kiln.sources.patches import Patch, every_shipped_patch, read_patch
 from vllm_kiln.sources.remote import fetch_pull_request, split_url
 
-MAX_LOCK_BYTES = 16 << 20
 _REMEDY = "Give the kiln.lock that a build wrote, or a wheel that vllm-kiln made."
 # What the lock decides. The other options say where its inputs are, or how to use this machine.
 _DECIDED = {

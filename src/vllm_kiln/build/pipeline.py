@@ -138,7 +138,7 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
         compiled = compile_stage(space, ready.plan, ready.costs, externals.rewrite, request)
         (space.root / workspace.UNFINISHED).unlink()
         if cache.cold:
-            (space.root / "inputs").unlink()  # So that the next cold build starts afresh.
+            space.forget()
         merge(space, externals, compiled, ready.source)
         if request.own.python:
             # vLLM's own pin would make an installer replace the torch that the wheel was built against.

@@ -40,14 +40,13 @@ def _archs(flags: str, kind: str) -> tuple[Arch, ...]:
 def read_plan(reply: Path, profile: Profile) -> Plan:
     codemodel = load_reply_dir(reply).reply.codemodel_v2
     assert codemodel, "configure() asks for it"
-
-    def is_wanted(name: str) -> bool:
-        owner = profile.catalogue.of_library(name)
-        return not owner.external or owner.name in profile.families
-
     # A utility target installs an external project's Python files.
     kinds = ("MODULE_LIBRARY", "UTILITY")
-    targets = [it for it in codemodel.configurations[0].targets if it.type in kinds and is_wanted(it.name)]
+    targets = [
+        it
+        for it in codemodel.configurations[0].targets
+        if it.type in kinds and profile.has_use_for(profile.catalogue.of_library(it.name))
+    ]
 
     def units() -> Iterator[Unit]:
         for target in targets:

@@ -10,6 +10,7 @@ from vllm_kiln.build.request import Request, request_capacity
 from vllm_kiln.build.retarget import retarget
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
+from vllm_kiln.files import sha256
 from vllm_kiln.findings import Finding
 from vllm_kiln.publish.difference import wheel_differences
 from vllm_kiln.publish.records import Pinned
@@ -30,7 +31,7 @@ def reproduce(wheel: Path, request: Request, cache: Cache, out: Path) -> tuple[P
     """The second wheel, and how it differs from the first."""
     if out.resolve() == wheel.resolve().parent:
         raise InputError(f"The second wheel would replace {wheel}.", "Choose another --out.")
-    digest = Pinned.of(wheel).sha256[:16]
+    digest = sha256(wheel)[:16]
     with cache.locked(f"reproduce/{digest}") as cold:
         # A run that was stopped goes on from its own objects. One that ended leaves none.
         cold.mkdir(exist_ok=True)

@@ -25,7 +25,7 @@ class Supply:
 def _from_source(request: Request, cache: Cache, source: Source, target: Target) -> Supply:
     profile, declared = target.profile, declared_externals(source)
     overrides = parse_overrides(request.external_sources, declared)
-    unused = {it.name for it in profile.catalogue.family if it.external and it.name not in profile.families}
+    unused = {it.name for it in profile.catalogue.family if not profile.has_use_for(it)}
     if profile.cpu != host_cpu() and any(project.name == "deepgemm" for project in declared):
         cache.reporter.warn(
             "DeepGEMM's own build script cannot cross-compile, so it is left out. vLLM runs without it."

@@ -90,14 +90,22 @@ class Workspace:
         """The toolchain through a link in this folder, so that commands read the same for every release and cache."""
         return replace(self.toolchain, root=self.root / "toolchain")
 
+    @property
+    def _stamp(self) -> Path:
+        return self.root / "inputs"
+
+    def forget(self) -> None:
+        """Make the next `prepare` start from nothing."""
+        self._stamp.unlink(missing_ok=True)
+
     def prepare(self, source: Source, patches: Sequence[Patch], inputs: str) -> None:
         """Keep the folder if it was made from the same inputs, which is how a build resumes."""
-        stamp, scripts = self.root / "inputs", [PACKAGE / "build" / name for name in ("launcher.py", "stub_linker.py")]
+        scripts = [PACKAGE / "build" / name for name in ("launcher.py", "stub_linker.py")]
         places = (self.toolchain.root, self.cutlass, self.cache.compiled)
         inputs = "\n".join(map(str, (inputs, *map(sha256, scripts), *places, self._settings_file())))
-        if stamp.exists() and stamp.read_text() == inputs:
+        if self._stamp.exists() and self._stamp.read_text() == inputs:
             return
-        stamp.unlink(missing_ok=True)
+        self.forget()
         shutil.rmtree(self.root, ignore_errors=True)
         self.build.mkdir(parents=True)
         self._linked.root.symlink_to(self.toolchain.root)
@@ -110,7 +118,7 @@ class Workspace:
         for script in scripts:
             shutil.copy(script, self.root)
         (self.root / "settings.cmake").write_text(self._settings_file())
-        stamp.write_text(inputs)
+        self._stamp.write_text(inputs)
 
     def empty(self, sources: Iterable[str]) -> None:
         """Leave units out by taking their code away. All others keep their flags, and so their place in ccache."""

@@ -15,6 +15,7 @@ from isal import igzip_lib, isal_zlib
 from vllm_kiln.errors import InputError
 
 MAX_UNPACKED_BYTES = 16 << 30
+MAX_LOCK_BYTES = 16 << 20
 MAX_FILES = 200_000
 # Retargeted libraries are padded with zeros, so real files swell a lot; only deflate's extreme is refused.
 MAX_RATIO = 500

@@ -78,8 +78,7 @@ def _container_kernels(
 def library_kernels(library: Library, profile: Profile, driver: Minor | None = None) -> list[Kernel]:
     """Every kernel in the library, as the profile's GPU would find it."""
     families, gpu = profile.catalogue, profile.gpu
-    owner = families.of_library(library.name)
-    if owner.external and owner.name not in profile.families:
+    if not profile.has_use_for(families.of_library(library.name)):
         return []
     kernels: list[Kernel] = []
     nameless = [Status.UNREAD] if library.unread else []

@@ -60,8 +60,7 @@ class Rewrite:
 
 def is_wanted(library: Library, profile: Profile) -> bool:
     """False for a whole library that is for other GPUs, such as FA3 off Hopper."""
-    owner = profile.catalogue.of_library(library.name)
-    return not owner.external or owner.name in profile.families
+    return profile.has_use_for(profile.catalogue.of_library(library.name))
 
 
 def _edits(library: Library, profile: Profile) -> Iterable[Edit]:

@@ -20,11 +20,10 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.cache import GIB, require_disk
 from vllm_kiln.errors import InputError
-from vllm_kiln.kernels.archive import member_blocks, open_wheel, read_headers
+from vllm_kiln.kernels.archive import MAX_LOCK_BYTES, member_blocks, open_wheel, read_headers
 from vllm_kiln.kernels.elf import Library, is_elf, read_library
 
 _LOCK = "vllm-*.dist-info/kiln.lock"
-_MAX_LOCK_BYTES = 16 << 20
 _BINARY = re.compile(r"\.so(\.\d+)*$|(^|/)vllm-rs$")
 
 
@@ -47,7 +46,7 @@ def is_binary(name: str) -> bool:
 
 
 def _patches_and_left_out(lock: Path | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    if lock is None or lock.stat().st_size > _MAX_LOCK_BYTES:
+    if lock is None or lock.stat().st_size > MAX_LOCK_BYTES:
         return (), ()
     try:
         compilation = json.loads(lock.read_bytes())["compilation"]

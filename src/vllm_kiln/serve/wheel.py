@@ -11,13 +11,12 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from vllm_kiln.errors import InputError
-from vllm_kiln.kernels.archive import dist_info, open_wheel, read_headers
+from vllm_kiln.kernels.archive import MAX_LOCK_BYTES, dist_info, open_wheel, read_headers
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
 from vllm_kiln.publish.records import LOCK, Lock
 from vllm_kiln.targets.resolve import release_facts
 
-_MAX_LOCK_BYTES = 16 << 20
 _TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
 
 
@@ -62,7 +61,7 @@ def read_wheel_needs(path: Path) -> Wheel:
         lock_text = b""
         if lock_name in archive.namelist():
             with archive.open(lock_name) as stream:
-                lock_text = stream.read(_MAX_LOCK_BYTES)
+                lock_text = stream.read(MAX_LOCK_BYTES)
     try:
         _, version, _, tags = parse_wheel_filename(path.name)
         requires = [Requirement(str(line)) for line in metadata.get_all("Requires-Dist", [])]

@@ -74,6 +74,10 @@ class Profile(Frozen):
         listed = (self.catalogue[name] for name in self.families)
         return [family for family in listed if vllm is None or covers(family.releases, vllm)]
 
+    def has_use_for(self, family: Family) -> bool:
+        """False for an external project that is for other GPUs, such as FA3 off Hopper."""
+        return not family.external or family.name in self.families
+
     @field_validator("cpu", mode="before")
     @classmethod
     def _usual_cpu_name(cls, value: object) -> object:

@@ -38,6 +38,12 @@ class GateError(KilnError):
     id = "gate-failed"
 
 
+def from_os_error(error: OSError) -> KilnError:
+    unusable = FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+    kind = InputError if isinstance(error, unusable) else BuildError
+    return kind(f"{error}.", "Check that path, its permissions and the free disk space.")
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     close = get_close_matches(word, list(choices), n=1)
     return f"Did you mean '{close[0]}'? " if close else ""

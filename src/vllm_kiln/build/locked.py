@@ -1,25 +1,20 @@
 """Building from a lock: asking for exactly its inputs, and stopping if one differs."""
 
-import json
 import re
 from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 
 from vllm_kiln.build.request import Request
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import GateError, InputError
 from vllm_kiln.findings import Finding
-from vllm_kiln.kernels.archive import MAX_LOCK_BYTES, dist_info, open_wheel
 from vllm_kiln.machine import host_cpu
-from vllm_kiln.model import validate
-from vllm_kiln.publish.records import LOCK, Compilation, Lock, Pinned
+from vllm_kiln.publish.records import Compilation, Lock, Pinned
 from vllm_kiln.sources.cutlass import UPSTREAM
 from vllm_kiln.sources.externals import FOLDER
 from vllm_kiln.sources.patches import Patch, every_shipped_patch, read_patch
 from vllm_kiln.sources.remote import fetch_pull_request, split_url
 
-_REMEDY = "Give the kiln.lock that a build wrote, or a wheel that vllm-kiln made."
 # What the lock decides. The other options say where its inputs are, or how to use this machine.
 _DECIDED = {
     "cuda": "--cuda",
@@ -33,33 +28,6 @@ _DECIDED = {
     "for_model": "--for-model",
     "debug_info": "--debug-info",
 }
-
-
-def _lock_bytes(path: Path) -> bytes:
-    if path.suffix.lower() == ".whl":
-        with open_wheel(path) as wheel:
-            if (name := f"{dist_info(wheel)}/{LOCK}") not in wheel.namelist():
-                raise InputError(f"{path.name} carries no {LOCK}.", _REMEDY)
-            return wheel.open(name).read(MAX_LOCK_BYTES + 1)
-    if not path.is_file():
-        raise InputError(f"{path} is not a file.", _REMEDY)
-    with path.open("rb") as stream:
-        return stream.read(MAX_LOCK_BYTES + 1)
-
-
-def read_lock(path: Path) -> Lock:
-    """From a kiln.lock, or from the wheel that carries one."""
-    if len(content := _lock_bytes(path)) > MAX_LOCK_BYTES:
-        raise InputError(f"The lock in {path} is over the limit of 16 MiB.", _REMEDY)
-    try:
-        data = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a lock: {error}.", _REMEDY) from None
-    if not isinstance(data, dict) or "compilation" not in data:
-        raise InputError(f"{path} is not a lock.", _REMEDY)
-    if data.get("format") != 1:
-        raise InputError(f"{path} has format {data.get('format')}; this release reads 1.", "Upgrade vllm-kiln.")
-    return validate(Lock, data, path, _REMEDY)
 
 
 def _source(request: Request, lock: Lock, pin: Pinned) -> str:

@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Context, Option
 
 from vllm_kiln.build import pipeline
-from vllm_kiln.build.locked import read_lock
 from vllm_kiln.build.request import Request
 from vllm_kiln.cache import Cache
 from vllm_kiln.cli.options import CacheDir, Cuda, Jobs, Json, minor
@@ -16,6 +15,7 @@ from vllm_kiln.cli.output import duration, print_json, print_table, reporting, s
 from vllm_kiln.cli.verify import print_published
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import user_path
+from vllm_kiln.publish.stored import read_lock
 from vllm_kiln.sources.cutlass import UPSTREAM
 from vllm_kiln.sources.remote import VLLM_REPOSITORY
 from vllm_kiln.targets.detect import find_target

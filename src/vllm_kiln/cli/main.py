@@ -12,7 +12,7 @@ import psutil
 import typer
 
 from vllm_kiln.cli.output import err, print_findings, print_json, say
-from vllm_kiln.errors import BuildError, InputError, KilnError
+from vllm_kiln.errors import KilnError, from_os_error
 from vllm_kiln.findings import Finding
 
 # Each command's module in this package, in the order of the help.
@@ -106,9 +106,7 @@ def main(commands: typer.Typer | None = None) -> None:
     except KilnError as error:
         _fail(error)
     except OSError as error:
-        unusable = FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
-        kind = InputError if isinstance(error, unusable) else BuildError
-        _fail(kind(f"{error}.", "Check that path, its permissions and the free disk space."))
+        _fail(from_os_error(error))
     except Stopped as stop:
         say("Stopped. Finished work is kept: the same command resumes.", err)
         _exit_now(128 + stop.args[0])

@@ -4,7 +4,7 @@ import traceback
 from pathlib import Path
 from typing import Literal, Self
 
-from vllm_kiln.errors import KilnError
+from vllm_kiln.errors import KilnError, from_os_error
 from vllm_kiln.findings import Finding
 from vllm_kiln.matrix.cells import Cell
 from vllm_kiln.model import Frozen
@@ -46,11 +46,10 @@ def _clean(text: str) -> str:
 
 def error_findings(error: Exception) -> tuple[Finding, ...]:
     """Any failure as findings, with the summary last."""
+    if isinstance(error, OSError):
+        error = from_os_error(error)
     if isinstance(error, KilnError):
         id_, message, remedy, causes = error.id, error.message, error.remedy, error.findings
-    elif isinstance(error, OSError):
-        id_, message, causes = "build-failed", f"{error}.", ()
-        remedy = "Check that path, its permissions and the free disk space."
     else:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         id_, message, causes = "internal-error", f"{type(error).__name__}: {error}", ()

@@ -14,7 +14,8 @@ from vllm_kiln.matrix.outcome import Outcome, Status, error_findings
 from vllm_kiln.matrix.state import State, read_state, write_state
 from vllm_kiln.matrix.tidy import tidy
 from vllm_kiln.matrix.versions import Resolver
-from vllm_kiln.publish.records import LOCK, Lock
+from vllm_kiln.publish.records import LOCK
+from vllm_kiln.publish.stored import read_lock
 
 
 def _failed(outcome: Outcome, error: Exception) -> Outcome:
@@ -32,7 +33,7 @@ def _published(outcome: Outcome, status: Status, state: State, folder: Path) -> 
 def _build(request: Request, inputs: Inputs, cache: Cache, folder: Path) -> State:
     wheel, manifest = pipeline.build(request, cache, folder)
     # The build gathered its inputs again, and a folder or a patch may have been edited in between.
-    lock = Lock.model_validate_json((folder / LOCK).read_bytes())
+    lock = read_lock(folder / LOCK)
     assert lock.compilation
     as_gathered = (lock.compilation, lock.release_wheel) == (inputs.compilation, inputs.release_wheel)
     state = State(

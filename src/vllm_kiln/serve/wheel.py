@@ -11,10 +11,11 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from vllm_kiln.errors import InputError
-from vllm_kiln.kernels.archive import MAX_LOCK_BYTES, dist_info, open_wheel, read_headers
+from vllm_kiln.kernels.archive import open_wheel, read_headers
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
-from vllm_kiln.publish.records import LOCK, Lock
+from vllm_kiln.publish.records import Lock
+from vllm_kiln.publish.stored import carried_lock
 from vllm_kiln.targets.resolve import release_facts
 
 _TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
@@ -57,11 +58,7 @@ class Wheel:
 
 def read_wheel_needs(path: Path) -> Wheel:
     with open_wheel(path) as archive:
-        metadata, lock_name = read_headers(archive, "METADATA"), f"{dist_info(archive)}/{LOCK}"
-        lock_text = b""
-        if lock_name in archive.namelist():
-            with archive.open(lock_name) as stream:
-                lock_text = stream.read(MAX_LOCK_BYTES)
+        metadata = read_headers(archive, "METADATA")
     try:
         _, version, _, tags = parse_wheel_filename(path.name)
         requires = [Requirement(str(line)) for line in metadata.get_all("Requires-Dist", [])]
@@ -71,13 +68,7 @@ def read_wheel_needs(path: Path) -> Wheel:
             f"The name or the METADATA of {path} is not a wheel's: {error}.",
             "Give it back the name that it was built with, or download it again.",
         ) from None
-    try:
-        lock = Lock.model_validate_json(lock_text) if lock_text else None
-    except ValueError:
-        raise InputError(
-            f"The {LOCK} in {path} is damaged or from a newer vllm-kiln.",
-            "Upgrade vllm-kiln, or build the wheel again.",
-        ) from None
+    lock = carried_lock(path)
     if not any(tag.platform == "any" or tag.platform.endswith(host_cpu()) for tag in tags):
         raise InputError(
             f"{path.name} is not for this machine's {host_cpu()} CPU.",

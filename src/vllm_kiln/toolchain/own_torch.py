@@ -72,7 +72,7 @@ class OwnTorch:
             if wanted.name.lower() == "torch" and not wanted.specifier.contains(self.version, prereleases=True):
                 yield (
                     f"vLLM {target.vllm} pins torch{wanted.specifier}, and this is torch {self.version}. It may not "
-                    "compile. If it does, keep the installer from replacing your torch: see docs/own-toolchain.md."
+                    "compile. If it does, the wheel will require your torch in place of the pinned one."
                 )
         for finding in torch_findings(
             Case(self.environment, Hardware(self.cpu, (), None, None, False, False, ""), {}, target.profile)

@@ -1,6 +1,7 @@
 """Build vLLM's own sources the stock way and ours, with one toolchain, and write dist/bench.json.
 
 Both sides compile and link from nothing. Neither builds an external project or packs a wheel.
+Our objects are left in the compiler cache, so that a build afterwards is warm.
 """
 
 import contextlib
@@ -77,7 +78,15 @@ def children_cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def measure(space: Workspace, targets: list[str], jobs: int) -> Mapping[str, float]:
+def unit_seconds(space: Workspace) -> dict[str, float]:
+    """Each unit's wall time, from ninja's log."""
+    edges = re.findall(
+        r"^(\d+)\t(\d+)\t\d+\t\S+?\.dir/(\S+)\.o\t", (space.build / ".ninja_log").read_text(), re.MULTILINE
+    )
+    return {source: round((int(end) - int(start)) / 1000, 1) for start, end, source in edges}
+
+
+def measure(space: Workspace, targets: list[str], jobs: int, variables: Mapping[str, str]) -> dict[str, object]:
     peak = 0
 
     def sample() -> None:
@@ -90,13 +99,16 @@ def measure(space: Workspace, targets: list[str], jobs: int) -> Mapping[str, flo
 
     cpu, started = children_cpu_seconds(), time.monotonic()
     with space.log.open("ab") as log:
-        if supervise(["ninja", f"-j{jobs}", *targets], log, log, space.environment(), space.build, sample):
+        if supervise(
+            ["ninja", f"-j{jobs}", *targets], log, log, {**space.environment(), **variables}, space.build, sample
+        ):
             raise BuildError(f"The build failed:\n{tail(space.log)}", f"The full log is {space.log}")
     return {
         "cpu_seconds": round(children_cpu_seconds() - cpu, 1),
         "wall_seconds": round(time.monotonic() - started, 1),
         "peak_mib": peak >> 20,
         "jobs": jobs,
+        "unit_seconds": unit_seconds(space),
     }
 
 
@@ -110,9 +122,10 @@ def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> di
                 stock, stock_plan = configure_stock(ready, folder / "stock")
                 write_schedule(ours.build / "build.ninja", ours.source, ready.costs, schedule)
                 cache.reporter.step(f"Building our way; the log is {ours.log}")
-                kiln = measure(ours, our_goals, schedule.jobs)
+                write_only = {"CCACHE_DIR": str(cache.root / "ccache"), "CCACHE_RECACHE": "1"}
+                kiln = measure(ours, our_goals, schedule.jobs, write_only)
                 cache.reporter.step(f"Building the stock way; the log is {stock.log}")
-                theirs = measure(stock, goals(stock, stock_plan, units), flat_jobs(ready, stock_plan))
+                theirs = measure(stock, goals(stock, stock_plan, units), flat_jobs(ready, stock_plan), {})
             finally:
                 ours.forget()
         shutil.rmtree(folder)

@@ -2,6 +2,7 @@
 
 It compares our schedule with a stock build on one large machine, and gives the time on 2, 4 and 8 workers.
 The stock units are those of vLLM 0.35.0 for Thor, in the order of ninja's file.
+With --bench, both sides' seconds are those of that one run, so the machine's changing speed favours neither.
 """
 
 import argparse
@@ -25,6 +26,13 @@ STOCK = Path(__file__).parent / "data/stock-thor-units.tsv"
 
 def costs_of(rows: Iterable[dict[str, str]]) -> dict[str, Cost]:
     return {unit_key(row["source"]): Cost(float(row["cpu_seconds"]), int(row["peak_mib"])) for row in rows}
+
+
+def retimed(costs: dict[str, Cost], seconds: dict[str, float]) -> dict[str, Cost]:
+    measured = {unit_key(source): value for source, value in seconds.items()}
+    if missing := costs.keys() - measured.keys():
+        sys.exit(f"The bench did not compile {min(missing)}. Give a whole bench of the same profile and release.")
+    return {unit: Cost(measured[unit], cost.peak_mib) for unit, cost in costs.items()}
 
 
 def size(text: str) -> Capacity:
@@ -56,11 +64,10 @@ def cells(schedule: Schedule) -> str:
     return f"{jobs} | {schedule.peak_mib:,} | {schedule.seconds:,.0f}"
 
 
-def against_stock(ours: dict[str, Cost], machine: Capacity) -> None:
-    stock = costs_of(csv.DictReader(STOCK.read_text().splitlines(), delimiter="\t"))
+def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capacity) -> None:
     schedules = {
-        "Ours, at the stock table's costs": choose_schedule({it: stock.get(it, ours[it]) for it in ours}, machine),
-        "Ours, at the manifest's costs": choose_schedule(ours, machine),
+        "Ours, at the stock units' costs": choose_schedule({it: stock.get(it, ours[it]) for it in ours}, machine),
+        "Ours, at our units' costs": choose_schedule(ours, machine),
     }
     jobs = max(1, safe_flat_jobs(stock, machine))
     seconds = seconds_in_order(stock, jobs)
@@ -88,15 +95,20 @@ def on_workers(ours: dict[str, Cost], client: Capacity, worker: Capacity) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path, help="Of a cold build on one machine.")
+    parser.add_argument("--bench", type=Path, metavar="FILE", help="A bench.json for Thor.")
     for option, default in (("--machine", "14x32"), ("--client", "4x32"), ("--worker", "4x32")):
         parser.add_argument(option, type=size, default=default, metavar="CORESxGIB", help=f"Default: {default}.")
     arguments = parser.parse_args()
     units = json.loads(arguments.manifest.read_bytes())["units"]
     if not units or any(unit.get("cached") or unit.get("distributed") for unit in units):
         parser.error("the manifest is not of a cold, local build, so it lacks the units' costs")
+    ours, stock = costs_of(units), costs_of(csv.DictReader(STOCK.read_text().splitlines(), delimiter="\t"))
+    if arguments.bench:
+        bench = json.loads(arguments.bench.read_bytes())
+        ours, stock = retimed(ours, bench["kiln"]["unit_seconds"]), retimed(stock, bench["stock"]["unit_seconds"])
     try:
-        against_stock(costs_of(units), arguments.machine)
-        on_workers(costs_of(units), arguments.client, arguments.worker)
+        against_stock(ours, stock, arguments.machine)
+        on_workers(ours, arguments.client, arguments.worker)
     except KilnError as error:
         sys.exit(error.message)
 

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import zipfile
 from itertools import pairwise
 
 import pytest
-from conftest import private_cache
+from conftest import KEPT, private_cache
 from support import CUTLASS_FILES, TOY, dumped_images, git, kiln, write_files
 from uv import find_uv_bin
 
@@ -133,6 +134,17 @@ def test_reproduces_in_another_folder_umask_locale_and_job_count(built, arm_whee
     assert "vllm-0.35.0+thor.cu130.dist-info/sboms/" in " ".join(zipfile.ZipFile(again / WHEEL).namelist())
 
 
+def test_debug_info_is_kept_on_request_and_reproduces_in_another_folder(built, thor, arm_wheel, tmp_path):
+    assert kiln("build", *thor, "--vllm", TOY, "--debug-info", "--out", tmp_path).code == 0
+    plain, debug = (zipfile.ZipFile(folder / WHEEL).read("vllm/_C.abi3.so") for folder in (built.dist, tmp_path))
+    assert (b".debug_info" in plain, b".debug_info" in debug) == (False, True)
+    assert re.findall(re.escape(bytes(KEPT.resolve())) + rb"[^\0]*", debug) == []
+    (tmp_path / "cache").mkdir()
+    options = ["--vllm", TOY, "--release-wheel", arm_wheel, "--cache-dir", private_cache(tmp_path / "cache")]
+    result = kiln("reproduce", tmp_path / WHEEL, *options, "--json", cwd=tmp_path)
+    assert (result.code, result.json["findings"]) == (0, []), result.err
+
+
 def test_a_locked_build_stops_at_an_input_that_differs(built, arm_wheel, toy, tmp_path):
     def locked(*options, lock=built.dist / "kiln.lock"):
         return kiln("build", "--locked", lock, "--release-wheel", arm_wheel, "--json", *options, cwd=tmp_path)
@@ -166,12 +178,18 @@ def test_another_release_in_another_cache_compiles_only_the_edited_unit(built, t
     assert [file for file in written if "hunter2" in file.read_text()] == []
 
 
-def test_bench_measures_both_ways(thor, tmp_path):
-    result = kiln("bench", *thor, "--vllm", TOY, "--units", "topk", cwd=tmp_path)
+def test_bench_measures_both_ways_and_warms_the_cache(thor, built, tmp_path):
+    (tmp_path / "cache").mkdir()
+    options = [*thor, "--vllm", TOY, "--cache-dir", private_cache(tmp_path / "cache")]
+    result = kiln("bench", *options, "--units", "topk", cwd=tmp_path)
     assert result.code == 0, result.err
     assert json.loads((tmp_path / "dist/bench.json").read_text()) == result.json
     for side in ("stock", "kiln"):
         assert min(result.json[side][key] for key in ("cpu_seconds", "wall_seconds", "peak_mib")) > 0
+        assert list(result.json[side]["unit_seconds"]) == ["csrc/moe/topk.cu"]
+    manifest = kiln("build", *options, cwd=tmp_path).json["manifest"]
+    assert [unit["source"] for unit in manifest["units"] if unit["cached"]] == ["csrc/moe/topk.cu"]
+    assert manifest["wheel"]["sha256"] == sha256(built.dist / WHEEL)
 
 
 @pytest.mark.parametrize(

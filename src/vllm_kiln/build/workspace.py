@@ -141,6 +141,14 @@ class Workspace:
         settings = self.cmake_settings().items()
         return "".join(f'set({name} {cmake_quote(value)} CACHE STRING "" FORCE)\n' for name, value in settings)
 
+    def _compile_flags(self, language: str) -> str:
+        flags = self.flags.get(f"compile_{language.lower()}", self.flags.get("compile", ""))
+        if "-g" not in flags.split():
+            return flags
+        # Debug information names the build's folders, which must not reach the wheel.
+        option = f"{'-Xcompiler=' if language == 'CUDA' else ''}-fdebug-prefix-map"
+        return f"{flags} {option}={self.root}=/kiln {option}={self.toolchain.root}=/kiln/toolchain"
+
     def cmake_settings(self) -> dict[str, object]:
         launcher = (self.toolchain.python, "-I", "-S", self.root / "launcher.py", self.journal, self.source)
         settings = self._linked.cmake_settings() | {
@@ -151,9 +159,7 @@ class Workspace:
             "CMAKE_MODULE_LINKER_FLAGS": f"{self.flags.get('link', '')} {self.toolchain.compat_object}",
         }
         for language in ("CXX", "CUDA"):
-            settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = self.flags.get(
-                f"compile_{language.lower()}", self.flags.get("compile", "")
-            )
+            settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = self._compile_flags(language)
             settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = ";".join(map(str, launcher))
             if self.left_out:
                 linker = (*launcher[:3], self.root / "stub_linker.py", ", ".join(self.left_out))

@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath
 from vllm_kiln.build.plan import Unit
 from vllm_kiln.cache import Cache
 from vllm_kiln.files import write_atomically
-from vllm_kiln.targets.family import Families
+from vllm_kiln.model import Minor
+from vllm_kiln.targets.profile import Profile
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ _UNKNOWN_GEMM = Cost(200, 8192)
 _UNKNOWN = Cost(40, 1024)
 _FA2 = Cost(120, 3584)
 EMPTIED = Cost(2, 256)
+_FIRST_WITH_FP8 = Minor(8, 9)
 
 
 def unit_key(source: str) -> str:
@@ -43,11 +45,15 @@ def to_table(costs: Mapping[str, Cost]) -> str:
     return text.getvalue()
 
 
-def estimate(units: Iterable[Unit], families: Families, cache: Cache, name: str) -> dict[str, Cost]:
-    known = _read(Path(__file__).with_name("costs.tsv")) | _read(cache.root / "costs" / name)
+def estimate(units: Iterable[Unit], profile: Profile, cache: Cache, name: str) -> dict[str, Cost]:
+    known = _read(Path(__file__).with_name("costs.tsv"))
+    # The longest unit converts to FP8, and takes nearly twice the memory for a GPU that has no FP8 instructions.
+    if profile.gpu.capability < _FIRST_WITH_FP8:
+        known |= _read(Path(__file__).with_name("costs-ampere.tsv"))
+    known |= _read(cache.root / "costs" / name)
 
     def cost(unit: Unit) -> Cost:
-        family = families[unit.family]
+        family = profile.catalogue[unit.family]
         guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else _UNKNOWN
         guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
         return known.get(unit_key(unit.source), guess)

@@ -33,7 +33,7 @@ def carried_lock(wheel: Path) -> Lock | None:
         if (name := f"{dist_info(archive)}/{LOCK}") not in archive.namelist():
             return None
         with archive.open(name) as stream:
-            return _parse(stream, wheel)
+            return _parse(stream, wheel / name)
 
 
 def read_lock(path: Path) -> Lock:

@@ -51,9 +51,10 @@ def estimate(units: Iterable[Unit], profile: Profile, cache: Cache, name: str) -
     if profile.gpu.capability < _FIRST_WITH_FP8:
         known |= _read(Path(__file__).with_name("costs-ampere.tsv"))
     known |= _read(cache.root / "costs" / name)
+    families = profile.catalogue
 
     def cost(unit: Unit) -> Cost:
-        family = profile.catalogue[unit.family]
+        family = families[unit.family]
         guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else _UNKNOWN
         guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
         return known.get(unit_key(unit.source), guess)

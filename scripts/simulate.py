@@ -65,18 +65,19 @@ def cells(schedule: Schedule) -> str:
 
 
 def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capacity) -> None:
-    schedules = {
-        "Ours, at the stock units' costs": choose_schedule({it: stock.get(it, ours[it]) for it in ours}, machine),
-        "Ours, at our units' costs": choose_schedule(ours, machine),
+    """The first two rows give both schedules the same seconds for a unit, so the machine's speed cancels out."""
+    replays = {
+        "The stock build's, for both": (stock, {it: stock.get(it, ours[it]) for it in ours}),
+        "Our build's, for both": ({it: ours[it] for it in (*stock, *ours) if it in ours}, ours),
+        "Each build's own": (stock, ours),
     }
-    jobs = max(1, safe_flat_jobs(stock, machine))
-    seconds = seconds_in_order(stock, jobs)
-    peak = OVERHEAD_MIB + sum(heapq.nlargest(jobs, (cost.peak_mib for cost in stock.values())))
-    print(f"Simulated, on {name(machine)}:\n")
-    print("| Build | Jobs | Worst MiB | Seconds | Times sooner |\n|---|---|---|---|---|")
-    print(f"| Stock, largest safe MAX_JOBS | {jobs} | {peak:,} | {seconds:,.0f} | 1.00 |")
-    for label, schedule in schedules.items():
-        print(f"| {label} | {cells(schedule)} | {seconds / schedule.seconds:.2f} |")
+    print(f"Simulated, on {name(machine)}. Stock has the largest safe MAX_JOBS:\n")
+    print("| Units | MAX_JOBS | Stock seconds | Our jobs | Worst MiB | Our seconds | Times sooner |")
+    print("|---" * 7 + "|")
+    for label, (flat, scheduled) in replays.items():
+        jobs = max(1, safe_flat_jobs(flat, machine))
+        seconds, schedule = seconds_in_order(flat, jobs), choose_schedule(scheduled, machine)
+        print(f"| {label} | {jobs} | {seconds:,.0f} | {cells(schedule)} | {seconds / schedule.seconds:.2f} |")
     if unknown := len(ours.keys() - stock.keys()):
         print(f"\n{unknown} units are not in the stock table, and keep the manifest's costs.")
 

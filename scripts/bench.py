@@ -60,7 +60,7 @@ def configure_stock(ready: pipeline.Planned, root: Path) -> tuple[Stock, Plan]:
 def flat_jobs(ready: pipeline.Planned, plan: Plan) -> int:
     """The largest MAX_JOBS that cannot run out of memory."""
     limits = request_capacity(ready.request)
-    known = costs.estimate(plan.units, ready.lock.profile, ready.workspace.cache, "stock")
+    known = costs.estimate(plan.units, ready.lock.profile, ready.workspace.cache, "stock", ready.lock.vllm)
     peaks = sorted((cost.peak_mib for cost in known.values()), reverse=True)
     return max((jobs for jobs in range(1, limits.cores + 1) if sum(peaks[:jobs]) <= limits.memory_mib), default=1)
 

@@ -10,6 +10,7 @@ from vllm_kiln.build.plan import Unit
 from vllm_kiln.cache import Cache
 from vllm_kiln.files import write_atomically
 from vllm_kiln.model import Minor
+from vllm_kiln.targets.family import covers
 from vllm_kiln.targets.profile import Profile
 
 
@@ -23,6 +24,9 @@ class Cost:
 _UNKNOWN_GEMM = Cost(200, 8192)
 _UNKNOWN = Cost(40, 1024)
 _FA2 = Cost(120, 3584)
+# The tables are of units on torch's stable ABI. In these libraries of older releases, each also parses all of torch.
+_ON_ALL_OF_TORCH = {"_C": "<0.27", "_moe_C": "<0.27"}
+_ALL_OF_TORCH = Cost(75, 2400)
 EMPTIED = Cost(2, 256)
 _FIRST_WITH_FP8 = Minor(8, 9)
 
@@ -45,21 +49,27 @@ def to_table(costs: Mapping[str, Cost]) -> str:
     return text.getvalue()
 
 
-def estimate(units: Iterable[Unit], profile: Profile, cache: Cache, name: str) -> dict[str, Cost]:
+def estimate(
+    units: Iterable[Unit], profile: Profile, cache: Cache, name: str, vllm: str | None = None
+) -> dict[str, Cost]:
     known = _read(Path(__file__).with_name("costs.tsv"))
     # The longest unit converts to FP8, and takes nearly twice the memory for a GPU that has no FP8 instructions.
     if profile.gpu.capability < _FIRST_WITH_FP8:
         known |= _read(Path(__file__).with_name("costs-ampere.tsv"))
-    known |= _read(cache.root / "costs" / name)
+    measured_here = _read(cache.root / "costs" / name)
     families = profile.catalogue
+    on_all_of_torch = {library for library, releases in _ON_ALL_OF_TORCH.items() if vllm and covers(releases, vllm)}
 
-    def cost(unit: Unit) -> Cost:
+    def shipped(unit: Unit) -> Cost:
         family = families[unit.family]
         guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else _UNKNOWN
         guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
-        return known.get(unit_key(unit.source), guess)
+        cost = known.get(unit_key(unit.source), guess)
+        if unit.library.partition(".")[0] in on_all_of_torch:
+            return Cost(cost.cpu_seconds + _ALL_OF_TORCH.cpu_seconds, cost.peak_mib + _ALL_OF_TORCH.peak_mib)
+        return cost
 
-    return {unit.source: cost(unit) for unit in units}
+    return {unit.source: measured_here.get(unit_key(unit.source)) or shipped(unit) for unit in units}
 
 
 def remember(measured: Mapping[str, Cost], cache: Cache, name: str) -> None:

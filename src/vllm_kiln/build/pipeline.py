@@ -122,7 +122,7 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
             assembler=externals.rewrite.assembler,
             compilation=compilation,
         )
-        unit_costs = costs.estimate(plan.units, profile, cache, space.costs_name)
+        unit_costs = costs.estimate(plan.units, profile, cache, space.costs_name, target.vllm)
         unit_costs |= dict.fromkeys(emptied, costs.EMPTIED)
         yield Planned(inputs.source, space, lock, plan, externals, check, unit_costs, request, supply.route)
 

@@ -21,7 +21,7 @@ from typer import Option, Typer
 from vllm_kiln.build import costs, pipeline
 from vllm_kiln.build.plan import Plan, configure
 from vllm_kiln.build.request import Request, request_capacity
-from vllm_kiln.build.schedule import write_schedule
+from vllm_kiln.build.schedule import safe_flat_jobs, write_schedule
 from vllm_kiln.build.workspace import Workspace
 from vllm_kiln.cache import Cache
 from vllm_kiln.cli import build as options
@@ -58,11 +58,8 @@ def configure_stock(ready: pipeline.Planned, root: Path) -> tuple[Stock, Plan]:
 
 
 def flat_jobs(ready: pipeline.Planned, plan: Plan) -> int:
-    """The largest MAX_JOBS that cannot run out of memory."""
-    limits = request_capacity(ready.request)
     known = costs.estimate(plan.units, ready.lock.profile, ready.workspace.cache, "stock", ready.lock.vllm)
-    peaks = sorted((cost.peak_mib for cost in known.values()), reverse=True)
-    return max((jobs for jobs in range(1, limits.cores + 1) if sum(peaks[:jobs]) <= limits.memory_mib), default=1)
+    return safe_flat_jobs(known, request_capacity(ready.request))
 
 
 def goals(space: Workspace, plan: Plan, units: re.Pattern[str] | None) -> list[str]:

@@ -11,11 +11,10 @@ import heapq
 import json
 import sys
 from collections.abc import Iterable
-from itertools import accumulate
 from pathlib import Path
 
 from vllm_kiln.build.costs import Cost, unit_key
-from vllm_kiln.build.schedule import OVERHEAD_MIB, Schedule, choose_schedule
+from vllm_kiln.build.schedule import Schedule, choose_schedule, safe_flat_jobs
 from vllm_kiln.distribute.client import Offer
 from vllm_kiln.distribute.sharing import choose_sharing
 from vllm_kiln.errors import KilnError
@@ -46,12 +45,6 @@ def name(machine: Capacity) -> str:
     return f"{machine.cores} cores and {machine.memory_mib // 1024} GiB"
 
 
-def safe_flat_jobs(costs: dict[str, Cost], machine: Capacity) -> int:
-    """The largest MAX_JOBS with which the largest units, all at once, still fit."""
-    totals = accumulate(sorted((cost.peak_mib for cost in costs.values()), reverse=True))
-    return min(machine.cores, sum(OVERHEAD_MIB + total <= machine.memory_mib for total in totals))
-
-
 def seconds_in_order(costs: dict[str, Cost], jobs: int) -> float:
     free_at = [0.0] * jobs
     for cost in costs.values():
@@ -75,7 +68,7 @@ def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capaci
     print("| Units | MAX_JOBS | Stock seconds | Our jobs | Worst MiB | Our seconds | Times sooner |")
     print("|---" * 7 + "|")
     for label, (flat, scheduled) in replays.items():
-        jobs = max(1, safe_flat_jobs(flat, machine))
+        jobs = safe_flat_jobs(flat, machine)
         seconds, schedule = seconds_in_order(flat, jobs), choose_schedule(scheduled, machine)
         print(f"| {label} | {jobs} | {seconds:,.0f} | {cells(schedule)} | {seconds / schedule.seconds:.2f} |")
     if unknown := len(ours.keys() - stock.keys()):

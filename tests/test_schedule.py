@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 from support import write_files
 
 from vllm_kiln.build.costs import Cost
-from vllm_kiln.build.schedule import HEAVY_MIB, OVERHEAD_MIB, Schedule, choose_schedule, simulate, write_schedule
+from vllm_kiln.build.schedule import (
+    HEAVY_MIB,
+    OVERHEAD_MIB,
+    Schedule,
+    choose_schedule,
+    safe_flat_jobs,
+    simulate,
+    write_schedule,
+)
 from vllm_kiln.distribute.client import Offer
 from vllm_kiln.distribute.sharing import WAITING_MIB, choose_sharing
 from vllm_kiln.errors import BuildError, InputError
@@ -44,6 +52,11 @@ def running_together(costs, schedule, most):
 def test_heavy_units_do_not_hold_the_light_ones_back(memory_gib, jobs, heavy_jobs, alone):
     schedule = choose_schedule(LOPSIDED, Capacity(14, memory_gib * GIB))
     assert (schedule.jobs, schedule.heavy_jobs, len(schedule.alone)) == (jobs, heavy_jobs, alone)
+
+
+@pytest.mark.parametrize(("memory_gib", "jobs"), [(8, 1), (20, 1), (21, 2), (32, 3), (42, 6), (128, 14)])
+def test_a_flat_job_count_must_hold_the_largest_units_at_once(memory_gib, jobs):
+    assert safe_flat_jobs(LOPSIDED, Capacity(14, memory_gib * GIB)) == jobs
 
 
 def test_a_budget_below_the_largest_unit_is_refused():

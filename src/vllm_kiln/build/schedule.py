@@ -42,6 +42,12 @@ def worst_peak(costs: Mapping[str, Cost], jobs: int, heavy_jobs: int) -> int:
     return OVERHEAD_MIB + sum(heavy) + sum(light)
 
 
+def safe_flat_jobs(costs: Mapping[str, Cost], capacity: Capacity) -> int:
+    """What a stock build can afford: the largest MAX_JOBS with which the largest units, all at once, still fit."""
+    counts = range(1, min(capacity.cores, len(costs)) + 1)
+    return max((jobs for jobs in counts if worst_peak(costs, jobs, jobs) <= capacity.memory_mib), default=1)
+
+
 def simulate(costs: Mapping[str, Cost], jobs: int, heavy_jobs: int) -> float:
     """Seconds to the end, if each free slot takes the longest unit that is allowed to start."""
     waiting = sorted(costs.values(), key=lambda cost: -cost.cpu_seconds)

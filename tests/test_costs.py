@@ -1,7 +1,11 @@
 """What a unit is expected to cost."""
 
+import csv
+from pathlib import Path
+
 import pytest
 
+from vllm_kiln.build import costs
 from vllm_kiln.build.costs import Cost, estimate, remember
 from vllm_kiln.build.plan import Unit
 from vllm_kiln.cache import Cache
@@ -16,6 +20,11 @@ OLDER_UNITS = [
     ("csrc/quantization/marlin/sm80_kernel_bfloat16_u8b128_bfloat16.cu", "_C", "marlin", 2775),
     ("csrc/libtorch_stable/quantization/w8a8/cutlass/scaled_mm_c2x.cu", "_C_stable_libtorch", "core", 3364),
 ]
+# From compiling vLLM 0.35.0 for rtx-blackwell. Thor's table lacks the first, and has 4,404 MiB for the second.
+SM120_GEMMS = [
+    ("csrc/libtorch_stable/quantization/w8a8/cutlass/c3x/scaled_mm_sm120_fp8.cu", "cutlass_fp8_sm120", 9029),
+    ("csrc/libtorch_stable/quantization/fp4/nvfp4_blockwise_moe_kernel.cu", "fp4_moe_sm120", 5646),
+]
 
 
 def cost_of_the_longest(profile, cache, library="_C_stable_libtorch", vllm="0.35.0"):
@@ -23,9 +32,25 @@ def cost_of_the_longest(profile, cache, library="_C_stable_libtorch", vllm="0.35
     return estimate([unit], find_profile(profile), cache, "build.tsv", vllm)[LONGEST]
 
 
-@pytest.mark.parametrize(("profile", "peak_mib"), [("ampere", 2762), ("orin", 2762), ("thor", 1539), ("spark", 1539)])
+@pytest.mark.parametrize(("profile", "peak_mib"), [("ampere", 2762), ("orin", 2762), ("thor", 1539), ("spark", 1564)])
 def test_a_first_build_expects_the_memory_of_its_generation_of_gpu(tmp_path, profile, peak_mib):
     assert cost_of_the_longest(profile, Cache(tmp_path, Reporter())).peak_mib == peak_mib
+
+
+@pytest.mark.parametrize("profile", ["rtx-blackwell", "spark"])
+@pytest.mark.parametrize(("source", "family", "peak_mib"), SM120_GEMMS)
+def test_a_first_build_leaves_room_for_the_sm120_gemms(tmp_path, profile, source, family, peak_mib):
+    unit = Unit(source=source, library="_C_stable_libtorch.abi3.so", family=family, cuda=True)
+    expected = estimate([unit], find_profile(profile), Cache(tmp_path, Reporter()), "build.tsv", "0.35.0")[source]
+    assert peak_mib <= expected.peak_mib < 1.05 * peak_mib
+
+
+def test_a_gemm_never_measured_gets_the_room_of_the_largest_known(tmp_path):
+    unit = Unit(source="csrc/new_gemm.cu", library="_C_stable_libtorch.abi3.so", family="nvfp4_sm120", cuda=True)
+    expected = estimate([unit], find_profile("spark"), Cache(tmp_path, Reporter()), "build.tsv")[unit.source]
+    tables = Path(costs.__file__).parent.glob("costs*.tsv")
+    rows = (row for table in tables for row in csv.DictReader(table.read_text().splitlines(), delimiter="\t"))
+    assert expected.peak_mib >= max(int(row["peak_mib"]) for row in rows)
 
 
 @pytest.mark.parametrize("profile", ["ampere", "orin"])

@@ -20,12 +20,13 @@ class Cost:
     peak_mib: int
 
 
-# For a unit never measured: near the worst that is known of its kind.
-_UNKNOWN_GEMM = Cost(200, 8192)
+# For a unit never measured: near the worst that is known of its kind, and for a GEMM no less.
+_UNKNOWN_GEMM = Cost(200, 10_420)
 _UNKNOWN = Cost(40, 1024)
 _FA2 = Cost(120, 3584)
 # The tables are of units on torch's stable ABI. In these libraries of older releases, each also parses all of torch.
-_ON_ALL_OF_TORCH = {"_C": "<0.27", "_moe_C": "<0.27"}
+_OLDER_RELEASES = "<0.27"
+_OLDER_LIBRARIES = ("_C", "_moe_C")
 _ALL_OF_TORCH = Cost(75, 2400)
 EMPTIED = Cost(2, 256)
 _FIRST_WITH_FP8 = Minor(8, 9)
@@ -49,16 +50,24 @@ def to_table(costs: Mapping[str, Cost]) -> str:
     return text.getvalue()
 
 
+def _shipped_table(gpu: Minor) -> dict[str, Cost]:
+    """Thor's measurements, under those of the GPU's own generation."""
+    known = _read(Path(__file__).with_name("costs.tsv"))
+    # The longest unit converts to FP8, and takes nearly twice the memory for a GPU that has no FP8 instructions.
+    if gpu < _FIRST_WITH_FP8:
+        known |= _read(Path(__file__).with_name("costs-ampere.tsv"))
+    elif gpu.major == 12:
+        known |= _read(Path(__file__).with_name("costs-sm120.tsv"))
+    return known
+
+
 def estimate(
     units: Iterable[Unit], profile: Profile, cache: Cache, name: str, vllm: str | None = None
 ) -> dict[str, Cost]:
-    known = _read(Path(__file__).with_name("costs.tsv"))
-    # The longest unit converts to FP8, and takes nearly twice the memory for a GPU that has no FP8 instructions.
-    if profile.gpu.capability < _FIRST_WITH_FP8:
-        known |= _read(Path(__file__).with_name("costs-ampere.tsv"))
+    known = _shipped_table(profile.gpu.capability)
     measured_here = _read(cache.root / "costs" / name)
     families = profile.catalogue
-    on_all_of_torch = {library for library, releases in _ON_ALL_OF_TORCH.items() if vllm and covers(releases, vllm)}
+    on_all_of_torch = _OLDER_LIBRARIES if vllm and covers(_OLDER_RELEASES, vllm) else ()
 
     def shipped(unit: Unit) -> Cost:
         family = families[unit.family]

@@ -114,7 +114,8 @@ class Compiler:
                 path.write_text(source)
             gencode = [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes.split()]
             includes = [f"-I{path}" for path in (TOY / "csrc", self.toolchain.torch / "include", self.folder)]
-            self.run(self.toolchain.nvcc, "-Xcompiler=-fPIC", *includes, *gencode, *flags, "-c", path, "-o", output)
+            options = ["-std=c++14", "-Xcompiler=-fPIC", *includes, *gencode, *flags]
+            self.run(self.toolchain.nvcc, *options, "-c", path, "-o", output)
         return output
 
     def library(self, path, *objects_and_flags):

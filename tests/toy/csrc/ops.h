@@ -1,15 +1,22 @@
 #pragma once
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
-
+#include <cstdint>
 #include <string>
+
+// Four functions of torch's C interface. Its own header would take longer to parse than all the rest of a unit.
+extern "C" {
+int aoti_torch_library_init_fragment(const char*, const char*, unsigned, void**);
+int aoti_torch_library_init_impl(const char*, const char*, const char*, unsigned, void**);
+int aoti_torch_library_def(void*, const char*);
+int aoti_torch_library_impl(void*, const char*, void (*)(uint64_t*, uint64_t, uint64_t));
+}
 
 // Declares an op when the library loads, and gives it a CUDA kernel that does nothing.
 struct Op {
   Op(const char* space, const char* name) {
-    TorchLibraryHandle schemas, kernels;
+    void *schemas, *kernels;
     aoti_torch_library_init_fragment(space, __FILE__, __LINE__, &schemas);
     aoti_torch_library_def(schemas, (std::string(name) + "(Tensor x) -> ()").c_str());
     aoti_torch_library_init_impl(space, "CUDA", __FILE__, __LINE__, &kernels);
-    aoti_torch_library_impl(kernels, name, [](StableIValue*, uint64_t, uint64_t) {});
+    aoti_torch_library_impl(kernels, name, [](uint64_t*, uint64_t, uint64_t) {});
   }
 };

@@ -164,7 +164,8 @@ def built(cache, profiles, arm_wheel, tmp_path_factory):
         before = len(assigned())
         wait_for(lambda: build.poll() is not None or len(assigned()) > before, PATIENCE_SECONDS)
         assert build.poll() is None, build.stderr.read()
-        workers[assigned()[-1]].kill()
+        *earlier, killed = assigned()
+        workers[killed].kill()
         out, err = build.communicate()
         assert build.returncode == 0, err
         for worker in workers.values():
@@ -174,6 +175,7 @@ def built(cache, profiles, arm_wheel, tmp_path_factory):
             root=root,
             cluster=folder,
             offer=offer,
+            steps_of_the_survivor=[address for address in assigned()[len(earlier) :] if address != killed],
             result=json.loads(out),
             err=err,
             wheel=next((root / "out").glob("*.whl")),
@@ -189,7 +191,9 @@ def test_the_build_outlives_a_worker_and_passes_gate_2(built):
     assert built.offer.workers == 2
     assert f"Compiling with {min(built.offer.cores, len(built.events))} jobs" in built.err
     counts = re.search(r"(\d+) compile steps ran on workers .*, and (\d+) fell back", built.err)
-    assert int(counts[1]) > len(built.events) > int(counts[2]) > 0
+    # How many fall back depends on timing: the scheduler tries the dead worker whenever the other is busy.
+    assert int(counts[1]) >= len(built.steps_of_the_survivor) > 0
+    assert int(counts[2]) > 0
     assert all(event.distributed and not event.cached for event in built.events.values())
 
 

@@ -45,7 +45,7 @@ def test_a_wrong_command_or_option_is_noticed():
 @each_page
 def test_commands_exist(page):
     assert list(mistakes(PAGES[page])) == []
-    assert [it for it in re.findall(r"\b(?:scripts|tests)/[\w/.]*\w", PAGES[page]) if not (ROOT / it).exists()] == []
+    assert [it for it in re.findall(r"\b(?:scripts|tests)/[\w/.-]*\w", PAGES[page]) if not (ROOT / it).exists()] == []
 
 
 @each_page

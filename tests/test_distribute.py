@@ -191,8 +191,9 @@ def test_the_build_outlives_a_worker_and_passes_gate_2(built):
     assert built.offer.workers == 2
     assert f"Compiling with {min(built.offer.cores, len(built.events))} jobs" in built.err
     counts = re.search(r"(\d+) compile steps ran on workers .*, and (\d+) fell back", built.err)
+    assert int(counts[1]) > len(built.events)
     # How many fall back depends on timing: the scheduler tries the dead worker whenever the other is busy.
-    assert min(map(int, counts.groups())) > 0
+    assert int(counts[2]) > 0
     assert built.steps_of_the_survivor
     assert all(event.distributed and not event.cached for event in built.events.values())
 

@@ -113,7 +113,7 @@ class Compiler:
             if not path.exists():
                 path.write_text(source)
             gencode = [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes.split()]
-            includes = [f"-I{path}" for path in (TOY / "csrc", self.toolchain.torch / "include", self.folder)]
+            includes = [f"-I{path}" for path in (TOY / "csrc", self.folder)]
             options = ["-std=c++14", "-Xcompiler=-fPIC", *includes, *gencode, *flags]
             self.run(self.toolchain.nvcc, *options, "-c", path, "-o", output)
         return output

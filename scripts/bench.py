@@ -19,7 +19,7 @@ import psutil
 from typer import Option, Typer
 
 from vllm_kiln.build import costs, pipeline
-from vllm_kiln.build.plan import Plan, configure
+from vllm_kiln.build.plan import Plan, Unit, configure
 from vllm_kiln.build.request import Request, request_capacity
 from vllm_kiln.build.schedule import safe_flat_jobs, write_schedule
 from vllm_kiln.build.workspace import Workspace
@@ -62,12 +62,18 @@ def flat_jobs(ready: pipeline.Planned, plan: Plan) -> int:
     return safe_flat_jobs(known, request_capacity(ready.request))
 
 
-def goals(space: Workspace, plan: Plan, units: re.Pattern[str] | None) -> list[str]:
+def matching(plan: Plan, units: re.Pattern[str]) -> list[Unit]:
+    return [unit for unit in plan.units if any(map(units.search, (unit.source, *unit.merges)))]
+
+
+def goals(space: Workspace, plan: Plan, units: re.Pattern[str] | None, ours: Plan) -> list[str]:
+    """Where our side merges a chosen source with others, the stock side compiles those too."""
     if units is None:
         return list(plan.targets)
-    if not (chosen := [f"{space.source / unit.source}^" for unit in plan.units if units.search(unit.source)]):
+    merged = {source for unit in matching(ours, units) for source in unit.merges}
+    if not (chosen := [*matching(plan, units), *(unit for unit in plan.units if unit.source in merged)]):
         raise InputError(f"No unit matches '{units.pattern}'.", "`vllm-kiln plan --json` lists them.")
-    return chosen
+    return [f"{space.source / unit.source}^" for unit in chosen]
 
 
 def children_cpu_seconds() -> float:
@@ -115,14 +121,15 @@ def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> di
         with pipeline.planned(request, replace(cache, cold=folder)) as ready, cache.locked("work/compile"):
             ours = ready.workspace
             try:
-                schedule, our_goals = ready.schedule(), goals(ours, ready.plan, units)
+                schedule, our_goals = ready.schedule(), goals(ours, ready.plan, units, ready.plan)
                 stock, stock_plan = configure_stock(ready, folder / "stock")
                 write_schedule(ours.build / "build.ninja", ours.source, ready.costs, schedule)
                 cache.reporter.step(f"Building our way; the log is {ours.log}")
                 write_only = {"CCACHE_DIR": str(cache.root / "ccache"), "CCACHE_RECACHE": "1"}
                 kiln = measure(ours, our_goals, schedule.jobs, write_only)
                 cache.reporter.step(f"Building the stock way; the log is {stock.log}")
-                theirs = measure(stock, goals(stock, stock_plan, units), flat_jobs(ready, stock_plan), {})
+                stock_goals = goals(stock, stock_plan, units, ready.plan)
+                theirs = measure(stock, stock_goals, flat_jobs(ready, stock_plan), {})
             finally:
                 ours.forget()
         shutil.rmtree(folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm_kiln.build import workspace
 from vllm_kiln.build.locked import locked_patches, locked_request, require_as_locked
-from vllm_kiln.build.request import Request, open_request, request_left_out, request_patches
+from vllm_kiln.build.request import Request, holding_patches, open_request, request_left_out, request_patches
 from vllm_kiln.build.routes import Supply, supply_externals
 from vllm_kiln.cache import Cache, require_disk
 from vllm_kiln.errors import InputError
@@ -64,7 +64,10 @@ def gather(request: Request, cache: Cache) -> Inputs:
     left_out = pinned.left_out if pinned else request_left_out(request)
     target, source = open_request(request, cache)
     # Before the long downloads, so that a wrong patch is refused at once.
-    patches = locked_patches(request, pinned.patches, cache) if pinned else request_patches(request, target.vllm, cache)
+    if pinned:
+        patches = locked_patches(request, pinned.patches, cache)
+    else:
+        patches = holding_patches(request_patches(request, target.vllm, cache), source, target.profile)
     pins = pinned.toolchain if pinned else pin_toolchain(cache, target, source.build_requires, request.own)
     require_disk(
         cache.root,

@@ -15,6 +15,8 @@ from vllm_kiln.process import supervise, tail
 from vllm_kiln.targets.arch import Arch, ArchField
 from vllm_kiln.targets.profile import Profile
 
+_MERGED = Path("csrc/merged")
+
 
 class Unit(Frozen):
     source: str
@@ -23,6 +25,8 @@ class Unit(Frozen):
     cuda: bool
     sass: tuple[ArchField, ...] = ()
     ptx: tuple[ArchField, ...] = ()
+    # vLLM's sources that this unit compiles in one go, if it is one of ours.
+    merges: tuple[str, ...] = ()
 
 
 class Plan(Frozen):
@@ -35,6 +39,11 @@ class Plan(Frozen):
 def _archs(flags: str, kind: str) -> tuple[Arch, ...]:
     codes = " ".join(re.findall(r"\bcode=(\S+)", flags))
     return tuple(sorted({Arch.parse(name) for name in re.findall(rf"{kind}_\d+[af]?", codes)}))
+
+
+def _merged_sources(root: Path, source: Path) -> tuple[str, ...]:
+    text = (root / source).read_text() if source.parent == _MERGED else ""
+    return tuple(f"csrc/{name}" for name in re.findall(r'^#include "(.+)"', text, re.MULTILINE))
 
 
 def read_plan(reply: Path, profile: Profile) -> Plan:
@@ -56,13 +65,16 @@ def read_plan(reply: Path, profile: Profile) -> Plan:
                     continue
                 group = target.compileGroups[source.compileGroupIndex]
                 flags = " ".join(fragment.fragment for fragment in group.compileCommandFragments)
+                merges = _merged_sources(codemodel.paths.source, source.path)
+                known_by = merges[0] if merges else str(source.path)
                 yield Unit(
                     source=str(source.path),
                     library=library,
-                    family=profile.catalogue.of_source(library, str(source.path), profile.families).name,
+                    family=profile.catalogue.of_source(library, known_by, profile.families).name,
                     cuda=group.language == "CUDA",
                     sass=_archs(flags, "sm"),
                     ptx=_archs(flags, "compute"),
+                    merges=merges,
                 )
 
     return Plan(targets=tuple(target.name for target in targets), units=tuple(units()))

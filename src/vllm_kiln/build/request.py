@@ -92,6 +92,13 @@ def request_patches(request: Request, vllm: str, cache: Cache) -> list[Patch]:
     return [*map(read_patch, request.patches), *pulled, *ours]
 
 
+def holding_patches(patches: list[Patch], source: Source, profile: Profile) -> list[Patch]:
+    """Without those of ours that were checked on one archive, unless its kernels and their families are unchanged."""
+    changed = profile.family or any(b"csrc/" in patch.content for patch in patches if not patch.anchored)
+    archives = ("",) if changed else ("", source.sha256)
+    return [patch for patch in patches if not patch.anchored or patch.only_archive in archives]
+
+
 def request_capacity(request: Request) -> Capacity:
     limits = capacity(request.jobs, request.memory_mib)
     on_the_device = request.profile.platform.shared_memory and request.profile.cpu == host_cpu()

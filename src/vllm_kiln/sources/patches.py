@@ -26,6 +26,8 @@ class Patch:
     opt_in: bool = False
     # Ours hold on to one line, with no context after it, so that they fit many releases.
     anchored: bool = False
+    # The SHA-256 of the one source archive that it holds for.
+    only_archive: str = ""
 
     @property
     def sha256(self) -> str:
@@ -38,7 +40,8 @@ def read_patch(path: Path) -> Patch:
     # vLLM's files end their lines with LF, whatever the editor that saved the patch does.
     content = path.read_bytes().replace(b"\r\n", b"\n").removesuffix(b"\n") + b"\n"
     header = HeaderParser().parsestr(content.decode("utf-8-sig", errors="replace"))
-    return Patch(re.sub(r"^\d+-", "", path.stem), content, header.get("Applies-To", ""), "Opt-In" in header)
+    name, archive = re.sub(r"^\d+-", "", path.stem), header.get("Only-Archive", "")
+    return Patch(name, content, header.get("Applies-To", ""), "Opt-In" in header, only_archive=archive)
 
 
 def every_shipped_patch() -> list[Patch]:

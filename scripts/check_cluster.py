@@ -113,7 +113,8 @@ def main() -> int:
     parser.add_argument("--cache-dir", type=Path)
     with reporting() as reporter, ExitStack() as stack:
         cache = Cache.open(parser.parse_args().cache_dir, reporter)
-        space = stack.enter_context(pipeline.planned(Request(find_profile("thor"), cutlass="bundled"), cache)).workspace
+        request = Request(find_profile("thor"), cutlass="bundled", skip_patches=("merge-small-units",))
+        space = stack.enter_context(pipeline.planned(request, cache)).workspace
         scratch, objects = Path(stack.enter_context(tempfile.TemporaryDirectory())), objects_of(space)
         for name in objects.values():
             (space.build / name).unlink(missing_ok=True)

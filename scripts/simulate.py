@@ -2,7 +2,7 @@
 
 It compares our schedule with a stock build on one large machine, and gives the time on 2, 4 and 8 workers.
 The stock units are those of vLLM 0.35.0 for Thor, in the order of ninja's file.
-With --bench, both sides' seconds are those of that one run, so the machine's changing speed favours neither.
+With --bench, both sides' seconds are those of that one run. MANIFEST is then optional: the shipped table has the peaks.
 """
 
 import argparse
@@ -18,13 +18,19 @@ from vllm_kiln.build.schedule import Schedule, choose_schedule, safe_flat_jobs
 from vllm_kiln.distribute.client import Offer
 from vllm_kiln.distribute.sharing import choose_sharing
 from vllm_kiln.errors import KilnError
+from vllm_kiln.files import PACKAGE
 from vllm_kiln.machine import Capacity
 
 STOCK = Path(__file__).parent / "data/stock-thor-units.tsv"
+SHIPPED = PACKAGE / "build/costs.tsv"
 
 
 def costs_of(rows: Iterable[dict[str, str]]) -> dict[str, Cost]:
     return {unit_key(row["source"]): Cost(float(row["cpu_seconds"]), int(row["peak_mib"])) for row in rows}
+
+
+def table(path: Path) -> dict[str, Cost]:
+    return costs_of(csv.DictReader(path.read_text().splitlines(), delimiter="\t"))
 
 
 def retimed(costs: dict[str, Cost], seconds: dict[str, float]) -> dict[str, Cost]:
@@ -72,7 +78,7 @@ def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capaci
         seconds, schedule = seconds_in_order(flat, jobs), choose_schedule(scheduled, machine)
         print(f"| {label} | {jobs} | {seconds:,.0f} | {cells(schedule)} | {seconds / schedule.seconds:.2f} |")
     if unknown := len(ours.keys() - stock.keys()):
-        print(f"\n{unknown} units are not in the stock table, and keep the manifest's costs.")
+        print(f"\n{unknown} units are not in the stock table, and keep our costs in every row.")
 
 
 def on_workers(ours: dict[str, Cost], client: Capacity, worker: Capacity) -> None:
@@ -88,17 +94,24 @@ def on_workers(ours: dict[str, Cost], client: Capacity, worker: Capacity) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("manifest", type=Path, help="Of a cold build on one machine.")
+    parser.add_argument("manifest", type=Path, nargs="?", help="Of a cold build on one machine.")
     parser.add_argument("--bench", type=Path, metavar="FILE", help="A bench.json for Thor.")
     for option, default in (("--machine", "14x32"), ("--client", "4x32"), ("--worker", "4x32")):
         parser.add_argument(option, type=size, default=default, metavar="CORESxGIB", help=f"Default: {default}.")
     arguments = parser.parse_args()
-    units = json.loads(arguments.manifest.read_bytes())["units"]
-    if not units or any(unit.get("cached") or unit.get("distributed") for unit in units):
-        parser.error("the manifest is not of a cold, local build, so it lacks the units' costs")
-    ours, stock = costs_of(units), costs_of(csv.DictReader(STOCK.read_text().splitlines(), delimiter="\t"))
-    if arguments.bench:
-        bench = json.loads(arguments.bench.read_bytes())
+    stock, bench = table(STOCK), arguments.bench and json.loads(arguments.bench.read_bytes())
+    if arguments.manifest:
+        units = json.loads(arguments.manifest.read_bytes())["units"]
+        if not units or any(unit.get("cached") or unit.get("distributed") for unit in units):
+            parser.error("the manifest is not of a cold, local build, so it lacks the units' costs")
+        ours = costs_of(units)
+    elif bench:
+        ours, known = {}, table(SHIPPED)
+        for unit in map(unit_key, bench["kiln"]["unit_seconds"]):
+            ours[unit] = known.get(unit) or parser.error(f"{unit} is not in the shipped table; give a manifest too")
+    else:
+        parser.error("give a manifest, --bench, or both")
+    if bench:
         ours, stock = retimed(ours, bench["kiln"]["unit_seconds"]), retimed(stock, bench["stock"]["unit_seconds"])
     try:
         against_stock(ours, stock, arguments.machine)

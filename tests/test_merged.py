@@ -13,12 +13,13 @@ from support import kiln, write_files
 
 from vllm_kiln.build.plan import Plan, Unit
 from vllm_kiln.build.request import holding_patches
-from vllm_kiln.files import shipped
+from vllm_kiln.files import PACKAGE, shipped
 from vllm_kiln.sources.patches import Patch, apply_patch, shipped_patches
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.targets.profile import find_profile
 
 SAME_KERNELS = Path(__file__).parent.parent / "scripts/same_kernels.py"
+CHECK_MERGED = SAME_KERNELS.with_name("check_merged.py")
 # vllm-0.35.0.tar.gz, as PyPI lists it.
 RELEASE = "758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a"
 MARLIN = "quantization/marlin/marlin.cu"
@@ -63,6 +64,20 @@ def test_each_shipped_group_is_of_one_family_and_shares_no_source(toy, profile):
     assert len({source for group in groups for source in group}) == sum(map(len, groups))
 
 
+def test_each_shipped_group_has_a_measured_cost():
+    patch = next(it for it in shipped_patches("0.35.0") if it.name == "merge-small-units")
+    groups = re.findall(r"(?m)^\+\+\+ b/(csrc/merged/.+)", patch.content.decode())
+    assert (
+        sorted(groups) == sorted(re.findall(r"(?m)^csrc/merged/\S+", (PACKAGE / "build/costs.tsv").read_text())) != []
+    )
+
+
+def merge(toy, groups):
+    """Gives the option that has the toy's groups merged."""
+    write_files(toy / "csrc/merged", {name: "".join(f'#include "{it}"\n' for it in g) for name, g in groups.items()})
+    return ["--patch", shutil.copy(next(shipped("patches").glob("*-merge-small-units.patch")), toy.parent)]
+
+
 def same_kernels(*folders):
     wheels = [next(folder.glob("*.whl")) for folder in folders]
     return subprocess.run([sys.executable, SAME_KERNELS, *wheels], capture_output=True, text=True)
@@ -76,11 +91,10 @@ def test_merged_units_hold_the_same_kernels_and_keep_their_family(profiles, arm_
         "a_second_arch.cu": ["entry.cu", GEMM],
         "a_second_library.cu": ["entry.cu", "moe/topk.cu"],
     }
-    write_files(toy / "csrc/merged", {name: "".join(f'#include "{it}"\n' for it in g) for name, g in groups.items()})
     norm = toy / "csrc/layernorm.cu"
     norm.write_text(norm.read_text().replace("rsqrtf", "sqrtf"))
     options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
-    merging = [*options, "--patch", shutil.copy(next(shipped("patches").glob("*-merge-small-units.patch")), tmp_path)]
+    merging = [*options, *merge(toy, groups)]
 
     plan = kiln("plan", *merging, "--json").json
     assert {(it["source"], it["family"], *it["merges"]) for it in plan["units"] if it["cuda"]} == {
@@ -99,6 +113,31 @@ def test_merged_units_hold_the_same_kernels_and_keep_their_family(profiles, arm_
     compared = same_kernels(tmp_path / "merged", arm_wheel.parent)
     assert compared.returncode == 1
     assert re.findall(r"^(.) \S+ sm_110 kernel _ZN15rms_norm_kernelEPf ", compared.stdout, re.MULTILINE) == ["-", "+"]
+
+
+def test_a_partial_build_that_leaves_out_a_merged_unit_resumes(profiles, arm_wheel, toy):
+    options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
+    options += [*merge(toy, {"gemm.cu": [MARLIN]}), "--families", "none", "--json"]
+    first, again = kiln("plan", *options), kiln("plan", *options)
+    assert again.code == 0, again.err
+    assert first.json["families"]["marlin"]["origin"] == "left out"
+    assert again.json["units"] == first.json["units"]
+
+
+def test_a_macro_that_reaches_the_next_source_is_found(profiles, arm_wheel, toy):
+    with (toy / "csrc/layernorm.cu").open("a") as norm:
+        norm.write("#ifdef __CUDA_ARCH__\n#define ON_DEVICE 1\n#else\n#define ON_HOST 2\n#endif\n")
+    with (toy / "csrc/entry.cu").open("a") as entry:
+        entry.write("int device = ON_DEVICE;\nint host = ON_HOST;\n")
+    options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel]
+    options += merge(toy, {"core.cu": ["layernorm.cu", "entry.cu"], "gemm.cu": [MARLIN]})
+    checked = subprocess.run([sys.executable, CHECK_MERGED, *options], capture_output=True, text=True)
+    assert checked.stdout.splitlines() == [
+        "csrc/merged/core.cu changes entry.cu for csrc/entry.cu, on the device: int device = 1;",
+        "csrc/merged/core.cu changes entry.cu for csrc/entry.cu, on the host: int host = 2;",
+        "2 changes, for 3 sources in 2 units.",
+    ], checked.stderr
+    assert checked.returncode == 1
 
 
 def test_a_bench_of_a_merged_source_gives_stock_the_whole_group(monkeypatch):

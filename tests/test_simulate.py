@@ -7,21 +7,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 STOCK = list(csv.DictReader((SCRIPTS / "data/stock-thor-units.tsv").read_text().splitlines(), delimiter="\t"))
 UNIT = STOCK[0]["source"]
 
 
-def simulate(folder, stock_seconds):
+def simulate(folder, stock_seconds, manifest=("manifest.json",)):
     bench = {"stock": {"unit_seconds": stock_seconds}, "kiln": {"unit_seconds": {UNIT: 5}}}
     (folder / "bench.json").write_text(json.dumps(bench))
     (folder / "manifest.json").write_text(json.dumps({"units": [{"source": UNIT, "cpu_seconds": 50, "peak_mib": 100}]}))
-    command = [sys.executable, SCRIPTS / "simulate.py", "manifest.json", "--bench", "bench.json", "--machine", "1x32"]
+    command = [sys.executable, SCRIPTS / "simulate.py", *manifest, "--bench", "bench.json", "--machine", "1x32"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
-def test_each_row_replays_the_seconds_that_it_names(tmp_path):
-    printed = simulate(tmp_path, {row["source"]: 2 for row in STOCK}).stdout
+@pytest.mark.parametrize("manifest", [["manifest.json"], []])
+def test_each_row_replays_the_seconds_that_it_names(tmp_path, manifest):
+    printed = simulate(tmp_path, {row["source"]: 2 for row in STOCK}, manifest).stdout
     rows = re.findall(r"(?m)^\| (.*build's.*?) \| 1 \| (\d+) \|.*\| (\d+) \| ([\d.]+) \|$", printed)
     assert {label: tuple(map(float, figures)) for label, *figures in rows} == {
         "The stock build's, for both": (2 * len(STOCK), 2, len(STOCK)),

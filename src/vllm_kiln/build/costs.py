@@ -28,8 +28,6 @@ _FA2 = Cost(120, 3584)
 _OLDER_RELEASES = "<0.27"
 _OLDER_LIBRARIES = ("_C", "_moe_C")
 _ALL_OF_TORCH = Cost(75, 2400)
-# What each further source adds to the peak of a merged unit.
-_MIB_A_MERGED_SOURCE = 128
 EMPTIED = Cost(2, 256)
 _FIRST_WITH_FP8 = Minor(8, 9)
 
@@ -75,9 +73,7 @@ def estimate(
         family = families[unit.family]
         guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else _UNKNOWN
         guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
-        parts = [known.get(unit_key(source), guess) for source in unit.merges or [unit.source]]
-        peak = max(part.peak_mib for part in parts) + _MIB_A_MERGED_SOURCE * (len(parts) - 1)
-        cost = Cost(sum(part.cpu_seconds for part in parts), peak)
+        cost = known.get(unit_key(unit.source), guess)
         if unit.library.partition(".")[0] in on_all_of_torch:
             return Cost(cost.cpu_seconds + _ALL_OF_TORCH.cpu_seconds, cost.peak_mib + _ALL_OF_TORCH.peak_mib)
         return cost

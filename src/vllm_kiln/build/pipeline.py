@@ -105,8 +105,9 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
             plan = configure(space)
         externals = survey_externals(space, supply.wheel, plan, check)
         _gate_1(space, plan, externals, supply.route)
-        emptied = [unit.source for unit in plan.units if unit.family in left_out]
-        space.empty(emptied)
+        emptied = [unit for unit in plan.units if unit.family in left_out]
+        # A merged unit keeps its list of sources, which CMake reads again when the build resumes.
+        space.empty(source for unit in emptied for source in unit.merges or [unit.source])
         report.step(
             f"Gate 1 passed: {len(plan.units)} units" + (f", {len(emptied)} of them left out" if emptied else "")
         )
@@ -123,7 +124,7 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
             compilation=compilation,
         )
         unit_costs = costs.estimate(plan.units, profile, cache, space.costs_name, target.vllm)
-        unit_costs |= dict.fromkeys(emptied, costs.EMPTIED)
+        unit_costs |= {unit.source: costs.EMPTIED for unit in emptied}
         yield Planned(inputs.source, space, lock, plan, externals, check, unit_costs, request, supply.route)
 
 

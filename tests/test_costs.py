@@ -37,6 +37,13 @@ def test_a_first_build_expects_the_memory_of_its_generation_of_gpu(tmp_path, pro
     assert cost_of_the_longest(profile, Cache(tmp_path, Reporter())).peak_mib == peak_mib
 
 
+@pytest.mark.parametrize(("profile", "peak_mib"), [("ampere", 1478), ("orin", 1478), ("thor", 832), ("spark", 832)])
+def test_a_merged_unit_has_the_memory_of_its_generation_of_gpu(tmp_path, profile, peak_mib):
+    unit = Unit(source="csrc/merged/rotary.cu", library="_C_stable_libtorch.abi3.so", family="core", cuda=True)
+    expected = estimate([unit], find_profile(profile), Cache(tmp_path, Reporter()), "build.tsv", "0.35.0")[unit.source]
+    assert expected.peak_mib == peak_mib
+
+
 @pytest.mark.parametrize("profile", ["rtx-blackwell", "spark"])
 @pytest.mark.parametrize(("source", "family", "peak_mib"), SM120_GEMMS)
 def test_a_first_build_leaves_room_for_the_sm120_gemms(tmp_path, profile, source, family, peak_mib):

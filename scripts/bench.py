@@ -26,7 +26,7 @@ from vllm_kiln.build.workspace import Workspace
 from vllm_kiln.cache import Cache
 from vllm_kiln.cli import build as options
 from vllm_kiln.cli.main import main
-from vllm_kiln.cli.options import CacheDir, Jobs, Json
+from vllm_kiln.cli.options import CacheDir, Jobs, Json, ProfileName
 from vllm_kiln.cli.output import print_json, print_table, reporting, say
 from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.files import write_atomically
@@ -145,7 +145,7 @@ def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> di
 
 @app.command()
 def bench(
-    profile: Annotated[str, Option("--profile", "-p", help="A target from `profiles`, or a TOML file.")] = "thor",
+    profile: ProfileName = "thor",
     vllm: options.Vllm = None,
     units: Annotated[str | None, Option(metavar="REGEX", help="Compile only these sources, and link nothing.")] = None,
     release_wheel: Annotated[Path | None, Option(help="The wheel to take bundled CUTLASS from.")] = None,

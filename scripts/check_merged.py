@@ -20,7 +20,7 @@ from vllm_kiln.build.workspace import Workspace
 from vllm_kiln.cache import Cache
 from vllm_kiln.cli import build as options
 from vllm_kiln.cli.main import main
-from vllm_kiln.cli.options import CacheDir
+from vllm_kiln.cli.options import CacheDir, ProfileName
 from vllm_kiln.cli.output import reporting
 from vllm_kiln.errors import InputError
 from vllm_kiln.process import run
@@ -64,9 +64,9 @@ def changes(space: Workspace, unit: Unit) -> Iterator[str]:
 
 @app.command()
 def check(
-    profile: Annotated[str, Option("--profile", "-p", help="A target from `profiles`, or a TOML file.")] = "thor",
+    profile: ProfileName = "thor",
     vllm: options.Vllm = None,
-    patch: Annotated[list[Path] | None, Option(help="A patch that holds groups to try.")] = None,
+    patch: options.Patches = None,
     release_wheel: Annotated[Path | None, Option(help="The wheel to take bundled CUTLASS from.")] = None,
     cache_dir: CacheDir = None,
 ) -> None:

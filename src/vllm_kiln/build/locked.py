@@ -12,7 +12,7 @@ from vllm_kiln.machine import host_cpu
 from vllm_kiln.publish.records import Compilation, Lock, Pinned
 from vllm_kiln.sources.cutlass import UPSTREAM
 from vllm_kiln.sources.externals import FOLDER
-from vllm_kiln.sources.patches import Patch, every_shipped_patch, read_patch
+from vllm_kiln.sources.patches import Patch, every_shipped_patch, read_patch, superseded_patches
 from vllm_kiln.sources.remote import fetch_pull_request, split_url
 
 # What the lock decides. The other options say where its inputs are, or how to use this machine.
@@ -81,7 +81,7 @@ def _stop(differences: list[str]) -> GateError:
 
 def locked_patches(request: Request, pins: tuple[Pinned, ...], cache: Cache) -> list[Patch]:
     given = list(map(read_patch, request.patches))
-    known = {patch.sha256: patch for patch in (*given, *every_shipped_patch())}
+    known = {patch.sha256: patch for patch in (*given, *every_shipped_patch(), *superseded_patches())}
     for pin in pins:
         if pin.sha256 not in known and (number := re.fullmatch(r"pr-(\d+)", pin.name)):
             pulled = fetch_pull_request(cache, request.pull_request_url, int(number[1]))

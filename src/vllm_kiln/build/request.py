@@ -11,9 +11,9 @@ from vllm_kiln.model import Minor
 from vllm_kiln.publish.records import Lock
 from vllm_kiln.sources.cutlass import UPSTREAM, Route
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.patches import Patch, read_patch, shipped_patches
+from vllm_kiln.sources.patches import Patch, read_patch, shipped_patches, touched_paths
 from vllm_kiln.sources.remote import VLLM_REPOSITORY, fetch_pull_request, fetch_source, split_url
-from vllm_kiln.sources.vllm import Source, open_source
+from vllm_kiln.sources.vllm import Source, open_source, tree_digest
 from vllm_kiln.targets.model_config import read_needs
 from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import Target, require_python, resolve
@@ -93,10 +93,14 @@ def request_patches(request: Request, vllm: str, cache: Cache) -> list[Patch]:
 
 
 def holding_patches(patches: list[Patch], source: Source, profile: Profile) -> list[Patch]:
-    """Without those of ours that were checked on one archive, unless its kernels and their families are unchanged."""
-    changed = profile.family or any(b"csrc/" in patch.content for patch in patches if not patch.anchored)
-    archives = ("",) if changed else ("", source.sha256)
-    return [patch for patch in patches if not patch.anchored or patch.only_archive in archives]
+    """Without those of ours that were checked on certain kernels, unless these are the kernels and their families."""
+    edited = (path for patch in patches if not patch.anchored for path in touched_paths(patch))
+    unchanged = not profile.family and not any(path.startswith("csrc/") for path in edited)
+
+    def checked(patch: Patch) -> bool:
+        return source.sha256 in patch.only_archive.split() or tree_digest(source.tree / "csrc") in patch.only_csrc
+
+    return [it for it in patches if not (it.anchored and it.only_archive) or (unchanged and checked(it))]
 
 
 def request_capacity(request: Request) -> Capacity:

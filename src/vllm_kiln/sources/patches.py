@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import tempfile
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from email.parser import HeaderParser
@@ -24,14 +25,20 @@ class Patch:
     content: bytes
     releases: str = ""
     opt_in: bool = False
-    # Ours hold on to one line, with no context after it, so that they fit many releases.
+    # Ours hold on to one line at most, with no context after it, so that they fit many releases.
     anchored: bool = False
-    # The SHA-256 of the one source archive that it holds for.
+    # Where it holds for checked sources only: the SHA-256 of each archive, and the digest of each csrc folder.
     only_archive: str = ""
+    only_csrc: str = ""
 
     @property
     def sha256(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
+
+    @property
+    def effects(self) -> list[str]:
+        """The names under which its CMake code reports a change."""
+        return [name.decode() for name in re.findall(rb"(?m)^\+\s*kiln_changed\(([\w.-]+)\)", self.content)]
 
 
 def read_patch(path: Path) -> Patch:
@@ -40,12 +47,37 @@ def read_patch(path: Path) -> Patch:
     # vLLM's files end their lines with LF, whatever the editor that saved the patch does.
     content = path.read_bytes().replace(b"\r\n", b"\n").removesuffix(b"\n") + b"\n"
     header = HeaderParser().parsestr(content.decode("utf-8-sig", errors="replace"))
-    name, archive = re.sub(r"^\d+-", "", path.stem), header.get("Only-Archive", "")
-    return Patch(name, content, header.get("Applies-To", ""), "Opt-In" in header, only_archive=archive)
+    return Patch(
+        name=re.sub(r"^\d+-", "", path.stem),
+        content=content,
+        releases=header.get("Applies-To", ""),
+        opt_in="Opt-In" in header,
+        only_archive=header.get("Only-Archive", ""),
+        only_csrc=header.get("Only-Csrc", ""),
+    )
+
+
+def _shipped(pattern: str) -> list[Patch]:
+    return [replace(read_patch(path), anchored=True) for path in sorted(shipped("patches").glob(pattern))]
 
 
 def every_shipped_patch() -> list[Patch]:
-    return [replace(read_patch(path), anchored=True) for path in sorted(shipped("patches").glob("*.patch"))]
+    return _shipped("*.patch")
+
+
+def superseded_patches() -> list[Patch]:
+    """Earlier forms of ours, which stored locks name by hash."""
+    return _shipped("superseded/**/*.patch")
+
+
+def touched_paths(patch: Patch) -> set[str]:
+    """The files that it changes, adds or removes, under both names if it renames one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "listed.patch")).write_bytes(patch.content)
+        command: list[str | Path] = ["git", "apply", "--numstat", "-z", file]
+        # A diff that git cannot read lists nothing here, and is refused when it is applied.
+        runs = [capture(command + way, git_environment(file.parent), file.parent) for way in ([], ["--reverse"])]
+    return {line.split("\t", 2)[-1] for run in runs for line in run.stdout.split("\0") if line}
 
 
 def shipped_patches(vllm: str, skipped: Collection[str] = (), added: Collection[str] = ()) -> list[Patch]:

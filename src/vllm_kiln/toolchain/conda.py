@@ -1,11 +1,14 @@
 """GCC, its sysroot, Python and ccache from conda-forge, with no conda installed."""
 
 import asyncio
+import itertools
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import rattler
+from rattler.exceptions import SolverError
 
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import BuildError
@@ -13,7 +16,13 @@ from vllm_kiln.model import Frozen
 from vllm_kiln.process import redact
 
 SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+# As a tool's last spec: the work can go on without it.
+WITHOUT = ""
 _REMEDY = "Check the network and VLLM_KILN_CONDA_CHANNEL, then run the same command again."
+
+
+class UnsolvableError(BuildError):
+    """The channel answered, and has no such packages, or none that fit together."""
 
 
 class CondaPackage(Frozen):
@@ -41,7 +50,8 @@ def solve(cache: Cache, specs: Sequence[str], cpu: str) -> tuple[CondaPackage, .
             )
         )
     except Exception as error:  # rattler's exceptions have no common base.
-        raise BuildError(redact(f"conda-forge cannot supply {', '.join(specs)}: {error}"), _REMEDY) from None
+        kind = UnsolvableError if isinstance(error, SolverError) else BuildError
+        raise kind(redact(f"conda-forge cannot supply {', '.join(specs)}: {error}"), _REMEDY) from None
     packages = (
         CondaPackage(
             name=record.name.normalized,
@@ -54,6 +64,33 @@ def solve(cache: Cache, specs: Sequence[str], cpu: str) -> tuple[CondaPackage, .
         for record in records
     )
     return tuple(sorted(packages, key=lambda package: package.name))
+
+
+def _first_solution(cache: Cache, tools: Sequence[Sequence[str]], cpu: str) -> tuple[CondaPackage, ...] | None:
+    for specs in itertools.product(*tools):
+        # Any other failure stops the search: a bad connection must not choose the compiler.
+        with suppress(UnsolvableError):
+            return solve(cache, [spec for spec in specs if spec != WITHOUT], cpu)
+    return None
+
+
+def solve_preferring(cache: Cache, tools: Sequence[Sequence[str]], cpu: str) -> tuple[CondaPackage, ...]:
+    """Each tool is a list of specs, best first. A later tool gives way before an earlier one does."""
+    if (packages := _first_solution(cache, tools, cpu)) is not None:
+        return packages
+    required = [specs for specs in tools if WITHOUT not in specs]
+    lacking = [specs for specs in required if _first_solution(cache, [specs], cpu) is None]
+    names = "; ".join(" or ".join(specs) for specs in lacking or required)
+    cause = "has no usable build of" if lacking else "has no builds that fit together of"
+    try:
+        # Once more, for the solver's own account of why.
+        return solve(cache, [specs[0] for specs in lacking or required], cpu)
+    except UnsolvableError as error:
+        raise UnsolvableError(
+            f"For {SUBDIRS[cpu]}, {redact(_channel())} {cause}: {names}\n{error.message.strip()}",
+            "Set VLLM_KILN_CONDA_CHANNEL to a whole mirror of conda-forge, or unset it."
+            + (" An x86-64 machine can also build the Arm profiles." if cpu == "aarch64" else ""),
+        ) from None
 
 
 def install(cache: Cache, packages: Sequence[CondaPackage], prefix: Path, cpu: str) -> None:

@@ -1,7 +1,8 @@
 """Choosing one matched toolchain, down to the hash of every package."""
 
 import hashlib
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from packaging.requirements import Requirement
@@ -12,6 +13,7 @@ from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Frozen, Minor, MinorField
+from vllm_kiln.process import base_environment
 from vllm_kiln.targets.family import covers
 from vllm_kiln.targets.resolve import BUILDABLE, GLIBC, Target
 from vllm_kiln.toolchain import conda, pypi
@@ -22,6 +24,8 @@ from vllm_kiln.toolchain.pypi import PythonPackage
 
 # New enough for vLLM's C++20, and accepted by every nvcc from 12.8 on.
 GCC = "14"
+# The oldest that every buildable vLLM accepts, and the newest that every nvcc on PyPI (13.0 and up) does.
+_OLDEST_GCC, _NEWEST_GCC = 13, 15
 _BUILD_TOOLS = ("cmake~=4.2", "ninja~=1.13", "wheel")
 # Asked for through cuda-toolkit, since nvidia-cuda-nvcc alone pulls a newer nvvm than it can use.
 _CUDA_COMPILER = "nvcc,nvvm,crt"
@@ -106,7 +110,37 @@ def _toolkit_version(target: Target, torch_packages: Sequence[PythonPackage]) ->
     return pinned if pinned and Minor.parse(pinned) == target.cuda else f"{target.cuda}.*"
 
 
-def _choose(cache: Cache, target: Target, requires: Sequence[str], gcc: str, own: Own) -> ToolchainPins:
+def gcc_versions(newest: int) -> list[int]:
+    """Best first. After ours comes the oldest, since a newer GCC asks more of the target's libstdc++."""
+    return list(dict.fromkeys([min(int(GCC), newest), *range(_OLDEST_GCC, newest + 1)]))
+
+
+def pin_compilers(cache: Cache, target: Target, gcc: Sequence[int]) -> tuple[CondaPackage, ...]:
+    """What runs on this machine. conda-forge does not build every version of a tool for every CPU."""
+    subdir = conda.SUBDIRS[target.profile.cpu]
+    tools = [
+        [f"gxx_impl_{subdir} {version}.*" for version in gcc],
+        [f"sysroot_{subdir} {GLIBC}.*"],
+        [f"python {target.python}.*"],
+        ["ccache"],
+        # vLLM's CMake runs it for some versions of torch, and the machine's own will do.
+        ["patch", conda.WITHOUT],
+    ]
+    return conda.solve_preferring(cache, tools, host_cpu())
+
+
+def substitution_warnings(compilers: Sequence[CondaPackage], best: int) -> Iterator[str]:
+    gxx = next(package for package in compilers if package.name.startswith("gxx_impl_"))
+    if Minor.parse(gxx.version).major != best:
+        yield f"Using GCC {gxx.version}, since conda-forge had no usable GCC {best} for {gxx.subdir}."
+    if all(it.name != "patch" for it in compilers) and not shutil.which("patch", path=base_environment()["PATH"]):
+        yield (
+            "Neither conda-forge nor this machine has `patch`, which vLLM runs for some versions of torch. "
+            "If CMake asks for it, install it (Ubuntu: `sudo apt install patch`)."
+        )
+
+
+def _choose(cache: Cache, target: Target, requires: Sequence[str], gcc: Sequence[int], own: Own) -> ToolchainPins:
     cache.reporter.step("Choosing the toolchain")
     host, cpu, python = host_cpu(), target.profile.cpu, target.python
     build_packages = pypi.pin(cache, [*requires, *_BUILD_TOOLS], python, host)
@@ -118,14 +152,13 @@ def _choose(cache: Cache, target: Target, requires: Sequence[str], gcc: str, own
         toolkit = _toolkit_version(target, build_packages)
         cuda_compiler = pypi.pin(cache, [f"cuda-toolkit[{_CUDA_COMPILER}]=={toolkit}"], python, host)
         target_packages += pypi.pin(cache, [f"cuda-toolkit[{_CUDA_LIBRARIES}]=={toolkit}"], python, cpu)
-    subdir, interpreter = conda.SUBDIRS[cpu], f"python {python}.*"
-    specs = [f"gxx_impl_{subdir} {gcc}.*", f"sysroot_{subdir} {GLIBC}.*", interpreter, "ccache", "patch"]
+    interpreter = f"python {python}.*"
     return ToolchainPins(
         host_cpu=host,
         target_cpu=cpu,
         python=python,
         cuda=target.cuda,
-        compilers=conda.solve(cache, specs, host),
+        compilers=pin_compilers(cache, target, gcc),
         build_packages=build_packages,
         cuda_compiler=cuda_compiler,
         target_packages=target_packages,
@@ -151,9 +184,12 @@ def pin_toolchain(
         packages = others if own.torch.runs_here else [*others, f"torch=={own.torch.version.base_version}"]
     if own.toolkit and own.toolkit.cuda > driver:
         cache.reporter.warn(f"nvcc {own.toolkit.cuda} is newer than {target.profile.name}'s CUDA {driver} driver.")
-    gcc = str(min(int(GCC), own.toolkit.newest_gcc)) if own.toolkit else GCC
+    gcc = gcc_versions(own.toolkit.newest_gcc if own.toolkit else _NEWEST_GCC)
     brought = [name for name, path in (("python", own.python), ("cuda-home", own.cuda_home)) if path]
-    wanted = (host_cpu(), cpu, target.python, target.cuda, gcc, _BUILD_TOOLS, _CUDA_LIBRARIES, *brought)
+    wanted = (host_cpu(), cpu, target.python, target.cuda, str(gcc[0]), _BUILD_TOOLS, _CUDA_LIBRARIES, *brought)
     key = hashlib.sha256(repr((wanted, sorted(packages))).encode()).hexdigest()[:16]
     pins = pin_once(cache, key, TypeAdapter(ToolchainPins), lambda: _choose(cache, target, packages, gcc, own))
+    # On every run, since the choice is remembered.
+    for warning in substitution_warnings(pins.compilers, gcc[0]):
+        cache.reporter.warn(warning)
     return pins.model_copy(update={"own": own.pins(cpu)})

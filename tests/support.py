@@ -1,5 +1,6 @@
 """Ways to run the product, and to make real libraries and wheels for it to read."""
 
+import difflib
 import json
 import os
 import re
@@ -74,6 +75,22 @@ def write_files(folder, files):
             shutil.copy(content, folder / name)
         else:
             (folder / name).write_text(content)
+
+
+def commit(folder, files=None):
+    """Commit all that is in the folder, with these files, in a repository that is made if there is none."""
+    write_files(folder, files or {})
+    for command in (["init"], ["add", "."], ["commit", "-m", "Change"]):
+        git(folder, *command)
+    return git(folder, "rev-parse", "HEAD")
+
+
+def appending(folder, tree, name, text):
+    """A patch file that adds a line to one file of the tree."""
+    old = (tree / name).read_text().splitlines(keepends=True)
+    diff = difflib.unified_diff(old, [*old, text + "\n"], f"a/{name}", f"b/{name}")
+    (path := folder / f"{Path(name).stem}.patch").write_text("".join(diff))
+    return path
 
 
 def small_profile(folder, name, families):

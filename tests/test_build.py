@@ -25,6 +25,7 @@ from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
 from vllm_kiln.publish.records import Lock, Manifest
 from vllm_kiln.publish.wheel import write_wheel
+from vllm_kiln.sources.patches import superseded_patches
 from vllm_kiln.sources.vllm import tree_digest
 from vllm_kiln.targets.profile import find_profile
 
@@ -45,7 +46,7 @@ def built(thor, cache, tmp_path_factory):
     """One build for Thor, under an environment that would wreck a stock one."""
     folder = tmp_path_factory.mktemp("built")
     before = tree_digest(TOY)
-    for name in ("work", "ccache"):
+    for name in ("work", "ccache", "libraries"):
         shutil.rmtree(cache.root / name, ignore_errors=True)
     stray = {"TORCH_CUDA_ARCH_LIST": "12.0+PTX", "CUDA_HOME": "/nowhere", "CXX": "false"}
     result = kiln("build", *thor, "--vllm", TOY, env=stray | remote_cache(folder), cwd=folder)
@@ -159,6 +160,17 @@ def test_a_locked_build_stops_at_an_input_that_differs(built, arm_wheel, toy, tm
     ):
         assert (result.code, cause in result.err) == (2, True)
     assert not (tmp_path / "dist").exists()
+
+
+def test_a_lock_that_names_superseded_patches_still_builds(built, arm_wheel, tmp_path):
+    lock = json.loads((built.dist / "kiln.lock").read_text())
+    earlier = {patch.name: patch.sha256 for patch in superseded_patches()}
+    for pin in lock["compilation"]["patches"]:
+        pin["sha256"] = earlier[pin["name"]]
+    (tmp_path / "old.lock").write_text(json.dumps(lock))
+    result = kiln("build", "--locked", "old.lock", "--vllm", TOY, "--release-wheel", arm_wheel, "--json", cwd=tmp_path)
+    assert result.code == 0, result.err
+    assert result.json["manifest"]["verification"] == built.json["manifest"]["verification"]
 
 
 def test_another_release_in_another_cache_compiles_only_the_edited_unit(built, thor, tmp_path):

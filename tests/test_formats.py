@@ -7,6 +7,7 @@ from support import ROOT
 
 from vllm_kiln.model import read_toml
 from vllm_kiln.publish.records import Lock, Manifest
+from vllm_kiln.sources.patches import every_shipped_patch, superseded_patches
 from vllm_kiln.targets.profile import read_profile
 
 SAMPLES = ROOT / "tests/data/formats"
@@ -29,3 +30,8 @@ def test_a_stored_record_opens_whole(model, name):
 def test_a_stored_profile_opens_whole():
     path = SAMPLES / "1/profile.toml"
     assert holds(read_profile(path).model_dump(mode="json"), read_toml(path))
+
+
+def test_the_patches_that_stored_locks_name_are_at_hand():
+    at_hand = {f"{patch.sha256} {patch.name}" for patch in (*every_shipped_patch(), *superseded_patches())}
+    assert set((SAMPLES / "1/patches.sha256").read_text().splitlines()) <= at_hand

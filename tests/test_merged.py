@@ -9,13 +9,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import kiln, write_files
+from support import TOY, kiln, write_files
 
 from vllm_kiln.build.plan import Plan, Unit
 from vllm_kiln.build.request import holding_patches
 from vllm_kiln.files import PACKAGE, shipped
+from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.patches import Patch, apply_patch, shipped_patches
-from vllm_kiln.sources.vllm import Source
+from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.targets.profile import find_profile
 
 SAME_KERNELS = Path(__file__).parent.parent / "scripts/same_kernels.py"
@@ -30,8 +31,8 @@ def touching(path):
     return Patch("mine", f"--- a/{path}\n+++ b/{path}\n@@ -1 +1 @@\n-a\n+b\n".encode())
 
 
-def kept(archive=RELEASE, mine=(), profile=None):
-    source = Source("vllm-0.35.0.tar.gz", archive, Path(), "0.35.0")
+def kept(archive=RELEASE, mine=(), profile=None, tree=TOY):
+    source = Source("vllm-0.35.0.tar.gz", archive, tree, "0.35.0")
     patches = holding_patches([*mine, *shipped_patches("0.35.0")], source, profile or find_profile("thor"))
     return {patch.name for patch in patches}
 
@@ -43,6 +44,15 @@ def test_only_the_checked_sources_are_merged():
     assert kept(mine=[touching("vllm/envs.py")]) == every | {"mine"}
     assert kept(mine=[touching("csrc/ops.h")]) == apart | {"mine"}
     assert kept(archive="0" * 64) == apart
+    mention = Patch("mine", b"--- a/vllm/envs.py\n+++ b/vllm/envs.py\n@@ -1 +1 @@\n-a\n+# See csrc/ops.h\n")
+    assert kept(mine=[mention]) == every | {"mine"}
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("version", ["0.35.0", "0.36.0"])
+def test_a_checkout_with_the_kernels_of_a_checked_release_is_merged(cache, version):
+    release = open_source(Index(cache).sdist("vllm", version), cache)
+    assert "merge-small-units" in kept(archive=release.sha256) & kept(archive="0" * 64, tree=release.tree)
 
 
 def test_a_profile_with_families_of_its_own_keeps_its_sources_apart():
@@ -61,7 +71,10 @@ def test_each_shipped_group_is_of_one_family_and_shares_no_source(toy, profile):
     profile = find_profile(profile)
     families = [{profile.catalogue.of_source("_C", f"csrc/{it}", profile.families).name for it in g} for g in groups]
     assert {len(names) for names in families} == {1}
-    assert len({source for group in groups for source in group}) == sum(map(len, groups))
+    # Each release has one of these two sources, and so one of the two groups that hold them.
+    for absent in ("quantization/gptq/q_gemm.cu", "quantization/gptq/shuffle.cu"):
+        sources = [source for group in groups if absent not in group for source in group]
+        assert len(set(sources)) == len(sources)
 
 
 def test_each_shipped_group_has_a_measured_cost():

@@ -23,6 +23,7 @@ from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.fatbin import MAX_IMAGES, CorruptError, UnreadError, pack, read_containers
 from vllm_kiln.kernels.verify import image_counts
 from vllm_kiln.targets.arch import Arch
+from vllm_kiln.targets.known import plain_name
 from vllm_kiln.targets.profile import find_profile
 
 SOURCE = """
@@ -200,3 +201,18 @@ def test_stated_limits_are_enforced():
     stream = io.BytesIO(data := pack([bytes(bomb)]))
     with pytest.raises(CorruptError, match="limit of 512 MiB"):
         read_containers(stream, 0, len(data))[0].images[0].code(stream)
+
+
+IDENTIFIERS = st.from_regex(r"[a-zA-Z_]\w{0,30}", fullmatch=True, alphabet=st.characters(codec="ascii"))
+
+
+@given(st.lists(IDENTIFIERS, min_size=1, max_size=4), st.booleans(), st.sampled_from(["", "ILi4EE", "IN3c104HalfEE"]))
+def test_a_kernels_plain_name_is_the_last_part_of_its_mangled_one(parts, static, template):
+    *spaces, name = (f"{len(part)}{part}" for part in parts)
+    own = "L" * static + name + template
+    assert plain_name(f"_ZN{''.join(spaces)}{own}EPf" if spaces else f"_Z{own}5Param") == parts[-1]
+
+
+@given(st.text())
+def test_any_text_has_a_plain_name_within_it(text):
+    assert plain_name(f"_ZN{text}") in f"_ZN{text}"

@@ -1,6 +1,8 @@
 """Real vLLM releases: plans from the source, verdicts on the official wheels, and an installed vllm-kiln."""
 
+import codecs
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from uv import find_uv_bin
 
 from vllm_kiln.files import sha256
 from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.vllm import open_source
 
 pytestmark = pytest.mark.release
 COUNTS = json.loads((ROOT / "tests/data/release-wheel-images.json").read_text())
@@ -28,9 +31,29 @@ def failing(report):
     return {name for name, family in report["families"].items() if family["verdict"] == "fails"}
 
 
-def test_thor_plan(cache):
-    result = plan("thor")
+@pytest.fixture(scope="module")
+def renamed(cache, tmp_path_factory):
+    """vLLM 0.35.0, with other names for its arch helpers, its arch lists and the file of the helpers."""
+    tree = tmp_path_factory.mktemp("renamed")
+    open_source(Index(cache).sdist("vllm", "0.35.0"), cache).copy_to(tree)
+    helpers = re.findall(
+        r"(?m)^(?:function|macro) ?\((\w*(?:arch|gencode)\w*)", (tree / "cmake/utils.cmake").read_text()
+    )
+    assert {"cuda_archs_loose_intersection", "set_gencode_flag_for_srcs"} <= set(helpers)
+    names = re.compile(rf"\b({'|'.join(helpers)}|\w+_ARCHS|utils(?=\.cmake))\b")
+    for file in (tree / "CMakeLists.txt", *tree.glob("cmake/**/*.cmake")):
+        file.write_text(names.sub(lambda name: codecs.encode(name[0], "rot13"), file.read_text()))
+    (tree / "cmake/utils.cmake").rename(tree / "cmake/hgvyf.cmake")
+    assert not re.search("MARLIN_ARCHS|cuda_archs_loose", (tree / "CMakeLists.txt").read_text())
+    return tree
+
+
+@pytest.mark.parametrize("source", ["the default", "renamed"])
+def test_thor_plan(cache, request, source):
+    result = plan("thor", *(["--vllm", request.getfixturevalue("renamed")] if source == "renamed" else []))
     assert result.code == 0, result.err
+    assert result.json["vllm"] == ("0.35.0" if source == "renamed" else "0.36.0")
+    assert [it["message"] for it in result.json["findings"]] == ["The patch 'exact-arch' applied and changed nothing."]
     planned = archs(result)
     assert planned["marlin"] == planned["marlin_moe"] == planned["hadacore"] == planned["fa2"] == ["sm_110"]
     assert planned["cutlass_fp8_sm100"] == planned["cutlass_mla"] == planned["nvfp4_sm100"] == ["sm_110f"]
@@ -39,8 +62,8 @@ def test_thor_plan(cache):
     assert "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so" in result.json["externals"]["left_out"]
 
 
-def test_without_the_marlin_patch_gate_1_names_marlin(cache):
-    result = plan("thor", "--skip-patch", "marlin-native")
+def test_without_the_marlin_patch_gate_1_names_marlin(renamed):
+    result = plan("thor", "--vllm", renamed, "--skip-patch", "marlin-native")
     assert result.code == 1
     assert {finding["message"].partition(":")[0] for finding in result.errors("wrong-arch")} == {
         "Marlin (marlin)",
@@ -53,7 +76,7 @@ def test_spark_plan_keeps_fp4_on_the_family_target(cache):
     planned = archs(plan("spark"))
     assert planned["fp4_quant"] == planned["nvfp4_sm120"] == planned["cutlass_fp8_sm120"] == ["sm_120f"]
     assert planned["marlin"] == planned["moe"] == ["sm_121"]
-    assert planned["sm90_fused"] == ["sm_120f", "sm_121f"]
+    assert planned["sm90_fused"] == ["sm_120f"]
 
 
 def test_orin_plan_is_sm_87_throughout(cache):
@@ -94,6 +117,19 @@ def test_official_0_35_0_for_x86_64(cache):
     reports = kiln("verify", wheel, "-p", "ampere,thor,hopper", "--driver-cuda", "13.2", "--json").json["profiles"]
     assert (reports["ampere"]["ok"], reports["hopper"]["ok"]) == (True, True)
     assert reports["thor"]["findings"][0]["id"] == "wrong-cpu"
+
+
+def test_official_0_36_0(cache):
+    def verdicts(cpu, profiles, driver):
+        wheel = Index(cache).wheel("vllm", "0.36.0", cpu)
+        return kiln("verify", wheel, "-p", profiles, "--driver-cuda", driver, "--json").json["profiles"]
+
+    for report in verdicts("aarch64", "thor,spark", "13.0").values():
+        assert failing(report) == {"fa2", "marlin", "marlin_moe", "hadacore"}
+        assert (report["features"]["MoE"]["verdict"], "unknown" in report["families"]) == ("works", False)
+    reports = verdicts("x86_64", "rtx-blackwell,hopper", "13.2")
+    assert [(it["ok"], "unknown" in it["families"]) for it in reports.values()] == [(True, False)] * 2
+    assert reports["hopper"]["families"]["multicast"]["status"] == "native"
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

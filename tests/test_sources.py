@@ -8,7 +8,7 @@ import threading
 from functools import partial
 
 import pytest
-from support import TOY, git, write_files
+from support import TOY, commit, git, write_files
 
 from vllm_kiln.cache import Cache
 from vllm_kiln.errors import BuildError, InputError
@@ -22,13 +22,6 @@ from vllm_kiln.sources.vllm import open_source
 @pytest.fixture
 def empty(tmp_path):
     return Cache(tmp_path / "cache", Reporter())
-
-
-def commit(repository, files):
-    write_files(repository, files)
-    git(repository, "add", ".")
-    git(repository, "commit", "-m", "change")
-    return git(repository, "rev-parse", "HEAD")
 
 
 @pytest.fixture

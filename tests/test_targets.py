@@ -76,7 +76,7 @@ def test_resolve_command():
     answer = kiln("resolve", "--profile", "RTX 5090", "--json").json
     assert answer["profile"] == "rtx-blackwell"
     assert answer["arch_sets"] == {"cutlass": ["12.0f"], "fa2": ["12.0"], "fa3": [], "marlin": ["12.0"]}
-    assert answer["env"]["VLLM_VERSION_OVERRIDE"] == "0.35.0+rtx.blackwell.cu130"
+    assert answer["env"]["VLLM_VERSION_OVERRIDE"] == "0.36.0+rtx.blackwell.cu130"
 
 
 def test_profiles_command():

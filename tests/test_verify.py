@@ -13,6 +13,7 @@ from vllm_kiln.kernels.subject import Subject, open_subject
 from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
+from vllm_kiln.publish.wheel import write_wheel
 from vllm_kiln.targets.profile import find_profile
 
 KERNEL = "__global__ void rms_norm_kernel(float* x) { x[0] = 1; }"
@@ -76,10 +77,53 @@ def test_the_wrong_cpu_fails_every_feature(x86_wheel, profiles):
 
 
 def test_one_unit_without_the_arch_fails_although_the_library_has_it(arm, tmp_path):
-    units = arm.unit(KERNEL, "sm_121"), arm.unit("__global__ void brand_new() {}", "sm_120a")
+    units = arm.unit(KERNEL, "sm_121"), arm.unit("__global__ void activation_kernel() {}", "sm_120a")
     result = report(arm.library(tmp_path / "_C.so", *units), "spark")
     assert (result.families["core"].status, result.families["core"].kernels) == ("absent", 2)
-    assert result.findings[0].evidence == ("_C.so [sm_120a]: _Z9brand_newv",)
+    assert result.findings[0].evidence == ("_C.so [sm_120a]: _Z17activation_kernelv",)
+
+
+@pytest.fixture
+def with_a_new_kernel(arm, arm_wheel, tmp_path):
+    """Gives the toy's official wheel with a kernel that no release has, compiled for these archs."""
+
+    def wheel(codes):
+        zipfile.ZipFile(arm_wheel).extractall(tmp_path / "tree")
+        unit = arm.unit("namespace vllm { __global__ void brand_new() {} }", codes)
+        arm.library(tmp_path / "tree/vllm/_new_C.abi3.so", unit)
+        write_wheel(tmp_path / "tree", tmp_path / arm_wheel.name)
+        return tmp_path / arm_wheel.name
+
+    return wheel
+
+
+@pytest.mark.parametrize(
+    ("codes", "status", "severity", "when_strict"),
+    [("sm_110", "native", "note", "note"), ("sm_90a", "absent", "warning", "error")],
+)
+def test_a_new_kernel_is_unknown_and_fails_no_feature(
+    with_a_new_kernel, arm_wheel, profiles, codes, status, severity, when_strict
+):
+    wheel = with_a_new_kernel(codes)
+    before, after = report(arm_wheel, profiles["thor"]), report(wheel, profiles["thor"])
+    unknown = after.families.pop("unknown")
+    assert (unknown.verdict, unknown.status, unknown.kernels) == ("unknown", status, 1)
+    assert (after.ok, after.families, after.features) == (True, before.families, before.features)
+    [finding] = [it for it in after.findings if it.id == "unknown-kernel"]
+    assert (finding.severity, finding.evidence) == (severity, (f"vllm/_new_C.abi3.so [{codes}]: _ZN4vllm9brand_newEv",))
+    assert "unknown-kernel" in ids(report(wheel, profiles["thor"], strict=True), when_strict)
+
+
+@pytest.mark.parametrize(("codes", "status"), [("compute_80", "native"), ("sm_90a", "absent")])
+def test_a_new_kernel_is_retargeted_where_it_can_be(with_a_new_kernel, profiles, tmp_path, codes, status):
+    result = kiln("retarget", with_a_new_kernel(codes), "-p", profiles["thor"], "--out", tmp_path / "out", "--json")
+    assert result.code == 0, result.err
+    assert result.json["manifest"]["verification"]["families"]["unknown"]["status"] == status
+
+
+def test_a_lone_library_fails_on_a_new_kernel_without_code(arm, tmp_path):
+    library = arm.library(tmp_path / "_C.so", arm.unit("__global__ void brand_new() {}", "sm_120a"))
+    assert ids(report(library, "spark")) == {"unknown-kernel"}
 
 
 @pytest.mark.parametrize(("codes", "status"), [("sm_110f", "native"), ("sm_110", "hollow"), ("compute_80", "hollow")])

@@ -18,6 +18,7 @@ KINDS = {
     "reproduce": "rebuilds",
     "bench": "benchmark builds",
     "ccache": "compiled units",
+    "libraries": "libraries of the last builds",
     "cubins": "assembled PTX",
     "toolchains": "compilers, Python and torch",
     "assemblers": "ptxas and fatbinary",

@@ -46,5 +46,8 @@ endfunction()
 
 extension(_C csrc/bindings.cpp ${MAIN})
 extension(_moe_C ${MOE})
+if(SCALED_MM_2X_ARCHS)
+  target_compile_definitions(_C PRIVATE ENABLE_SCALED_MM_C2X=1)
+endif()
 
 include(cmake/external_projects/flash_attn.cmake)

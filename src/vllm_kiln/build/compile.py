@@ -18,6 +18,7 @@ from vllm_kiln.distribute.daemon import Daemon
 from vllm_kiln.errors import BuildError
 from vllm_kiln.process import Command, supervise, tail
 
+_OUT = "wheel"
 _OUT_OF_MEMORY = re.compile(r"signal 9|\bKilled\b|out of memory|bad_alloc|cannot allocate memory", re.IGNORECASE)
 
 
@@ -44,6 +45,27 @@ def _report_progress(workspace: Workspace, costs: Mapping[str, Cost], jobs: int,
     workspace.cache.reporter.advance("units", len(done), len(costs), sum(left) / max(1, min(jobs, len(left))))
 
 
+def _fresh_uv_build(workspace: Workspace, abi: str) -> Command:
+    # setuptools trusts its staging folder, which a kill may have left half written.
+    for stale in (workspace.root / _OUT, workspace.source / "build"):
+        shutil.rmtree(stale, ignore_errors=True)
+    return [
+        *(find_uv_bin(), "build", "--wheel", "--no-build-isolation"),
+        *("--python", workspace.toolchain.python, "--out-dir", workspace.root / _OUT),
+        f"-C--build-option=--plat-name={workspace.target.platform_tag}",
+        f"-C--build-option=--py-limited-api={abi}",
+    ]
+
+
+def package_wheel(workspace: Workspace, abi: str) -> Path:
+    """The wheel that `compile_wheel` would make, with the files of `workspace.prebuilt` in place of a compile."""
+    env = workspace.environment() | {"KILN_PREBUILT": str(workspace.prebuilt)}
+    with workspace.log.open("ab") as log:
+        if supervise(_fresh_uv_build(workspace, abi), log, log, env, workspace.source):
+            raise _failure(workspace, [])
+    return next((workspace.root / _OUT).glob("*.whl"))
+
+
 def compile_wheel(
     workspace: Workspace,
     plan: Plan,
@@ -55,13 +77,7 @@ def compile_wheel(
     """The wheel as vLLM's own backend makes it, without the externals."""
     write_schedule(workspace.build / "build.ninja", workspace.source, costs, schedule)
     env = workspace.environment() | {"MAX_JOBS": str(schedule.jobs), "KILN_TARGETS": " ".join(plan.targets)}
-    out = workspace.root / "wheel"
-    uv_build: Command = [
-        *(find_uv_bin(), "build", "--wheel", "--no-build-isolation"),
-        *("--python", workspace.toolchain.python, "--out-dir", out),
-        f"-C--build-option=--plat-name={workspace.target.platform_tag}",
-        f"-C--build-option=--py-limited-api={abi}",
-    ]
+    uv_build = _fresh_uv_build(workspace, abi)
 
     def attempt(command: Command, through: Daemon | None = None) -> list[Event] | None:
         """None if the command ends well; otherwise the units that failed."""
@@ -79,9 +95,6 @@ def compile_wheel(
             [event for event in read_journal(workspace.journal, started).values() if event.status] if status else None
         )
 
-    # setuptools trusts its staging folder, which a kill may have left half written.
-    for stale in (out, workspace.source / "build"):
-        shutil.rmtree(stale, ignore_errors=True)
     while (failed := attempt(uv_build, daemon)) is not None:
         # A worker that runs out of memory says nothing, so only a local compile can tell whose fault it is.
         if (final := [it for it in failed if not it.distributed and not _ran_out_of_memory(it)]) or not failed:
@@ -93,10 +106,12 @@ def compile_wheel(
                 else "ran out of memory; compiling it again"
             )
             workspace.cache.reporter.warn(f"{event.unit} {what} alone.")
-            if (again := attempt(["ninja", "-C", workspace.build, "-j1", event.object])) is not None:
+            if (
+                again := attempt(["ninja", "-C", workspace.build, "-j1", f"{workspace.source / event.unit}^"])
+            ) is not None:
                 raise _failure(workspace, again)
     _report_progress(workspace, costs, schedule.jobs, time.time())
-    return next(out.glob("*.whl"))
+    return next((workspace.root / _OUT).glob("*.whl"))
 
 
 def _failure(workspace: Workspace, failed: list[Event]) -> BuildError:

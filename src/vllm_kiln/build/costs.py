@@ -24,6 +24,7 @@ class Cost:
 _UNKNOWN_GEMM = Cost(200, 10_420)
 _UNKNOWN = Cost(40, 1024)
 _FA2 = Cost(120, 3584)
+_SCRIPTED = Cost(150, 3584)
 # The tables are of units on torch's stable ABI. In these libraries of older releases, each also parses all of torch.
 _OLDER_RELEASES = "<0.27"
 _OLDER_LIBRARIES = ("_C", "_moe_C")
@@ -73,6 +74,7 @@ def estimate(
         family = families[unit.family]
         guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else _UNKNOWN
         guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
+        guess = _SCRIPTED if unit.scripted else guess
         cost = known.get(unit_key(unit.source), guess)
         if unit.library.partition(".")[0] in on_all_of_torch:
             return Cost(cost.cpu_seconds + _ALL_OF_TORCH.cpu_seconds, cost.peak_mib + _ALL_OF_TORCH.peak_mib)

@@ -12,7 +12,7 @@ from vllm_kiln.cache import Cache
 from vllm_kiln.errors import InputError
 from vllm_kiln.findings import Finding
 from vllm_kiln.kernels.archive import dist_info, open_wheel, read_headers
-from vllm_kiln.kernels.rewrite import Rewrite, is_wanted, plan_rewrite
+from vllm_kiln.kernels.rewrite import MENDED, Rewrite, is_wanted, plan_rewrite
 from vllm_kiln.kernels.subject import Subject, read_wheel, unpack
 from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.sources.index import Index
@@ -34,18 +34,25 @@ class Externals:
     findings: tuple[Finding, ...]
 
 
+def official_version(cache: Cache, source: Source, target: Target) -> str:
+    """The release whose wheel goes with this source. A checkout's newest tag is often a candidate that has none."""
+    return target.vllm if source.is_release else Index(cache).newest_wheel("vllm", target.vllm, target.profile.cpu)
+
+
+def wheel_release(path: Path) -> str:
+    with open_wheel(path) as wheel:
+        return str(read_headers(wheel, "METADATA")["Version"]).partition("+")[0]
+
+
 def release_wheel(cache: Cache, given: Path | None, source: Source, target: Target) -> Path:
     try:
-        path = given or Index(cache).wheel("vllm", target.vllm, target.profile.cpu)
+        path = given or Index(cache).wheel("vllm", official_version(cache, source, target), target.profile.cpu)
     except InputError as error:
         raise InputError(
             error.message, "Pass --externals source, or a wheel to take them from with --release-wheel."
         ) from None
-    with open_wheel(path) as wheel:
-        version = str(read_headers(wheel, "METADATA")["Version"]).partition("+")[0]
-    if not source.is_release:
-        cache.reporter.warn(f"The externals come from release {version}, and this source may pin others.")
-    elif version != target.vllm.partition("+")[0]:
+    version = wheel_release(path)
+    if source.is_release and version != target.vllm.partition("+")[0]:
         raise InputError(
             f"{path.name} is vLLM {version}, and the source is {target.vllm}.",
             "Give the wheel of the same release to --release-wheel.",
@@ -69,8 +76,8 @@ def survey_externals(workspace: Workspace, wheel: Path | None, plan: Plan, check
             library.file.unlink()
     subject = replace(release, libraries=wanted)
     # With no version, only what the libraries hold is judged; gate 1 asks for the rest.
-    report = verify(replace(subject, vllm=None), replace(check, strict=False, python=None))
-    unmended = (it for it in report.findings if it.severity == "error" and it.id != "ptx-too-new")
+    report = verify(replace(subject, vllm=None), replace(check, python=None))
+    unmended = (it for it in report.findings if it.severity == "error" and it.id not in MENDED)
     return Externals(
         wheel=wheel,
         subject=subject,

@@ -12,7 +12,7 @@ from vllm_kiln.kernels.rewrite import Rewrite
 from vllm_kiln.kernels.subject import is_binary
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.publish.deliver import deliver
-from vllm_kiln.publish.records import LOCK, Lock, Manifest, Origin, Pinned, UnitCost
+from vllm_kiln.publish.records import LOCK, Lock, Manifest, Origin, Pinned, Reused, UnitCost
 from vllm_kiln.publish.sbom import write_sbom
 from vllm_kiln.publish.wheel import info_folder, write_wheel
 
@@ -38,6 +38,7 @@ def finish(
     out: Path,
     plan: Plan | None = None,
     units: Sequence[UnitCost] = (),
+    reused: Reused | None = None,
 ) -> tuple[Path, Manifest]:
     """Pack `tree` as `wheel`, and publish it in `out` if it passes."""
     cache.reporter.step("Packing the wheel")
@@ -46,6 +47,8 @@ def finish(
     origins = _origins(tree, rewrite, plan)
     if not lock.release_wheel:
         origins = dict.fromkeys(origins, "compiled")
+    if reused:
+        origins |= {name: "reused" for name, origin in origins.items() if origin == "compiled"}
     write_wheel(tree, wheel)
     shutil.rmtree(tree)
     report = check_wheel(wheel, check, plan)
@@ -60,6 +63,7 @@ def finish(
         left_out=tuple(left_out),
         verification=report,
         units=tuple(units),
+        reused=reused,
     )
     published = deliver(wheel, lock, manifest, out)
     wheel.unlink()

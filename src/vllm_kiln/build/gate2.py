@@ -38,11 +38,13 @@ def portability_findings(libraries: Sequence[Library]) -> Iterator[Finding]:
 
 
 def _plan_findings(libraries: Sequence[Library], plan: Plan, profile: Profile) -> Iterator[Finding]:
-    by_name = {Path(library.name).name: library for library in libraries}
+    scripted = {unit.family: unit.library for unit in plan.units if unit.scripted}
+    # A script names its own library, perhaps like one of vLLM's, so that one is known by its family.
+    by_name = {scripted.get(profile.catalogue.of_library(it.name).name, Path(it.name).name): it for it in libraries}
     planned = dict.fromkeys(unit.library for unit in plan.units)
     yield from _error("library-missing", "A planned library is not in the wheel.", [*planned.keys() - by_name.keys()])
     wrong: dict[str, list[str]] = {}
-    for name in planned.keys() & by_name.keys():
+    for name in planned.keys() & by_name.keys() - {*scripted.values()}:
         units = [unit for unit in plan.units if unit.library == name and unit.cuda]
         containers = by_name[name].containers
         if len(units) != len(containers):

@@ -7,15 +7,24 @@ from importlib.metadata import version
 from pathlib import Path
 
 from vllm_kiln.build import workspace
+from vllm_kiln.build.externals import official_version
 from vllm_kiln.build.locked import locked_patches, locked_request, require_as_locked
-from vllm_kiln.build.request import Request, holding_patches, open_request, request_left_out, request_patches
-from vllm_kiln.build.routes import Supply, supply_externals
+from vllm_kiln.build.request import (
+    Request,
+    holding_patches,
+    open_request,
+    request_left_out,
+    request_patches,
+    require_no_compile_options,
+)
+from vllm_kiln.build.routes import Supply, require_release_kernels, supply_externals
 from vllm_kiln.cache import Cache, require_disk
 from vllm_kiln.errors import InputError
+from vllm_kiln.files import sha256
 from vllm_kiln.publish.records import Compilation, Pinned
-from vllm_kiln.sources.cutlass import Cutlass, Route, fetch_cutlass
+from vllm_kiln.sources.cutlass import Cutlass, CutlassPin, Route, fetch_cutlass
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.patches import Patch, for_source_externals
+from vllm_kiln.sources.patches import Patch, for_release_libraries, for_source_externals
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.targets.resolve import Target
 from vllm_kiln.toolchain import provision
@@ -41,8 +50,14 @@ class Inputs:
 def _cutlass(request: Request, cache: Cache, source: Source, target: Target, externals: Supply) -> Cutlass:
     def carrier() -> Path | None:
         with suppress(InputError):
-            return Index(cache).wheel("vllm", target.vllm, target.profile.cpu)
+            return Index(cache).wheel("vllm", official_version(cache, source, target), target.profile.cpu)
         return None
+
+    if request.reuse_release and externals.wheel:
+        # It is compiled into that wheel's libraries, and no header is read.
+        return Cutlass(
+            CutlassPin(route="bundled", origin=externals.wheel.name, revision=sha256(externals.wheel)), Path()
+        )
 
     # A build that fell back to the bundled CUTLASS resumes with it, whatever the network does now.
     marker = cache.root / workspace.entry_name(target, cache) / workspace.UNFINISHED
@@ -51,9 +66,10 @@ def _cutlass(request: Request, cache: Cache, source: Source, target: Target, ext
     return fetch_cutlass(cache, source, wheel, request.cutlass or resumed, request.cutlass_url, generator)
 
 
-def _environment(target: Target, left_out: tuple[str, ...]) -> dict[str, str]:
-    """A partial wheel has a version of its own, so that it never passes for the whole one, or replaces it."""
-    return target.environment() | ({"VLLM_VERSION_OVERRIDE": f"{target.wheel_version}.partial"} if left_out else {})
+def _environment(target: Target, left_out: tuple[str, ...], reuse_release: bool) -> dict[str, str]:
+    """A partial wheel, or one of official libraries, has its own version, so that it never passes for a whole build."""
+    ending = ".partial" if left_out else ".retargeted" if reuse_release else ""
+    return target.environment() | {"VLLM_VERSION_OVERRIDE": target.wheel_version + ending}
 
 
 def gather(request: Request, cache: Cache) -> Inputs:
@@ -61,6 +77,8 @@ def gather(request: Request, cache: Cache) -> Inputs:
     lock = request.locked
     request = locked_request(request, cache) if lock else request
     pinned = lock.compilation if lock else None
+    if request.reuse_release:
+        require_no_compile_options(request)
     left_out = pinned.left_out if pinned else request_left_out(request)
     target, source = open_request(request, cache)
     # Before the long downloads, so that a wrong patch is refused at once.
@@ -68,6 +86,9 @@ def gather(request: Request, cache: Cache) -> Inputs:
         patches = locked_patches(request, pinned.patches, cache)
     else:
         patches = holding_patches(request_patches(request, target.vllm, cache), source, target.profile)
+        if request.reuse_release:
+            patches = for_release_libraries(patches)
+            require_release_kernels(request, cache, source, target, patches)
     pins = pinned.toolchain if pinned else pin_toolchain(cache, target, source.build_requires, request.own)
     require_disk(
         cache.root,
@@ -83,10 +104,11 @@ def gather(request: Request, cache: Cache) -> Inputs:
         patches=tuple(Pinned(name=patch.name, sha256=patch.sha256) for patch in patches),
         cutlass=cutlass.pin,
         toolchain=pins,
-        environment=_environment(target, left_out),
+        environment=_environment(target, left_out, request.reuse_release),
         flags=workspace.DEBUG_FLAGS if request.debug_info else workspace.FLAGS,
         externals=tuple(project.pin for project in externals.projects),
         left_out=left_out,
+        reuse_release=request.reuse_release,
     )
     if lock and pinned:
         require_as_locked(lock, compilation, wheel)

@@ -27,6 +27,7 @@ _DECIDED = {
     "families": "--families",
     "for_model": "--for-model",
     "debug_info": "--debug-info",
+    "reuse_release": "--reuse-release",
 }
 
 
@@ -68,6 +69,7 @@ def locked_request(request: Request, cache: Cache) -> Request:
         cutlass_url=request.cutlass_url if mirrored else pinned.cutlass.origin.rpartition("@")[0],
         externals="release" if lock.release_wheel else "source",
         external_sources=(*cloned, *request.external_sources),
+        reuse_release=pinned.reuse_release,
     )
 
 

@@ -1,5 +1,6 @@
 """The stages in order: `planned` goes as far as gate 1, and `build` from there to the published wheel."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,22 +12,24 @@ from packaging.version import Version
 from vllm_kiln.build import costs, workspace
 from vllm_kiln.build.externals import Externals, merge, survey_externals
 from vllm_kiln.build.finish import finish
-from vllm_kiln.build.gate1 import plan_findings
-from vllm_kiln.build.inputs import gather
+from vllm_kiln.build.gate1 import plan_findings, plan_notes
+from vllm_kiln.build.inputs import Inputs, gather
 from vllm_kiln.build.journal import read_journal
-from vllm_kiln.build.plan import Plan, configure
+from vllm_kiln.build.plan import Plan, configure, idle_patches
 from vllm_kiln.build.probe import probe, providers
-from vllm_kiln.build.request import ExternalsRoute, Request
+from vllm_kiln.build.request import ExternalsRoute, Request, request_capacity
+from vllm_kiln.build.reuse import keep_libraries, take_libraries
 from vllm_kiln.build.schedule import Schedule
-from vllm_kiln.build.stage import compile_stage, pending_schedule
+from vllm_kiln.build.stage import compile_stage, pending_schedule, reuse_stage
 from vllm_kiln.build.workspace import Workspace
 from vllm_kiln.cache import Cache
 from vllm_kiln.distribute.client import probe_cluster
 from vllm_kiln.errors import GateError, InputError
+from vllm_kiln.findings import Finding
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.model import Frozen
 from vllm_kiln.publish.deliver import require_writable
-from vllm_kiln.publish.records import Lock, Manifest, UnitCost
+from vllm_kiln.publish.records import Compilation, Lock, Manifest, Reused, UnitCost
 from vllm_kiln.publish.wheel import require_torch
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.toolchain import provision
@@ -34,7 +37,7 @@ from vllm_kiln.toolchain.assembler import provision_assembler
 
 
 class FamilyPlan(Frozen):
-    origin: Literal["compiled", "release", "left out"]
+    origin: Literal["compiled", "reused", "release", "left out"]
     units: int
     archs: list[str]
 
@@ -50,34 +53,64 @@ class Planned:
     costs: dict[str, costs.Cost]
     request: Request
     route: ExternalsRoute = "release"
+    notes: tuple[Finding, ...] = ()
+    reused: Reused | None = None
 
     def schedule(self) -> Schedule:
-        return pending_schedule(self.workspace, self.costs, self.request)
+        return pending_schedule(self.workspace, {} if self.reused else self.costs, self.request)
+
+    def expected_seconds(self) -> float:
+        """An earlier build has also assembled the PTX."""
+        assembling = 0 if self.reused and self.reused.origin == "build" else self.externals.rewrite.cpu_seconds
+        return self.schedule().seconds + assembling / request_capacity(self.request).cores
 
     def families(self) -> dict[str, FamilyPlan]:
         profile, rewrite, found = self.lock.profile, self.externals.rewrite, {}
         for name in dict.fromkeys((*profile.families, *(unit.family for unit in self.plan.units))):
             if units := [unit for unit in self.plan.units if unit.family == name]:
                 archs = {arch.sm for unit in units for arch in unit.sass}
-                built = FamilyPlan(origin="compiled", units=len(units), archs=sorted(archs))
+                built = FamilyPlan(
+                    origin="reused" if self.reused else "compiled", units=len(units), archs=sorted(archs)
+                )
                 found[name] = (
                     FamilyPlan(origin="left out", units=0, archs=[]) if name in self.workspace.left_out else built
                 )
             elif name in self.externals.families:
-                edits = [it for it in rewrite.edits if profile.catalogue.of_library(it.library.name).name == name]
+                edits = [it for it in rewrite.edits if name in it.families]
                 archs = {rewrite.result(edit).sm for edit in edits}
                 found[name] = FamilyPlan(origin="release", units=len(edits), archs=sorted(archs))
         return found
 
 
-def _gate_1(space: Workspace, plan: Plan, externals: Externals, route: ExternalsRoute) -> None:
+def _gate_1(space: Workspace, plan: Plan, externals: Externals, route: ExternalsRoute, notes: list[Finding]) -> None:
     profile = space.target.profile
     not_compiled = (
         [it.name for it in profile.catalogue.family if it.external] if route == "none" else externals.families
     )
-    if findings := [*plan_findings(plan, space.target, list(not_compiled)), *externals.findings]:
+    projects = [project.pin.name for project in space.externals]
+    if findings := [*plan_findings(plan, space.target, list(not_compiled), projects), *externals.findings]:
         message = f"Gate 1: the plan does not meet the {profile.name} profile. Nothing was compiled."
-        raise GateError(message, f"CMake's log is {space.log}", findings)
+        remedy = f"CMake's log is {space.log}" if plan.units else "Leave --reuse-release out, so that it is compiled."
+        raise GateError(message, remedy, [*findings, *notes])
+
+
+def _configured(space: Workspace, compilation: Compilation) -> Plan:
+    """Empty where every library is the release's."""
+    if compilation.reuse_release:
+        return Plan(targets=(), units=())
+    space.cache.reporter.step(f"Configuring; the log is {space.log}")
+    with space.explaining():
+        return configure(space)
+
+
+def _reused(space: Workspace, inputs: Inputs, plan: Plan, request: Request) -> Reused | None:
+    shutil.rmtree(space.prebuilt, ignore_errors=True)
+    space.prebuilt.mkdir()
+    if inputs.compilation.reuse_release:
+        assert inputs.release_wheel
+        return Reused(origin="release", wheel=inputs.release_wheel)
+    # A locked or cold build is asked for in order to see the compile come out the same.
+    return None if request.locked or space.cache.cold else take_libraries(space, inputs.compilation, plan)
 
 
 @contextmanager
@@ -92,25 +125,27 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
     if stray := workspace.stray_variables():
         report.warn(f"Ignoring {', '.join(stray)} from the environment: the profile and the toolchain decide.")
     toolchain = provision.provision(cache, pins, request.own)
-    report.step("Probing " + ", ".join(f"{name} {version}" for name, version in pins.versions().items()))
-    probe(toolchain, target)
+    if not compilation.reuse_release:
+        report.step("Probing " + ", ".join(f"{name} {version}" for name, version in pins.versions().items()))
+        probe(toolchain, target)
     driver = profile.platform.driver_cuda
-    check = Check(profile, driver, True, providers(toolchain), None if pins.cross else toolchain.python)
+    check = Check(profile, driver, True, providers(toolchain), None if pins.cross else toolchain.python, inherited=True)
     with cache.locked(workspace.entry_name(target, cache)) as root:
         settings = (compilation.flags, compilation.environment, supply.projects, left_out)
         space = Workspace(root, cache, target, toolchain, inputs.cutlass.tree, *settings)
         space.prepare(inputs.source, inputs.patches, compilation.digest())
-        report.step(f"Configuring; the log is {space.log}")
-        with space.explaining():
-            plan = configure(space)
+        plan = _configured(space, compilation)
+        notes = list(plan_notes(plan, idle_patches(space, inputs.patches)))
         externals = survey_externals(space, supply.wheel, plan, check)
-        _gate_1(space, plan, externals, supply.route)
+        _gate_1(space, plan, externals, supply.route, notes)
         emptied = [unit for unit in plan.units if unit.family in left_out]
         # A merged unit keeps its list of sources, which CMake reads again when the build resumes.
         space.empty(source for unit in emptied for source in unit.merges or [unit.source])
         report.step(
             f"Gate 1 passed: {len(plan.units)} units" + (f", {len(emptied)} of them left out" if emptied else "")
         )
+        if reused := _reused(space, inputs, plan, request):
+            report.step(f"No compiled input has changed, so the libraries of {reused.wheel.name} are reused")
         if request.locked:
             externals = replace(externals, rewrite=replace(externals.rewrite, assembler=request.locked.assembler))
         if externals.rewrite.assembler:
@@ -125,7 +160,26 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
         )
         unit_costs = costs.estimate(plan.units, profile, cache, space.costs_name, target.vllm)
         unit_costs |= {unit.source: costs.EMPTIED for unit in emptied}
-        yield Planned(inputs.source, space, lock, plan, externals, check, unit_costs, request, supply.route)
+        yield Planned(
+            inputs.source, space, lock, plan, externals, check, unit_costs, request, supply.route, tuple(notes), reused
+        )
+
+
+def _compiled(ready: Planned, compilation: Compilation) -> tuple[Path, list[UnitCost]]:
+    """vLLM's own wheel, and its units, the slowest first."""
+    space = ready.workspace
+    if ready.reused:
+        return reuse_stage(space, ready.externals.rewrite, ready.request), []
+    (space.root / workspace.UNFINISHED).write_text(compilation.cutlass.route)
+    compiled = compile_stage(space, ready.plan, ready.costs, ready.externals.rewrite, ready.request)
+    (space.root / workspace.UNFINISHED).unlink()
+    if space.cache.cold:
+        space.forget()
+    units = (
+        UnitCost(source=event.unit, **event.model_dump(include={"cpu_seconds", "peak_mib", "cached", "distributed"}))
+        for event in read_journal(space.journal).values()
+    )
+    return compiled, sorted(units, key=lambda unit: -unit.cpu_seconds)
 
 
 def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
@@ -133,34 +187,27 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
         raise InputError("vLLM does not import without flash-attention.", "Use --externals none with `plan` only.")
     require_writable(out)
     with planned(request, cache) as ready:
-        space, externals = ready.workspace, ready.externals
-        assert ready.lock.compilation
-        (space.root / workspace.UNFINISHED).write_text(ready.lock.compilation.cutlass.route)
-        compiled = compile_stage(space, ready.plan, ready.costs, externals.rewrite, request)
-        (space.root / workspace.UNFINISHED).unlink()
-        if cache.cold:
-            space.forget()
+        space, externals, compilation = ready.workspace, ready.externals, ready.lock.compilation
+        assert compilation
+        compiled, units = _compiled(ready, compilation)
         merge(space, externals, compiled, ready.source)
         if request.own.python:
             # vLLM's own pin would make an installer replace the torch that the wheel was built against.
             require_torch(space.staging, Version(space.toolchain.pins.versions()["torch"]).public)
-        units = (
-            UnitCost(
-                source=event.unit, **event.model_dump(include={"cpu_seconds", "peak_mib", "cached", "distributed"})
-            )
-            for event in read_journal(space.journal).values()
-        )
-        wheel = space.root / compiled.name
-        slowest_first = sorted(units, key=lambda unit: -unit.cpu_seconds)
-        return finish(
+        published, manifest = finish(
             cache,
             space.staging,
-            wheel,
+            space.root / compiled.name,
             ready.lock,
             ready.check,
             externals.rewrite,
             externals.left_out,
             out,
             plan=ready.plan,
-            units=slowest_first,
+            units=units,
+            reused=ready.reused,
         )
+        # What workers made is not kept, so that a later build's bytes rest on this machine alone.
+        if not (ready.reused or cache.cold or any(unit.distributed for unit in units)):
+            keep_libraries(space, compilation, ready.plan, compiled, manifest.wheel)
+        return published, manifest

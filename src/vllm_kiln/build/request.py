@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from vllm_kiln.cache import Cache, require_disk
+from vllm_kiln.errors import InputError
 from vllm_kiln.files import user_path
 from vllm_kiln.machine import Capacity, capacity, host_cpu, requested_jobs
 from vllm_kiln.model import Minor
@@ -50,6 +51,21 @@ class Request:
     for_model: tuple[Path, ...] = ()
     debug_info: bool = False
     locked: Lock | None = None
+    reuse_release: bool = False
+
+
+def require_no_compile_options(request: Request) -> None:
+    """For `--reuse-release`, which takes the official libraries as they are."""
+    options = {
+        f"--externals {request.externals}": request.externals not in (None, "release"),
+        "--external": request.external_sources,
+        "--families": request.families,
+        "--for-model": request.for_model,
+        "--debug-info": request.debug_info,
+        "--distribute": request.distribute,
+    }
+    if given := [name for name, value in options.items() if value]:
+        raise InputError(f"--reuse-release compiles nothing, so {given[0]} has no use.", "Leave one of the two out.")
 
 
 def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:

@@ -10,7 +10,7 @@ from packaging.version import Version
 from vllm_kiln.build.finish import finish
 from vllm_kiln.cache import Cache, require_disk
 from vllm_kiln.errors import GateError, InputError
-from vllm_kiln.kernels.rewrite import apply_rewrite, is_wanted, plan_rewrite
+from vllm_kiln.kernels.rewrite import MENDED, apply_rewrite, is_wanted, plan_rewrite
 from vllm_kiln.kernels.subject import read_wheel
 from vllm_kiln.kernels.verify import Check, build_command, verify
 from vllm_kiln.machine import Capacity
@@ -21,7 +21,6 @@ from vllm_kiln.publish.wheel import record_faults, relabel
 from vllm_kiln.targets.profile import Profile
 
 _DISK_GIB = 3
-_MENDED = ("ptx-too-new", "ptx-jit")
 
 
 def _tags(wheel: Path) -> list[str]:
@@ -48,13 +47,13 @@ def retarget(
     if fault := next(record_faults(wheel), None):
         raise InputError(f"{wheel.name} is damaged: {fault}.", "Download it again.")
     tags = _tags(wheel)
-    check = Check(profile, driver, strict=True)
+    check = Check(profile, driver, strict=True, inherited=True)
     with cache.locked(f"work/{profile.name}-retarget") as root:
         tree = root / "staging"
         shutil.rmtree(tree, ignore_errors=True)
         subject = read_wheel(wheel, tree, everything=True)
         assert subject.vllm, "a wheel has a version"
-        findings = [it for it in verify(subject, check).findings if it.severity == "error" and it.id not in _MENDED]
+        findings = [it for it in verify(subject, check).findings if it.severity == "error" and it.id not in MENDED]
         if findings:
             shutil.rmtree(tree)
             raise GateError(

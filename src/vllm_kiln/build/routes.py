@@ -1,17 +1,23 @@
 """Choosing where the external projects come from, and fetching them."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_kiln.build.externals import release_wheel
+from vllm_kiln.build.externals import official_version, release_wheel, wheel_release
 from vllm_kiln.build.request import ExternalsRoute, Request
 from vllm_kiln.cache import Cache
-from vllm_kiln.errors import BuildError, InputError
+from vllm_kiln.errors import BuildError, InputError, KilnError
+from vllm_kiln.findings import sample
 from vllm_kiln.machine import host_cpu
+from vllm_kiln.sources.compiled import changed_inputs, is_compiled_input
 from vllm_kiln.sources.externals import External, declared_externals, fetch_external, parse_overrides
-from vllm_kiln.sources.vllm import Source
+from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.patches import STAGES, Patch, touched_paths
+from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.targets.resolve import Target, release_facts
 
 
@@ -25,14 +31,71 @@ class Supply:
 def _from_source(request: Request, cache: Cache, source: Source, target: Target) -> Supply:
     profile, declared = target.profile, declared_externals(source)
     overrides = parse_overrides(request.external_sources, declared)
-    unused = {it.name for it in profile.catalogue.family if not profile.has_use_for(it)}
-    if profile.cpu != host_cpu() and any(project.name == "deepgemm" for project in declared):
+    if request.locked and request.locked.compilation:
+        used = {pin.name for pin in request.locked.compilation.externals}
+    else:
+        used = {project.name for project in declared if profile.uses_project(project.name, target.vllm)}
+    if profile.cpu != host_cpu() and "deepgemm" in used:
         cache.reporter.warn(
             "DeepGEMM's own build script cannot cross-compile, so it is left out. vLLM runs without it."
         )
-        unused.add("deepgemm")
-    wanted = (project for project in declared if project.name not in unused)
+        used.remove("deepgemm")
+    wanted = (project for project in declared if project.name in used)
     return Supply("source", projects=tuple(fetch_external(cache, project, overrides) for project in wanted))
+
+
+def _changes_since_release(cache: Cache, source: Source, target: Target) -> tuple[str, set[str]]:
+    """The newest release up to this source that has a wheel, and the compiled inputs in which the two differ."""
+    version = official_version(cache, source, target)
+    release = open_source(Index(cache).sdist("vllm", version), cache)
+    return version, changed_inputs(source.tree, release.tree) if release.sha256 != source.sha256 else set()
+
+
+def require_release_kernels(
+    request: Request, cache: Cache, source: Source, target: Target, patches: Sequence[Patch]
+) -> None:
+    """For `--reuse-release`: the official libraries must be the ones that this source and these patches describe."""
+    edited = (path for patch in patches if patch.name != STAGES or not patch.anchored for path in touched_paths(patch))
+    changed = set(filter(is_compiled_input, edited))
+    if request.release_wheel:
+        wheel = request.release_wheel.name
+    else:
+        version, since = _changes_since_release(cache, source, target)
+        wheel, changed = f"the official wheel of {version}", changed | since
+    if changed:
+        raise InputError(
+            f"The libraries of {wheel} cannot be reused, since compiled inputs differ: "
+            f"{', '.join(sample(sorted(changed)))}.",
+            "Leave --reuse-release out, so that they are compiled.",
+        )
+    if request.release_wheel:
+        cache.reporter.warn(f"{wheel} is taken to be built from this source. Only the patches could be checked.")
+
+
+def _from_release(request: Request, cache: Cache, source: Source, target: Target, same_pins: bool) -> Supply:
+    wheel = release_wheel(cache, request.release_wheel, source, target)
+    if not source.is_release and not same_pins:
+        cache.reporter.warn(f"The externals come from release {wheel_release(wheel)}, and this source may pin others.")
+    return Supply("release", wheel)
+
+
+def _for_a_checkout(request: Request, cache: Cache, source: Source, target: Target) -> Supply:
+    """Its release's, if it changes nothing that is compiled; else its own pins, if they can be fetched."""
+    with suppress(KilnError):
+        if not _changes_since_release(cache, source, target)[1]:
+            return _from_release(request, cache, source, target, same_pins=True)
+    try:
+        return _from_source(request, cache, source, target)
+    except BuildError as error:
+        unfetched = error
+    reason = unfetched.message.splitlines()[0].rstrip(":")
+    try:
+        official_version(cache, source, target)
+    except KilnError as error:
+        remedy = f"{unfetched.remedy} Or give a wheel to take the externals from with --release-wheel."
+        raise BuildError(f"{unfetched.message}\nNo release can stand in: {error.message}", remedy) from None
+    cache.reporter.warn(f"{reason}. Using --externals release.")
+    return _from_release(request, cache, source, target, same_pins=False)
 
 
 def supply_externals(request: Request, cache: Cache, source: Source, target: Target) -> Supply:
@@ -43,12 +106,9 @@ def supply_externals(request: Request, cache: Cache, source: Source, target: Tar
         return Supply("none")
     if route == "source" or request.external_sources:
         return _from_source(request, cache, source, target)
-    if route is None and not request.release_wheel:
+    if route is None and not request.release_wheel and not request.reuse_release:
         if release_facts(Version(target.vllm)).cuda.major != target.cuda.major:
             return _from_source(request, cache, source, target)
         if not source.is_release:
-            try:
-                return _from_source(request, cache, source, target)
-            except BuildError as error:
-                cache.reporter.warn(f"{error.message.splitlines()[0].rstrip(':')}. Using --externals release.")
-    return Supply("release", release_wheel(cache, request.release_wheel, source, target))
+            return _for_a_checkout(request, cache, source, target)
+    return _from_release(request, cache, source, target, same_pins=request.reuse_release)

@@ -116,8 +116,11 @@ def write_schedule(ninja_file: Path, source_root: Path, costs: Mapping[str, Cost
 
     Among equals ninja starts what comes first in its file. Commands and link order stay as they are.
     """
+    # A compile, or the custom command that runs an external project's script on a source.
     statement = re.compile(
-        rf"^build (?P<object>\S+\.o): \S+ {re.escape(str(source_root))}/(?P<unit>\S+).*\n(?:  .*\n)*", re.MULTILINE
+        rf"^build (?P<object>[^\s:]+)[^:\n]*: (?!phony)\S+(?: \S+)*? {re.escape(str(source_root))}/"
+        r"(?P<unit>\S+\.c(?:u|pp|c|xx)?)(?!\S).*\n(?:  .*\n)*",
+        re.MULTILINE,
     )
     text = ninja_file.read_text()
     units = [match for match in statement.finditer(text) if match["unit"] in costs]

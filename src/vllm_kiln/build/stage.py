@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from vllm_kiln.build.compile import compile_wheel
+from vllm_kiln.build.compile import compile_wheel, package_wheel
 from vllm_kiln.build.costs import Cost, remember
 from vllm_kiln.build.journal import Event, read_journal, write_timeline
 from vllm_kiln.build.plan import Plan
@@ -54,6 +54,18 @@ def _record(space: Workspace, started: float) -> None:
     write_timeline(read_journal(space.journal).values(), space.root / "timeline.json")
 
 
+def _abi(space: Workspace) -> str:
+    abi = min(space.target.python, _STABLE_ABI)
+    return f"cp{abi.major}{abi.minor}"
+
+
+def reuse_stage(space: Workspace, rewrite: Rewrite, request: Request) -> Path:
+    """In place of the compile stage, where every library is reused."""
+    apply_rewrite(space.cache, rewrite, request_capacity(request))
+    space.cache.reporter.step("Packaging the Python files")
+    return package_wheel(space, _abi(space))
+
+
 def compile_stage(space: Workspace, plan: Plan, costs: Mapping[str, Cost], rewrite: Rewrite, request: Request) -> Path:
     cache = space.cache
     # One compile at a time, since each counts on all the memory that it finds free.
@@ -71,7 +83,6 @@ def compile_stage(space: Workspace, plan: Plan, costs: Mapping[str, Cost], rewri
         cache.reporter.step(
             f"Compiling with {schedule.jobs} jobs{first}, in at most about {schedule.peak_mib / 1024:.1f} GiB"
         )
-        abi = min(space.target.python, _STABLE_ABI)
         stack.callback(_record, space, time.time())
         with space.explaining():
-            return compile_wheel(space, plan, costs, schedule, f"cp{abi.major}{abi.minor}", daemon)
+            return compile_wheel(space, plan, costs, schedule, _abi(space), daemon)

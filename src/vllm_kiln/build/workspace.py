@@ -1,7 +1,10 @@
 """The folder in which one target is built: a patched copy of the source, CMake's files and the logs."""
 
+import hashlib
+import json
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,11 +16,13 @@ from vllm_kiln.diagnose.explain import explain_file
 from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.files import PACKAGE, sha256
 from vllm_kiln.process import COMPILER_HEAP
+from vllm_kiln.sources.compiled import compiled_inputs
 from vllm_kiln.sources.externals import External
 from vllm_kiln.sources.patches import Patch, apply_patch
 from vllm_kiln.sources.vllm import Source, copy_tree
 from vllm_kiln.targets.resolve import Target
 from vllm_kiln.toolchain.layout import Toolchain, cmake_quote
+from vllm_kiln.toolchain.provision import make_portable_link, portable_link_flags
 from vllm_kiln.toolchain.pypi import uv_environment
 
 DISK_GIB = 4
@@ -27,6 +32,7 @@ UNFINISHED = "unfinished"
 FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s", "compile_cuda": "-Xcompiler=-O1 -DNDEBUG"}
 DEBUG_FLAGS = {"compile": "-O2 -g -DNDEBUG", "link": ""}
 EXTERNALS = "kiln-externals"
+_SCRIPTS = tuple(PACKAGE / "build" / name for name in ("launcher.py", "stub_linker.py", "script_compiler.py"))
 _IGNORED = ("TORCH_CUDA_ARCH_LIST", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 _IGNORED_PREFIXES = ("NVCC_", "CMAKE_", "VLLM_USE_PRECOMPILED", "VLLM_CUTLASS_")
 
@@ -73,6 +79,11 @@ class Workspace:
         return self.root / "staging"
 
     @property
+    def prebuilt(self) -> Path:
+        """What CMake would install, where it is reused."""
+        return self.root / "prebuilt"
+
+    @property
     def log(self) -> Path:
         return self.root / "build.log"
 
@@ -91,6 +102,19 @@ class Workspace:
         return replace(self.toolchain, root=self.root / "toolchain")
 
     @property
+    def _launcher(self) -> tuple[str | Path, ...]:
+        return (self.toolchain.python, "-I", "-S", self.root / "launcher.py", self.journal, self.source)
+
+    @property
+    def _script_compiler(self) -> Path:
+        return self.root / "script-g++"
+
+    @property
+    def _link_flags(self) -> str:
+        portable = portable_link_flags(self.toolchain, self.root / "libstdc++") if self.externals else []
+        return " ".join([self.flags.get("link", ""), str(self.toolchain.compat_object), *portable])
+
+    @property
     def _stamp(self) -> Path:
         return self.root / "inputs"
 
@@ -100,9 +124,8 @@ class Workspace:
 
     def prepare(self, source: Source, patches: Sequence[Patch], inputs: str) -> None:
         """Keep the folder if it was made from the same inputs, which is how a build resumes."""
-        scripts = [PACKAGE / "build" / name for name in ("launcher.py", "stub_linker.py")]
         places = (self.toolchain.root, self.cutlass, self.cache.compiled)
-        inputs = "\n".join(map(str, (inputs, *map(sha256, scripts), *places, self._settings_file())))
+        inputs = "\n".join(map(str, (inputs, *map(sha256, _SCRIPTS), *places, self._settings_file())))
         if self._stamp.exists() and self._stamp.read_text() == inputs:
             return
         self.forget()
@@ -113,12 +136,35 @@ class Workspace:
         source.copy_to(self.source)
         for patch in patches:
             self.cache.reporter.step(f"Patch {patch.name}: {apply_patch(patch, self.source, source.version)}")
+        # Now, since configuring generates sources in the tree.
+        (self.root / "compiled-inputs.json").write_text(json.dumps(compiled_inputs(self.source)))
         for project in self.externals:
             copy_tree(project.tree, self.source / EXTERNALS / project.pin.name)
-        for script in scripts:
+        for script in _SCRIPTS:
             shutil.copy(script, self.root)
+        if self.externals:
+            make_portable_link(self.toolchain, self.root / "libstdc++")
+            self._write_script_compiler()
         (self.root / "settings.cmake").write_text(self._settings_file())
         self._stamp.write_text(inputs)
+
+    def _write_script_compiler(self) -> None:
+        settings = {
+            "compiler": self._linked.gnu("g++"),
+            "launcher": self._launcher,
+            "link_flags": self._link_flags.split(),
+            "toolchain": (self.toolchain.root, self._linked.root),
+        }
+        (file := self.root / "script_compiler.json").write_text(json.dumps(settings, default=str))
+        command = shlex.join(map(str, (self.toolchain.python, "-I", "-S", file.with_suffix(".py"), file)))
+        self._script_compiler.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        self._script_compiler.chmod(0o755)
+
+    def compiled_digest(self) -> str:
+        """Of the patched source's compiled inputs, and of how this folder has them compiled, wherever it lies."""
+        settings = self._settings_file().replace(str(self.root), "").replace(str(self.toolchain.root), "")
+        parts = (sha256(self.root / "compiled-inputs.json"), *map(sha256, _SCRIPTS), settings)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def empty(self, sources: Iterable[str]) -> None:
         """Leave units out by taking their code away. All others keep their flags, and so their place in ccache."""
@@ -150,19 +196,18 @@ class Workspace:
         return f"{flags} {option}={self.root}=/kiln {option}={self.toolchain.root}=/kiln/toolchain"
 
     def cmake_settings(self) -> dict[str, object]:
-        launcher = (self.toolchain.python, "-I", "-S", self.root / "launcher.py", self.journal, self.source)
         settings = self._linked.cmake_settings() | {
             "CMAKE_SKIP_RPATH": "ON",
             # The schedule is written into build.ninja, and a regeneration would undo it.
             "CMAKE_SUPPRESS_REGENERATION": "ON",
             "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
-            "CMAKE_MODULE_LINKER_FLAGS": f"{self.flags.get('link', '')} {self.toolchain.compat_object}",
+            "CMAKE_MODULE_LINKER_FLAGS": self._link_flags,
         }
         for language in ("CXX", "CUDA"):
             settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = self._compile_flags(language)
-            settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = ";".join(map(str, launcher))
+            settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = ";".join(map(str, self._launcher))
             if self.left_out:
-                linker = (*launcher[:3], self.root / "stub_linker.py", ", ".join(self.left_out))
+                linker = (*self._launcher[:3], self.root / "stub_linker.py", ", ".join(self.left_out))
                 settings[f"CMAKE_{language}_LINKER_LAUNCHER"] = ";".join(map(str, linker))
         settings |= {
             it.cmake_variable: self.source / EXTERNALS / it.pin.name for it in self.externals if it.cmake_variable
@@ -170,9 +215,13 @@ class Workspace:
         return settings
 
     def environment(self) -> dict[str, str]:
+        # CMake is told its compilers in the settings, so these reach only the externals' own scripts.
+        shared = f"{self._script_compiler} -shared"
+        for_scripts = {"CXX": str(self._script_compiler), "LDSHARED": shared, "LDCXXSHARED": shared}
         return {
             **uv_environment(self.cache),
             **self._linked.environment(),
+            **(for_scripts if self.externals else {}),
             **self.target.environment(),
             **self.variables,
             **COMPILER_HEAP,

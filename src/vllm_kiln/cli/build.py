@@ -11,8 +11,8 @@ from vllm_kiln.build import pipeline
 from vllm_kiln.build.request import Request
 from vllm_kiln.cache import Cache
 from vllm_kiln.cli.options import CacheDir, Cuda, Jobs, Json, minor
-from vllm_kiln.cli.output import duration, print_json, print_table, reporting, say
-from vllm_kiln.cli.verify import print_published
+from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say
+from vllm_kiln.cli.verify import print_published, print_reused
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import user_path
 from vllm_kiln.publish.stored import read_lock
@@ -64,7 +64,7 @@ def memory_mib(gib: float | None) -> int | None:
 def _print_plan(ready: pipeline.Planned, json: bool) -> None:
     schedule, externals, compilation = ready.schedule(), ready.externals, ready.lock.compilation
     assert compilation
-    seconds = schedule.seconds + externals.rewrite.cpu_seconds / schedule.jobs
+    seconds = ready.expected_seconds()
     families = ready.families()
     if json:
         print_json(
@@ -81,7 +81,8 @@ def _print_plan(ready: pipeline.Planned, json: bool) -> None:
                 "heavy_jobs": schedule.heavy_jobs,
                 "expected_seconds": round(seconds),
                 "expected_peak_mib": schedule.peak_mib,
-                "findings": [],
+                "reused": ready.reused,
+                "findings": ready.notes,
             }
         )
         return
@@ -94,11 +95,15 @@ def _print_plan(ready: pipeline.Planned, json: bool) -> None:
         [externals.wheel.name] if externals.wheel else [f"{it.name} ({it.origin})" for it in compilation.externals]
     )
     say(ready.route + (f", from {', '.join(origins)}" if origins else ""), label="Externals")
-    say(f"{schedule.jobs}, of which {schedule.heavy_jobs} may be heavy", label="Jobs")
+    if ready.reused:
+        print_reused(ready.reused)
+    else:
+        say(f"{schedule.jobs}, of which {schedule.heavy_jobs} may be heavy", label="Jobs")
     say(
         f"about {duration(seconds)} for what is still to compile, and {schedule.peak_mib / 1024:.1f} GiB",
         label="Expected",
     )
+    print_findings(ready.notes)
 
 
 def plan_or_build(
@@ -144,6 +149,9 @@ def plan_or_build(
     offline: Offline = False,
     cache_dir: CacheDir = None,
     json: Json = False,
+    reuse_release: Annotated[
+        bool, Option("--reuse-release", help="For a change to Python only: take every library from the official wheel.")
+    ] = False,
 ) -> None:
     """Both commands take the same options, so that a plan is of the very build that follows."""
     own_python = user_path(python) if python and not re.fullmatch(r"[\d.\s]+", python) else None
@@ -174,6 +182,7 @@ def plan_or_build(
         for_model=tuple(for_model or ()),
         debug_info=debug_info,
         locked=lock,
+        reuse_release=reuse_release,
     )
     with reporting() as reporter:
         cache = Cache.open(cache_dir, reporter, offline)

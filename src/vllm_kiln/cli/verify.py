@@ -24,7 +24,7 @@ from vllm_kiln.targets.profile import Profile, builtin_profiles
 from vllm_kiln.targets.resolve import parse_release
 
 if TYPE_CHECKING:
-    from vllm_kiln.publish.records import Manifest
+    from vllm_kiln.publish.records import Manifest, Reused
 
 
 def _locate(wanted: str, profile: Profile, cache: Cache) -> Path:
@@ -72,6 +72,11 @@ def print_reports(reports: Sequence[Report]) -> None:
         say(f"{report.subject} {'passes' if report.ok else 'FAILS'} for {report.profile}.\n")
 
 
+def print_reused(reused: "Reused") -> None:
+    whose = "an earlier build" if reused.origin == "build" else "the release"
+    say(f"every library, from {whose} ({reused.wheel.name})", label="Reused")
+
+
 def print_published(wheel: Path, manifest: "Manifest", json: bool) -> None:
     if json:
         print_json({"ok": True, "wheel": wheel, "manifest": manifest, "findings": manifest.verification.findings})
@@ -81,6 +86,8 @@ def print_published(wheel: Path, manifest: "Manifest", json: bool) -> None:
         slowest = ", ".join(f"{Path(unit.source).name} ({duration(unit.cpu_seconds)})" for unit in units[:3])
         say(slowest, label="Slowest units")
         say(f"{sum(unit.cached for unit in units)} of {len(units)} units", label="Cache hits")
+    if manifest.reused:
+        print_reused(manifest.reused)
     say(f"{wheel} ({manifest.size / 1e6:.0f} MB)", label="Wheel")
 
 

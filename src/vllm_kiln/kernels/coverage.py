@@ -24,6 +24,8 @@ class Kernel:
     # The image that the GPU would get, and all that the container offers.
     image: Image | None
     container: Container | None
+    # The policy has never seen it, and `family` is only that of its library.
+    unknown: bool = False
 
 
 def image_status(image: Image, gpu: Arch) -> Status:
@@ -70,7 +72,8 @@ def _container_kernels(
             continue
         for (name, body), family in zip(bodies.items(), families.of_kernels(library, list(bodies)), strict=True):
             hollow = source is image and family.gemm and family.gemm.search(name) and not has_mma(body)
-            yield Kernel(name, library, family.name, Status.HOLLOW if hollow else status, image, container)
+            found = Status.HOLLOW if hollow else status
+            yield Kernel(name, library, family.name, found, image, container, not family.knows_kernel(name))
         return
     raise UnreadError(status)
 

@@ -22,6 +22,8 @@ from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import arch_sets
 from vllm_kiln.toolchain.assembler import Assembler, Pins, assembler_cuda, pin_assembler, provision_assembler
 
+# The findings that assembling takes away.
+MENDED = ("ptx-too-new", "ptx-jit")
 _PTXAS_MIB = 1024
 # ptxas's pace on FA2, for a first estimate of the time.
 _PTX_BYTES_A_SECOND = 190_000
@@ -36,6 +38,8 @@ class Edit:
     room: int
     image: Image
     action: Literal["keep", "assemble", "placeholder"]
+    # Those whose kernels the GPU gets from it.
+    families: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -71,11 +75,12 @@ def _edits(library: Library, profile: Profile) -> Iterable[Edit]:
     ends = [*(container.offset for container in library.containers[1:]), library.device_code_end]
     for container, end in zip(library.containers, ends, strict=False):
         image, room = best_image(container, profile.gpu), end - container.offset
-        reached = container.offset not in families or not families[container.offset].isdisjoint(profile.families)
+        held = frozenset(families.get(container.offset, ()))
+        reached = not held or not held.isdisjoint(profile.families)
         if image and image.kind != "ptx":
-            yield Edit(library, container, room, image, "keep")
+            yield Edit(library, container, room, image, "keep", held)
         elif image and reached:
-            yield Edit(library, container, room, image, "assemble")
+            yield Edit(library, container, room, image, "assemble", held)
         elif container.images:
             # No driver has been seen to accept an empty container, so each keeps one real image.
             smallest = min(container.images, key=lambda other: (other.kind != "cubin", other.size))

@@ -1,7 +1,7 @@
 """The verdict on a subject for one GPU: families, features and findings."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -14,7 +14,8 @@ from vllm_kiln.kernels.ops import op_findings
 from vllm_kiln.kernels.subject import Subject
 from vllm_kiln.model import Frozen, Minor, MinorField
 from vllm_kiln.targets.arch import THOR_BEFORE_CUDA_13, Status, cuda_of_ptx
-from vllm_kiln.targets.family import CORE, Family, Feature, covers
+from vllm_kiln.targets.family import CORE, MOE, UNKNOWN, Family, Feature, covers
+from vllm_kiln.targets.known import plain_name
 from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import BUILDABLE
 
@@ -56,6 +57,8 @@ class Check:
     providers: Providers | None = None
     # Given only when the subject's code may be run.
     python: Path | None = None
+    # It holds upstream's libraries, which are for many GPUs. An unknown kernel for others is then only a warning.
+    inherited: bool = False
 
 
 def build_command(profile: Profile, vllm: str | None) -> str:
@@ -68,13 +71,13 @@ def image_counts(library: Library) -> dict[str, dict[str, int]]:
     return {kind: dict(Counter(it.arch.sm for it in images if it.kind == kind)) for kind in ("cubin", "ptx")}
 
 
-def _evidence(kernels: Sequence[Kernel]) -> tuple[str, ...]:
+def _evidence(kernels: Iterable[Kernel], most: int = 2) -> tuple[str, ...]:
     def line(kernel: Kernel) -> str:
         images = kernel.container.images if kernel.container else ()
         offered = ", ".join(image.arch.sm + (" PTX" if image.kind == "ptx" else "") for image in images)
         return f"{kernel.library} [{offered or 'no image'}]: {kernel.name}"
 
-    return sample(map(line, kernels), 2)
+    return sample(map(line, kernels), most)
 
 
 def _needed_cuda(kernels: Sequence[Kernel]) -> Minor:
@@ -118,6 +121,30 @@ def _family_findings(family: Family, kernels: Sequence[Kernel], check: Check, su
         )
 
 
+def _unknown_findings(kernels: Sequence[Kernel], check: Check, subject: Subject) -> Iterator[Finding]:
+    """Nothing says whether vLLM calls such a kernel on this GPU, so one without code fails no feature."""
+    gpu = check.profile.gpu.sm
+    absent = [kernel for kernel in kernels if kernel.status == Status.ABSENT]
+    present = [kernel for kernel in kernels if kernel.status != Status.ABSENT]
+    # A lone library is asked about as a whole.
+    fatal = (check.strict or subject.vllm is None) and not check.inherited
+    groups: list[tuple[list[Kernel], Severity, str]] = [
+        (absent, "error" if fatal else "warning", f"no code for {gpu}. vLLM fails if it calls one on this GPU"),
+        (present, "note", f"code that runs on {gpu}"),
+    ]
+    for group, severity, what in groups:
+        if group:
+            yield Finding(
+                id="unknown-kernel",
+                severity=severity,
+                message=f"{len(group)} kernels are unknown to the policy, and have {what}.",
+                remedy="Upgrade vllm-kiln, or give them a family: see docs/families.md.",
+                evidence=_evidence({plain_name(kernel.name): kernel for kernel in group}.values(), 20),
+            )
+    if present:
+        yield from _family_findings(check.profile.catalogue[UNKNOWN], present, check, subject)
+
+
 def _old_name_findings(kernels: Sequence[Kernel], check: Check) -> Iterator[Finding]:
     old = [it for it in kernels if it.image and (it.image.arch.major, it.image.arch.minor) == THOR_BEFORE_CUDA_13]
     if old and check.driver.major >= 13:
@@ -134,7 +161,9 @@ def _old_name_findings(kernels: Sequence[Kernel], check: Check) -> Iterator[Find
 def _family_result(family: Family, kernels: Sequence[Kernel], check: Check, subject: Subject) -> FamilyResult:
     status = max((kernel.status for kernel in kernels), key=lambda status: status.rank, default=Status.ABSENT)
     verdict: Verdict = "works"
-    if status in (Status.ABSENT, Status.HOLLOW) or _needed_cuda(kernels) > check.driver:
+    if family.name == UNKNOWN:
+        verdict = "unknown"
+    elif status in (Status.ABSENT, Status.HOLLOW) or _needed_cuda(kernels) > check.driver:
         verdict = "fails"
     elif status in (Status.JIT, Status.UNREAD):
         verdict = "slow to start" if status == Status.JIT else "unknown"
@@ -165,15 +194,17 @@ def _feature_result(
 def _group(subject: Subject, check: Check) -> dict[str, list[Kernel]]:
     """The kernels of each family that counts, in the profile's order."""
     found: dict[str, list[Kernel]] = {name: [] for name in check.profile.families}
+    unknown: list[Kernel] = []
     for library in subject.libraries:
         for kernel in library_kernels(library, check.profile, check.driver):
             if kernel.family in found:
-                found[kernel.family].append(kernel)
+                (unknown if kernel.unknown else found[kernel.family]).append(kernel)
     # Kernels whose names could not be read may be of any family that has no others.
-    nameless = [kernel for name in (CORE, "moe") for kernel in found.get(name, ()) if kernel.name == NAMELESS]
+    nameless = [kernel for name in (CORE, MOE) for kernel in found.get(name, ()) if kernel.name == NAMELESS]
     for name, kernels in found.items():
         if not kernels and subject.vllm and not check.profile.catalogue[name].external:
-            kernels += nameless
+            # If none of a library's kernels is known, it is judged on those that it has.
+            kernels += nameless + [kernel for kernel in unknown if kernel.family == name]
     needed = {family.name for family in check.profile.needs(subject.vllm)}
 
     def counts(name: str, kernels: list[Kernel]) -> bool:
@@ -182,7 +213,8 @@ def _group(subject: Subject, check: Check) -> dict[str, list[Kernel]]:
         # This release does not rely on the family here, so it is shown only where it would run.
         return bool(kernels) and all(kernel.status != Status.ABSENT for kernel in kernels)
 
-    return {name: kernels for name, kernels in found.items() if counts(name, kernels)}
+    counted = {name: kernels for name, kernels in found.items() if counts(name, kernels)}
+    return counted | ({UNKNOWN: unknown} if unknown else {})
 
 
 def verify(subject: Subject, check: Check) -> Report:
@@ -204,7 +236,10 @@ def verify(subject: Subject, check: Check) -> Report:
         findings.append(Finding(id="left-out", severity="note", message=message, remedy=f"For all of them: {build}"))
     families = [profile.catalogue[name] for name in grouped if name not in left_out]
     for family in families:
-        findings += _family_findings(family, grouped[family.name], check, subject)
+        if family.name == UNKNOWN:
+            findings += _unknown_findings(grouped[UNKNOWN], check, subject)
+        else:
+            findings += _family_findings(family, grouped[family.name], check, subject)
     findings += _old_name_findings([kernel for kernels in grouped.values() for kernel in kernels], check)
     if not grouped:
         message = f"It holds no kernel that {profile.name} uses."

@@ -17,7 +17,7 @@ from vllm_kiln.toolchain.pins import ToolchainPins
 
 LOCK = "kiln.lock"
 MANIFEST = "manifest.json"
-Origin = Literal["compiled", "release", "release, assembled"]
+Origin = Literal["compiled", "reused", "release", "release, assembled"]
 
 
 class Pinned(Frozen):
@@ -40,6 +40,8 @@ class Compilation(Frozen):
     flags: dict[str, str]
     externals: tuple[ExternalPin, ...] = Field((), exclude_if=unset)
     left_out: tuple[str, ...] = Field((), exclude_if=unset)
+    # Nothing is compiled: every library is the release wheel's.
+    reuse_release: bool = Field(False, exclude_if=unset)
 
 
 class Lock(Frozen):
@@ -67,6 +69,13 @@ class UnitCost(Frozen):
     distributed: bool = Field(False, exclude_if=unset)
 
 
+class Reused(Frozen):
+    """The wheel whose libraries took the place of a compile: one of our builds, or the official one."""
+
+    origin: Literal["build", "release"]
+    wheel: Pinned
+
+
 class Manifest(Frozen):
     format: Literal[1] = 1
     wheel: Pinned
@@ -78,3 +87,4 @@ class Manifest(Frozen):
     left_out: tuple[str, ...]
     verification: Report
     units: tuple[UnitCost, ...] = ()
+    reused: Reused | None = Field(None, exclude_if=unset)

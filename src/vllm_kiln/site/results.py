@@ -14,6 +14,7 @@ from vllm_kiln.kernels.archive import dist_info, open_wheel, read_headers
 from vllm_kiln.process import redact
 from vllm_kiln.publish.records import LOCK, MANIFEST, Lock, Manifest
 from vllm_kiln.site.catalogue import CATALOGUE, Facts, FamilyFacts
+from vllm_kiln.targets.family import UNKNOWN
 
 MAX_DEPTH = 4
 MAX_RECORD_BYTES = 16 << 20
@@ -93,7 +94,7 @@ def _open(wheel: Path, prefix: str) -> Result:
         metadata = archive.read(f"{dist_info(archive)}/METADATA")
     profile, made, report = lock.profile, lock.compilation, manifest.verification
     origin = made.source if made else lock.release_wheel
-    titles = {name: profile.catalogue[name].title for name in profile.families}
+    titles = {name: profile.catalogue[name].title for name in (*profile.families, UNKNOWN)}
     facts = Facts(
         version=_version(wheel),
         size=wheel.stat().st_size,

@@ -17,6 +17,7 @@ from vllm_kiln.sources.vllm import Source, tree_digest
 
 FOLDER = "folder"
 _ALIASES = {"flash_attention": "vllm_flash_attn", "flash_attn": "vllm_flash_attn"}
+_FOR_AMD = re.compile(r"[/:]ROCm\w*/", re.IGNORECASE)
 
 
 class ExternalPin(Frozen):
@@ -88,6 +89,20 @@ def parse_overrides(settings: Iterable[str], declared: Iterable[Declared]) -> di
     return overrides
 
 
+def _submodules(project: Declared, tree: Path) -> list[str]:
+    """The paths that vLLM asks for, without those for AMD's GPUs, which flash-attention has."""
+    if not (tree / ".gitmodules").exists():
+        return []
+    if project.submodules != (".",):
+        return list(project.submodules)
+    listing = git("config", "--file=.gitmodules", "--null", "--list", cwd=tree)
+    settings = dict(entry.partition("\n")[::2] for entry in listing.split("\0"))
+    paths = {key.removesuffix("path"): path for key, path in settings.items() if key.endswith(".path")}
+    # .gitmodules may still list one that the commit no longer has.
+    present = {module: path for module, path in paths.items() if (tree / path).is_dir()}
+    return [path for module, path in present.items() if not _FOR_AMD.search(settings.get(f"{module}url", ""))]
+
+
 def _cloned(cache: Cache, project: Declared, url: str, ref: str) -> External:
     def clone(folder: Path) -> None:
         cache.require_network(f"{project.name} at {ref}")
@@ -108,18 +123,8 @@ def _cloned(cache: Cache, project: Declared, url: str, ref: str) -> External:
                 cwd=tree,
             )
             git("-c", "core.autocrlf=false", "checkout", "--quiet", "--detach", "refs/kiln", cwd=tree)
-            if project.submodules and (tree / ".gitmodules").exists():
-                git(
-                    *remote,
-                    "submodule",
-                    "update",
-                    "--init",
-                    "--recursive",
-                    "--depth=1",
-                    "--",
-                    *project.submodules,
-                    cwd=tree,
-                )
+            if paths := _submodules(project, tree):
+                git(*remote, "submodule", "update", "--init", "--recursive", "--depth=1", "--", *paths, cwd=tree)
             (folder / "commit").write_text(git("rev-parse", "HEAD", cwd=tree).strip())
         except BuildError as error:
             raise BuildError(

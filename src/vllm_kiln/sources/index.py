@@ -58,6 +58,21 @@ class Index:
         versions = (_version(package) for package in self._packages(project) if not package.is_yanked)
         return str(max(version for version in versions if version and not version.is_prerelease))
 
+    def newest_wheel(self, project: str, at_most: str, cpu: str) -> str:
+        """The newest version up to `at_most` that has a wheel: offline, among those in the cache."""
+        files = self.cache.root.glob(f"downloads/{project}-*/*_{cpu}.whl")
+        versions = {Version(file.parent.name.removeprefix(f"{project}-")) for file in files}
+        if Version(at_most) not in versions and not self.cache.offline:
+            wheels = (it for it in self._packages(project) if it.filename.endswith(f"_{cpu}.whl"))
+            # A yanked release serves only the source that is that very release.
+            versions = {
+                found for it in wheels if (found := _version(it)) and (not it.is_yanked or it.version == at_most)
+            }
+        if not (earlier := [version for version in versions if version <= Version(at_most)]):
+            self.cache.require_network(f"a wheel of {project} up to {at_most}")
+            raise InputError(f"The index has no {cpu} wheel of {project} up to {at_most}.", "Choose a newer source.")
+        return str(max(earlier))
+
     def _client(self) -> PyPISimple:
         session = requests.Session()
         session.verify = os.environ.get("SSL_CERT_FILE") or True

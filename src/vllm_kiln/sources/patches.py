@@ -17,6 +17,7 @@ from vllm_kiln.targets.family import covers
 
 MAX_PATCH_BYTES = 64 << 20
 _FROM_SOURCE = "externals-from-source"
+STAGES = "setup-stages"
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,11 @@ def shipped_patches(vllm: str, skipped: Collection[str] = (), added: Collection[
 def for_source_externals(patches: Iterable[Patch]) -> list[Patch]:
     swapped = next(patch for patch in every_shipped_patch() if patch.name == _FROM_SOURCE)
     return [swapped if patch.anchored and patch.name == "externals-from-release" else patch for patch in patches]
+
+
+def for_release_libraries(patches: Iterable[Patch]) -> list[Patch]:
+    """Without those of ours that only shape a compile."""
+    return [patch for patch in patches if not patch.anchored or patch.opt_in or patch.name == STAGES]
 
 
 def apply_patch(patch: Patch, tree: Path, vllm: str) -> Literal["applied", "already present"]:

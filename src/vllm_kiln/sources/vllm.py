@@ -73,16 +73,16 @@ class Source:
         copy_tree(self.tree, destination)
 
     def package_files(self) -> list[str]:
-        return [path.as_posix() for path in _files(self.tree) if path.parts[0] == "vllm"]
+        return [path.as_posix() for path in tree_files(self.tree) if path.parts[0] == "vllm"]
 
 
 def copy_tree(tree: Path, destination: Path) -> None:
-    for relative in _files(tree):
+    for relative in tree_files(tree):
         (destination / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(tree / relative, destination / relative)
 
 
-def _files(tree: Path) -> Iterator[Path]:
+def tree_files(tree: Path) -> Iterator[Path]:
     """What git would commit, in a checkout; otherwise all but the usual build products."""
     if (tree / ".git").exists():
         listed = git("ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=tree)
@@ -90,7 +90,7 @@ def _files(tree: Path) -> Iterator[Path]:
             if (tree / path).is_file():
                 yield path
             elif (tree / path / ".git").exists():
-                yield from (path / inner for inner in _files(tree / path))  # A submodule.
+                yield from (path / inner for inner in tree_files(tree / path))  # A submodule.
         return
     for folder, subfolders, names in os.walk(tree):
         skipped = _NOT_SOURCE if Path(folder) == tree else {"__pycache__"}
@@ -100,7 +100,7 @@ def _files(tree: Path) -> Iterator[Path]:
 
 
 def tree_digest(tree: Path) -> str:
-    listing = "".join(f"{sha256(tree / path)} {path}\n" for path in sorted(_files(tree)))
+    listing = "".join(f"{sha256(tree / path)} {path}\n" for path in sorted(tree_files(tree)))
     return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
 

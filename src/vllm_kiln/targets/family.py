@@ -11,9 +11,12 @@ from pydantic import AfterValidator, Field
 
 from vllm_kiln.model import Frozen, read_toml, unset, validate
 from vllm_kiln.targets.arch import Arch, ArchField
+from vllm_kiln.targets.known import known
 
 CORE = "core"
+MOE = "moe"
 HELPERS = "helpers"
+UNKNOWN = "unknown"
 
 
 def _specifier(text: str) -> str:
@@ -58,6 +61,10 @@ class Family(Frozen):
     experts_only: bool = Field(False, exclude_if=unset)
     kept_with: tuple[str, ...] = Field((), exclude_if=unset)
 
+    def knows_kernel(self, name: str) -> bool:
+        """False for a kernel that is in this family only because it lies in its library."""
+        return self.name not in (CORE, MOE) or known().has_kernel(name) or _found(self.kernel, name)
+
     def refusal(self, gpu: Arch, vllm: str | None, patches: Collection[str] = ()) -> str | None:
         rules = (rule for rule in self.refused if rule.unless_patch not in patches)
         return next((rule.reason for rule in rules if vllm and rule.applies(gpu, vllm)), None)
@@ -71,12 +78,21 @@ class Feature(Frozen):
     fallback: tuple[str, ...] = ()
 
 
+class Project(Frozen):
+    """An external project with no kernel library of its own, and the GPUs on which vLLM uses it."""
+
+    name: str
+    gpu_majors: tuple[int, ...]
+    releases: Releases = ""
+
+
 class Families(Frozen):
-    """An ordered list: the first family that matches wins, and what nothing matches is core."""
+    """An ordered list: the first family that matches wins, and what nothing matches goes with its library."""
 
     format: Literal[1] = 1
     family: tuple[Family, ...]
     feature: tuple[Feature, ...]
+    project: tuple[Project, ...] = ()
 
     def __getitem__(self, name: str) -> Family:
         return next(family for family in self.family if family.name == name)
@@ -85,7 +101,7 @@ class Families(Frozen):
         return [family.name for family in self.family]
 
     def extended(self, extra: Iterable[Family]) -> "Families":
-        return Families(family=(*extra, *self.family), feature=self.feature)
+        return Families(family=(*extra, *self.family), feature=self.feature, project=self.project)
 
     def of_library(self, library: str) -> Family:
         return next((family for family in self.family if _found(family.library, library)), self[CORE])
@@ -102,6 +118,10 @@ class Families(Frozen):
         """One source may hold a family for each of several GPUs; then the wanted one counts."""
         found = [family for family in self.family if _found(family.source, source)]
         return min(found, key=lambda family: family.name not in wanted, default=self.of_library(library))
+
+    def knows_source(self, library: str, source: str) -> bool:
+        named = known().has_source(source) or any(_found(family.source, source) for family in self.family)
+        return named or self.of_library(library).external
 
 
 def _found(pattern: re.Pattern[str] | None, text: str) -> bool:

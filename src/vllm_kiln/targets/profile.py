@@ -78,6 +78,12 @@ class Profile(Frozen):
         """False for an external project that is for other GPUs, such as FA3 off Hopper."""
         return not family.external or family.name in self.families
 
+    def uses_project(self, name: str, vllm: str) -> bool:
+        """Whether to fetch this file of cmake/external_projects. A project that the policy does not know is."""
+        if rules := [project for project in self.catalogue.project if project.name == name]:
+            return any(self.gpu.capability.major in it.gpu_majors and covers(it.releases, vllm) for it in rules)
+        return name not in self.catalogue.names() or self.has_use_for(self.catalogue[name])
+
     @field_validator("cpu", mode="before")
     @classmethod
     def _usual_cpu_name(cls, value: object) -> object:

@@ -1,11 +1,13 @@
 """Keeping a library within manylinux_2_28's libstdc++, whatever torch it is linked against.
 
 A new GCC's headers call functions that an old libstdc++ lacks. PyPI's torch happens to export them, and a torch
-built with a distribution's compiler, such as JetPack's, does not. So those functions alone are linked statically.
+built with a distribution's compiler, such as JetPack's, does not. Nor does either export all that the external
+projects use, such as what `std::format` calls. So those functions alone are linked statically.
 """
 
 import re
 import struct
+from pathlib import Path
 
 from packaging.version import Version
 
@@ -35,13 +37,14 @@ def hide_from_index(archive: bytes, hidden: set[bytes]) -> bytes:
     return archive[:_INDEX_START] + index.ljust(size, b"\0") + archive[_INDEX_START + size :]
 
 
-def link_new_symbols_statically(toolchain: Toolchain) -> None:
+def link_new_symbols_statically(toolchain: Toolchain, folder: Path | None = None) -> None:
+    """For all that the toolchain links or, given a folder, for the links that name it with -L."""
     archive = next(toolchain.compilers.glob(f"lib/gcc/{toolchain.triple}/*/libstdc++.a"))
-    folder = archive.parent
-    command: Command = [toolchain.gnu("nm"), "--dynamic", "--defined-only", folder / "libstdc++.so.6"]
+    folder = folder or archive.parent
+    command: Command = [toolchain.gnu("nm"), "--dynamic", "--defined-only", archive.with_name("libstdc++.so.6")]
     listing = run(command, "nm cannot read conda-forge's libstdc++", "Run the same command again.")
     exports = re.findall(r"(\S+)@@(GLIBCXX|CXXABI)_([\d.]+)$", listing, re.MULTILINE)
     old = {name.encode() for name, series, version in exports if Version(version) <= _OLD[series]}
     (folder / "libstdc++_new.a").write_bytes(hide_from_index(archive.read_bytes(), old))
-    (folder / "libstdc++.so").unlink()
+    (folder / "libstdc++.so").unlink(missing_ok=True)
     (folder / "libstdc++.so").write_text("GROUP(libstdc++_new.a libstdc++.so.6)\n")

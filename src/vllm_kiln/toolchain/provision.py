@@ -97,6 +97,20 @@ def _drop_builtin_rpath(toolchain: Toolchain) -> None:
         specs.write_text(text)
 
 
+def portable_link_flags(toolchain: Toolchain, folder: Path) -> list[str]:
+    """With these a library needs no newer libstdc++ than manylinux's, once `make_portable_link` has filled `folder`."""
+    if any(pin.name == "torch" for pin in toolchain.pins.own):
+        return []  # That toolchain links everything so.
+    return [f"-L{folder}", str(folder / "streams.o"), "-Wl,--exclude-libs=libstdc++_new.a"]
+
+
+def make_portable_link(toolchain: Toolchain, folder: Path) -> None:
+    if portable_link_flags(toolchain, folder):
+        folder.mkdir()
+        link_new_symbols_statically(toolchain, folder)
+        _compile(toolchain, IOSTREAM_MARKER, folder / "streams.o", "-c")
+
+
 def provision(cache: Cache, pins: ToolchainPins, own: Own | None = None) -> Toolchain:
     given = own or Own()
     require_pinned(given, pins.own, pins.target_cpu)

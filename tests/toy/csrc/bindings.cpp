@@ -10,3 +10,8 @@ static Op ops[] = {
 
 void launch_rms_norm(float* x);
 void forward(float* x) { launch_rms_norm(x); }
+
+#if defined ENABLE_SCALED_MM_C2X && ENABLE_SCALED_MM_C2X
+void launch_c2x(unsigned* x);
+void scaled_mm(unsigned* x) { launch_c2x(x); }
+#endif

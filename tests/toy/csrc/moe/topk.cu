@@ -2,4 +2,4 @@
 
 static Op ops[] = {{"_moe_C", "topk_softmax"}, {"_moe_C", "moe_align_block_size"}};
 
-__global__ void topk_gating(float* x) { x[threadIdx.x] = expf(x[threadIdx.x]); }
+__global__ void topkGating(float* x) { x[threadIdx.x] = expf(x[threadIdx.x]); }

@@ -7,3 +7,5 @@ __global__ void gemm_enable_sm80_to_sm89(unsigned* x) {
   __trap();
 #endif
 }
+
+void launch_c2x(unsigned* x) { gemm_enable_sm80_to_sm89<<<1, 32>>>(x); }

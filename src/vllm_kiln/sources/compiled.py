@@ -1,0 +1,30 @@
+"""Which files of a vLLM source can reach its libraries."""
+
+import re
+from pathlib import Path
+
+from vllm_kiln.files import sha256
+from vllm_kiln.sources.vllm import tree_files
+
+# Named are the files that cannot, so that a folder which upstream adds counts until it is known not to.
+_BESIDE_THE_BUILD = re.compile(
+    r"(tests|docs|examples|benchmarks|recipes|docker|requirements|tools/pre_commit|vllm\.egg-info|\.[^/]+)/.+"
+    r"|\.[^/]+|[^/]+\.ya?ml|.+\.md|PKG-INFO|setup\.cfg|MANIFEST\.in|LICENSE|DCO"
+)
+_NATIVE = re.compile(r".+(\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|inl|cmake)|/CMakeLists\.txt)")
+
+
+def is_compiled_input(path: str) -> bool:
+    if path.startswith("vllm/"):
+        return bool(_NATIVE.fullmatch(path))
+    return not _BESIDE_THE_BUILD.fullmatch(path)
+
+
+def compiled_inputs(tree: Path) -> dict[str, str]:
+    """The SHA-256 of each, by its path."""
+    paths = sorted(path.as_posix() for path in tree_files(tree))
+    return {path: sha256(tree / path) for path in paths if is_compiled_input(path)}
+
+
+def changed_inputs(tree: Path, other: Path) -> set[str]:
+    return {path for path, _ in compiled_inputs(tree).items() ^ compiled_inputs(other).items()}

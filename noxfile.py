@@ -58,8 +58,9 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code and mypy on the source."""
+    """Run ruff on all code, and mypy and import-linter on the source."""
     sync(session)
     session.run(VENV / "bin/ruff", "check")
     session.run(VENV / "bin/ruff", "format", "--check")
     session.run(VENV / "bin/mypy")
+    session.run(VENV / "bin/lint-imports", "--no-cache")

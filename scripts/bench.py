@@ -18,21 +18,23 @@ from typing import Annotated
 import psutil
 from typer import Option, Typer
 
-from vllm_kiln.build import costs, pipeline
-from vllm_kiln.build.plan import Plan, Unit, configure
-from vllm_kiln.build.request import Request, request_capacity
-from vllm_kiln.build.schedule import safe_flat_jobs, write_schedule
-from vllm_kiln.build.workspace import Workspace
-from vllm_kiln.cache import Cache
+from vllm_kiln.build import pipeline
+from vllm_kiln.build.compile import costs
+from vllm_kiln.build.compile.schedule import safe_flat_jobs, write_schedule
+from vllm_kiln.build.inputs.request import Request, request_capacity
+from vllm_kiln.build.plan.cmake import configure
+from vllm_kiln.build.workspace.folder import Workspace
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli import build as options
 from vllm_kiln.cli.main import main
 from vllm_kiln.cli.options import CacheDir, Jobs, Json, ProfileName
 from vllm_kiln.cli.output import print_json, print_table, reporting, say
 from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.files import write_atomically
+from vllm_kiln.host.gpu import find_target
 from vllm_kiln.process import COMPILER_HEAP, supervise, tail
+from vllm_kiln.records.plan import Plan, Unit
 from vllm_kiln.sources.patches import every_shipped_patch
-from vllm_kiln.targets.detect import find_target
 
 app = Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

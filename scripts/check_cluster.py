@@ -15,11 +15,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from vllm_kiln.build import pipeline
-from vllm_kiln.build.journal import read_journal
-from vllm_kiln.build.launcher import DISTRIBUTOR
-from vllm_kiln.build.request import Request
-from vllm_kiln.build.workspace import Workspace
-from vllm_kiln.cache import Cache
+from vllm_kiln.build.inputs.request import Request
+from vllm_kiln.build.workspace.folder import Workspace
+from vllm_kiln.build.workspace.journal import read_journal
+from vllm_kiln.build.workspace.launcher import DISTRIBUTOR
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.output import reporting
 from vllm_kiln.distribute.config import Address, Cluster, write_cluster
 from vllm_kiln.distribute.trial import tried_workers

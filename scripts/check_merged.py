@@ -14,17 +14,17 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from vllm_kiln.build import pipeline
-from vllm_kiln.build.plan import Unit
-from vllm_kiln.build.request import Request
-from vllm_kiln.build.workspace import Workspace
-from vllm_kiln.cache import Cache
+from vllm_kiln.build.inputs.request import Request
+from vllm_kiln.build.workspace.folder import Workspace
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli import build as options
 from vllm_kiln.cli.main import main
 from vllm_kiln.cli.options import CacheDir, ProfileName
 from vllm_kiln.cli.output import reporting
 from vllm_kiln.errors import InputError
+from vllm_kiln.host.gpu import find_target
 from vllm_kiln.process import run
-from vllm_kiln.targets.detect import find_target
+from vllm_kiln.records.plan import Unit
 
 PASSES = {"device": (), "host": ("-U__CUDA_ARCH__",)}
 # These tell where a line stands, so they differ by design.

@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from vllm_kiln.host.variables import flashinfer_arch
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.serve.variables import flashinfer_arch
 from vllm_kiln.targets.profile import Profile, builtin_profiles, find_profile
 
 FLASHINFER = """\

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 import tomli_w
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.kernels.coverage import Kernel, library_kernels
 from vllm_kiln.kernels.subject import open_subject
 from vllm_kiln.progress import Reporter

@@ -13,16 +13,16 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from vllm_kiln.build.costs import Cost, unit_key
-from vllm_kiln.build.schedule import Schedule, choose_schedule, safe_flat_jobs
+from vllm_kiln.build.compile.costs import Cost, unit_key
+from vllm_kiln.build.compile.schedule import Schedule, choose_schedule, safe_flat_jobs
+from vllm_kiln.build.compile.sharing import choose_sharing
 from vllm_kiln.distribute.client import Offer
-from vllm_kiln.distribute.sharing import choose_sharing
 from vllm_kiln.errors import KilnError
 from vllm_kiln.files import PACKAGE
-from vllm_kiln.machine import Capacity
+from vllm_kiln.host.machine import Capacity
 
 STOCK = Path(__file__).parent / "data/stock-thor-units.tsv"
-SHIPPED = PACKAGE / "build/costs.tsv"
+SHIPPED = PACKAGE / "build/compile/tables/costs.tsv"
 
 
 def costs_of(rows: Iterable[dict[str, str]]) -> dict[str, Cost]:

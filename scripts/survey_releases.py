@@ -7,7 +7,7 @@ was built for means that families.toml must learn a kernel.
 import sys
 from pathlib import Path
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.kernels.subject import open_subject
 from vllm_kiln.kernels.verify import Check, Report, verify
 from vllm_kiln.progress import Reporter

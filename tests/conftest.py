@@ -12,9 +12,9 @@ from hypothesis import settings
 from packaging.requirements import Requirement
 from support import CUTLASS_FILES, TOY, Compiler, official_wheel, small_profile, write_files
 
-from vllm_kiln.cache import Cache
-from vllm_kiln.machine import host_cpu
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.model import Minor
+from vllm_kiln.process import host_cpu
 from vllm_kiln.progress import Reporter
 from vllm_kiln.targets.profile import find_profile
 from vllm_kiln.targets.resolve import resolve

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.process import base_environment
-from vllm_kiln.publish.wheel import write_wheel
+from vllm_kiln.wheels.pack import write_wheel
 
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests/toy"

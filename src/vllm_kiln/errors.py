@@ -2,21 +2,23 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from vllm_kiln.findings import Finding
+from vllm_kiln.findings import Finding
 
 
 class KilnError(Exception):
     id = "failed"
     exit_code = 1
 
-    def __init__(self, message: str, remedy: str, findings: "Iterable[Finding]" = ()) -> None:
+    def __init__(self, message: str, remedy: str, findings: Iterable[Finding] = ()) -> None:
         super().__init__(message)
         self.message = message
         self.remedy = remedy
         self.findings = tuple(findings)
+
+    def as_findings(self) -> tuple[Finding, ...]:
+        """Its causes, and then itself."""
+        return (*self.findings, Finding(id=self.id, severity="error", message=self.message, remedy=self.remedy))
 
 
 class InputError(KilnError):

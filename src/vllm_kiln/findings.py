@@ -1,7 +1,7 @@
 """The one shape in which every check reports."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, get_args
 
 from vllm_kiln.model import Frozen
 
@@ -18,6 +18,10 @@ class Finding(Frozen):
 
 def has_errors(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
 
 
 def sample(lines: Iterable[str], most: int = 3) -> tuple[str, ...]:

@@ -1,16 +1,10 @@
-"""Frozen values, and the TOML files that they are read from."""
+"""Frozen values."""
 
 import hashlib
 import re
-import tomllib
-from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self, TypeVar
+from typing import Annotated, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
-
-from vllm_kiln.errors import InputError
-
-MAX_TOML_BYTES = 1 << 20
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
 
 class Frozen(BaseModel):
@@ -48,30 +42,3 @@ class Minor(NamedTuple):
 
 
 MinorField = Annotated[Minor, PlainValidator(Minor.parse), PlainSerializer(str)]
-Model = TypeVar("Model", bound=Frozen)
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(f"{path} is not a file.", "Check the path.")
-    if path.stat().st_size > MAX_TOML_BYTES:
-        raise InputError(f"{path} is over the 1 MiB limit for a TOML file.", "Check that it is the right file.")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.", "Correct that line.") from None
-
-
-def validate(model: type[Model], data: object, origin: object, remedy: str) -> Model:
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        problems = "; ".join(
-            ".".join(map(str, item["loc"]))
-            + (": " if item["loc"] else "")
-            + ("unknown key" if item["type"] == "extra_forbidden" else item["msg"].removeprefix("Value error, "))
-            for item in error.errors()
-        )
-        raise InputError(f"{origin}: {problems}.", remedy) from None

@@ -1,6 +1,7 @@
 """The one way in which tools are run: a clean environment, quiet until they fail, and never orphaned."""
 
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -89,3 +90,12 @@ def run(
         output = "\n".join((result.stdout + result.stderr).strip().splitlines()[-25:])
         raise BuildError(f"{failure}:\n{redact(output)}", remedy)
     return result.stdout
+
+
+def host_cpu() -> str:
+    return platform.machine()
+
+
+def index_url() -> str:
+    settings = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
+    return next((os.environ[name] for name in settings if os.environ.get(name)), "https://pypi.org/simple/")

@@ -9,31 +9,33 @@ from typing import Literal
 
 from packaging.version import Version
 
-from vllm_kiln.build import costs, workspace
-from vllm_kiln.build.externals import Externals, merge, survey_externals
-from vllm_kiln.build.finish import finish
-from vllm_kiln.build.gate1 import plan_findings, plan_notes
-from vllm_kiln.build.inputs import Inputs, gather
-from vllm_kiln.build.journal import read_journal
-from vllm_kiln.build.plan import Plan, configure, idle_patches
-from vllm_kiln.build.probe import probe, providers
-from vllm_kiln.build.request import ExternalsRoute, Request, request_capacity
-from vllm_kiln.build.reuse import keep_libraries, take_libraries
-from vllm_kiln.build.schedule import Schedule
-from vllm_kiln.build.stage import compile_stage, pending_schedule, reuse_stage
-from vllm_kiln.build.workspace import Workspace
-from vllm_kiln.cache import Cache
+from vllm_kiln.build.compile import costs
+from vllm_kiln.build.compile.schedule import Schedule
+from vllm_kiln.build.compile.stage import compile_stage, pending_schedule, reuse_stage
+from vllm_kiln.build.inputs.gathering import Inputs, gather
+from vllm_kiln.build.inputs.request import ExternalsRoute, Request, request_capacity
+from vllm_kiln.build.plan.cmake import configure, idle_patches
+from vllm_kiln.build.plan.externals import Externals, merge, survey_externals
+from vllm_kiln.build.plan.gate1 import plan_findings, plan_notes
+from vllm_kiln.build.plan.reuse import keep_libraries, take_libraries
+from vllm_kiln.build.workspace.folder import UNFINISHED, Workspace, entry_name, stray_variables
+from vllm_kiln.build.workspace.journal import read_journal
+from vllm_kiln.build.workspace.probe import probe, providers
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.client import probe_cluster
 from vllm_kiln.errors import GateError, InputError
-from vllm_kiln.findings import Finding
+from vllm_kiln.findings import Finding, sample
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.model import Frozen
 from vllm_kiln.publish.deliver import require_writable
-from vllm_kiln.publish.records import Compilation, Lock, Manifest, Reused, UnitCost
-from vllm_kiln.publish.wheel import require_torch
+from vllm_kiln.publish.finish import finish
+from vllm_kiln.records.lock import Compilation, Lock
+from vllm_kiln.records.manifest import Manifest, Reused, UnitCost
+from vllm_kiln.records.plan import Plan
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.toolchain import provision
 from vllm_kiln.toolchain.assembler import provision_assembler
+from vllm_kiln.wheels.pack import require_torch
 
 
 class FamilyPlan(Frozen):
@@ -122,7 +124,7 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
     inputs = gather(request, cache)
     target, compilation, supply = inputs.target, inputs.compilation, inputs.externals
     profile, pins, left_out = target.profile, compilation.toolchain, compilation.left_out
-    if stray := workspace.stray_variables():
+    if stray := stray_variables():
         report.warn(f"Ignoring {', '.join(stray)} from the environment: the profile and the toolchain decide.")
     toolchain = provision.provision(cache, pins, request.own)
     if not compilation.reuse_release:
@@ -130,7 +132,7 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
         probe(toolchain, target)
     driver = profile.platform.driver_cuda
     check = Check(profile, driver, True, providers(toolchain), None if pins.cross else toolchain.python, inherited=True)
-    with cache.locked(workspace.entry_name(target, cache)) as root:
+    with cache.locked(entry_name(target, cache)) as root:
         settings = (compilation.flags, compilation.environment, supply.projects, left_out)
         space = Workspace(root, cache, target, toolchain, inputs.cutlass.tree, *settings)
         space.prepare(inputs.source, inputs.patches, compilation.digest())
@@ -170,9 +172,9 @@ def _compiled(ready: Planned, compilation: Compilation) -> tuple[Path, list[Unit
     space = ready.workspace
     if ready.reused:
         return reuse_stage(space, ready.externals.rewrite, ready.request), []
-    (space.root / workspace.UNFINISHED).write_text(compilation.cutlass.route)
+    (space.root / UNFINISHED).write_text(compilation.cutlass.route)
     compiled = compile_stage(space, ready.plan, ready.costs, ready.externals.rewrite, ready.request)
-    (space.root / workspace.UNFINISHED).unlink()
+    (space.root / UNFINISHED).unlink()
     if space.cache.cold:
         space.forget()
     units = (
@@ -189,6 +191,8 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
     with planned(request, cache) as ready:
         space, externals, compilation = ready.workspace, ready.externals, ready.lock.compilation
         assert compilation
+        if unknown := [unit.source for unit in ready.plan.units if unit.unknown]:
+            cache.reporter.step(f"Units that the policy does not know: {', '.join(sample(unknown, 10))}")
         compiled, units = _compiled(ready, compilation)
         merge(space, externals, compiled, ready.source)
         if request.own.python:

@@ -7,18 +7,18 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from vllm_kiln.build import pipeline
-from vllm_kiln.build.request import Request
-from vllm_kiln.cache import Cache
-from vllm_kiln.cli.options import CacheDir, Cuda, Jobs, Json, minor
+from vllm_kiln.api import building
+from vllm_kiln.build.inputs.request import Request
+from vllm_kiln.cli.options import CacheDir, Cuda, Jobs, Json
 from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say
 from vllm_kiln.cli.verify import print_published, print_reused
+from vllm_kiln.documents import minor
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import user_path
-from vllm_kiln.publish.stored import read_lock
+from vllm_kiln.host.gpu import find_target
+from vllm_kiln.records.stored import read_lock
 from vllm_kiln.sources.cutlass import UPSTREAM
 from vllm_kiln.sources.remote import VLLM_REPOSITORY
-from vllm_kiln.targets.detect import find_target
 from vllm_kiln.toolchain.own import Own
 
 
@@ -61,49 +61,21 @@ def memory_mib(gib: float | None) -> int | None:
     return round(gib * 1024) if gib and gib > 0 else None
 
 
-def _print_plan(ready: pipeline.Planned, json: bool) -> None:
-    schedule, externals, compilation = ready.schedule(), ready.externals, ready.lock.compilation
-    assert compilation
-    seconds = ready.expected_seconds()
-    families = ready.families()
-    if json:
-        print_json(
-            {
-                "ok": True,
-                "profile": ready.lock.profile.name,
-                "vllm": ready.lock.vllm,
-                "toolchain": compilation.toolchain.versions(),
-                "cutlass": compilation.cutlass,
-                "externals": {"route": ready.route, "left_out": externals.left_out, "projects": compilation.externals},
-                "families": families,
-                "units": ready.plan.units,
-                "jobs": schedule.jobs,
-                "heavy_jobs": schedule.heavy_jobs,
-                "expected_seconds": round(seconds),
-                "expected_peak_mib": schedule.peak_mib,
-                "reused": ready.reused,
-                "findings": ready.notes,
-            }
-        )
-        return
+def _print_plan(plan: building.BuildPlan) -> None:
     print_table(
         ("Family", "Units", "Archs", "From"),
-        ((name, str(it.units), ", ".join(it.archs), it.origin) for name, it in families.items()),
+        ((name, str(it.units), ", ".join(it.archs), it.origin) for name, it in plan.families.items()),
     )
-    say(f"{compilation.cutlass.route}, from {compilation.cutlass.origin}", label="CUTLASS")
-    origins = (
-        [externals.wheel.name] if externals.wheel else [f"{it.name} ({it.origin})" for it in compilation.externals]
-    )
-    say(ready.route + (f", from {', '.join(origins)}" if origins else ""), label="Externals")
-    if ready.reused:
-        print_reused(ready.reused)
+    say(f"{plan.cutlass.route}, from {plan.cutlass.origin}", label="CUTLASS")
+    origins = plan.externals.wheel or ", ".join(f"{it.name} ({it.origin})" for it in plan.externals.projects)
+    say(plan.externals.route + (f", from {origins}" if origins else ""), label="Externals")
+    if plan.reused:
+        print_reused(plan.reused)
     else:
-        say(f"{schedule.jobs}, of which {schedule.heavy_jobs} may be heavy", label="Jobs")
-    say(
-        f"about {duration(seconds)} for what is still to compile, and {schedule.peak_mib / 1024:.1f} GiB",
-        label="Expected",
-    )
-    print_findings(ready.notes)
+        say(f"{plan.jobs}, of which {plan.heavy_jobs} may be heavy", label="Jobs")
+    time, memory = duration(plan.expected_seconds), f"{plan.expected_peak_mib / 1024:.1f} GiB"
+    say(f"about {time} for what is still to compile, and {memory}", label="Expected")
+    print_findings(plan.findings)
 
 
 def plan_or_build(
@@ -185,9 +157,10 @@ def plan_or_build(
         reuse_release=reuse_release,
     )
     with reporting() as reporter:
-        cache = Cache.open(cache_dir, reporter, offline)
         if context.info_name == "plan":
-            with pipeline.planned(request, cache) as ready:
-                _print_plan(ready, json)
+            plan = building.plan(request, cache_dir=cache_dir, offline=offline, reporter=reporter)
+            (print_json if json else _print_plan)(plan)
         else:
-            print_published(*pipeline.build(request, cache, out or Path("dist", request.profile.name)), json)
+            print_published(
+                *building.build(request, out, cache_dir=cache_dir, offline=offline, reporter=reporter), json
+            )

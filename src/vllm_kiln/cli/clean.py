@@ -8,13 +8,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from vllm_kiln.cache import GIB, Cache
+from vllm_kiln.cache.prune import KINDS, Entry, disk_bytes, freed_bytes, in_use, remove, survey
+from vllm_kiln.cache.store import GIB, Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import print_json, print_table, say
 from vllm_kiln.errors import InputError, did_you_mean
 from vllm_kiln.findings import sample
 from vllm_kiln.progress import Reporter
-from vllm_kiln.prune import KINDS, Entry, disk_bytes, freed_bytes, in_use, remove, survey
 
 _DAY_SECONDS = 86_400
 

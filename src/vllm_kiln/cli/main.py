@@ -6,14 +6,15 @@ import sys
 import threading
 import time
 from importlib import import_module
+from importlib.metadata import version
 from types import FrameType
+from typing import Annotated
 
 import psutil
 import typer
 
 from vllm_kiln.cli.output import err, print_findings, print_json, say
 from vllm_kiln.errors import KilnError, from_os_error
-from vllm_kiln.findings import Finding
 
 # Each command's module in this package, in the order of the help.
 _MODULES = {
@@ -30,11 +31,25 @@ _BUILD_HELP = {
 }
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"vllm-kiln {version('vllm-kiln')}")
+        raise typer.Exit
+
+
+def _root_options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def application(wanted: str | None = None) -> typer.Typer:
     """With only the wanted command, if there is one by that name: importing them all takes a second."""
     commands = typer.Typer(
         help="Compile vLLM for one NVIDIA GPU and prove that the kernels are in the wheel.",
-        callback=lambda: None,
+        callback=_root_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -82,10 +97,9 @@ def _stop_with_uv() -> None:
 
 
 def _fail(error: KilnError) -> None:
-    summary = Finding(id=error.id, severity="error", message=error.message, remedy=error.remedy)
-    print_findings([*error.findings, summary], err)
+    print_findings(error.as_findings(), err)
     if "--json" in sys.argv:
-        print_json({"ok": False, "findings": [*error.findings, summary]})
+        print_json({"ok": False, "findings": error.as_findings()})
     _exit_now(error.exit_code)
 
 

@@ -8,19 +8,19 @@ from typing import Annotated
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from vllm_kiln.build.workspace import require_plain_path
-from vllm_kiln.cache import Cache
+from vllm_kiln.build.workspace.folder import require_plain_path
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.build import Memory, Offline, memory_mib
+from vllm_kiln.cli.matrix_index import publish_cells, require_index
 from vllm_kiln.cli.options import CacheDir, Jobs, Json
 from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import user_path, write_atomically
 from vllm_kiln.findings import Finding, has_errors
-from vllm_kiln.machine import requested_jobs
+from vllm_kiln.host.machine import requested_jobs
 from vllm_kiln.matrix.cells import Cell, choose, read_cells
 from vllm_kiln.matrix.junit import junit_xml
 from vllm_kiln.matrix.outcome import Outcome
-from vllm_kiln.matrix.publish import publish_cells, require_index
 from vllm_kiln.matrix.run import Runner
 from vllm_kiln.publish.deliver import require_writable
 

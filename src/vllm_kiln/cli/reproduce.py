@@ -7,15 +7,15 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from vllm_kiln.build import reproduce as reproducing
-from vllm_kiln.build.request import Request
-from vllm_kiln.cache import Cache
+from vllm_kiln.api import reproduce as reproducing
+from vllm_kiln.build.inputs.request import Request
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli import build
 from vllm_kiln.cli.options import CacheDir, Jobs, Json
 from vllm_kiln.cli.output import print_findings, print_json, reporting, say
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import sha256, shipped, user_path
-from vllm_kiln.publish.stored import read_lock
+from vllm_kiln.records.stored import read_lock
 from vllm_kiln.sources.cutlass import UPSTREAM
 from vllm_kiln.sources.remote import VLLM_REPOSITORY
 from vllm_kiln.toolchain.own import Own

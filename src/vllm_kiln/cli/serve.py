@@ -6,23 +6,24 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.doctor import print_examination
-from vllm_kiln.cli.options import CacheDir, Json, Python, minor
+from vllm_kiln.cli.options import CacheDir, Json, Python
 from vllm_kiln.cli.output import err, print_json, reporting, say
 from vllm_kiln.diagnose.case import Case
 from vllm_kiln.diagnose.doctor import examine
+from vllm_kiln.documents import minor
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import user_path
 from vllm_kiln.findings import has_errors
+from vllm_kiln.host.cuda_packages import plan_mend
+from vllm_kiln.host.environment import open_environment, quote
+from vllm_kiln.host.gpu import detect_hardware, detect_profile, find_target
+from vllm_kiln.host.toolkits import best_toolkit
+from vllm_kiln.host.variables import serving_variables
 from vllm_kiln.serve import install as installing
-from vllm_kiln.serve.environment import open_environment, quote
 from vllm_kiln.serve.formats import Format, render, whole_values
-from vllm_kiln.serve.mend import plan_mend
-from vllm_kiln.serve.toolkits import best_toolkit
-from vllm_kiln.serve.variables import serving_variables
 from vllm_kiln.serve.wheel import Wheel, read_wheel_needs
-from vllm_kiln.targets.detect import detect_hardware, detect_profile, find_target
 from vllm_kiln.targets.profile import Profile
 
 

@@ -6,13 +6,15 @@ from typing import Annotated
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import user_path
+from vllm_kiln.host.environment import find_python
+from vllm_kiln.host.gpu import is_auto
 from vllm_kiln.kernels.subject import open_subject
-from vllm_kiln.smoke.host import choose_profile, find_python, probe
+from vllm_kiln.smoke.host import choose_profile, probe
 from vllm_kiln.smoke.suite import Outcome, Report, Suite
 from vllm_kiln.targets.profile import find_profile
 
@@ -50,7 +52,7 @@ def smoke(
     json: Json = False,
 ) -> None:
     """Run a small case for each kernel family on this GPU, and compare it with torch."""
-    wanted = None if profile.strip().lower() == "auto" else find_profile(profile)
+    wanted = None if is_auto(profile) else find_profile(profile)
     path = subject and user_path(subject)
     if path and not path.exists():
         raise InputError(f"{path} does not exist.", _SUBJECTS)

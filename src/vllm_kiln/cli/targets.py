@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Option
 
-from vllm_kiln.cli.options import Cuda, Json, ProfileName, Python, minor
+from vllm_kiln.api import resolving
+from vllm_kiln.cli.options import Cuda, Json, ProfileName, Python
 from vllm_kiln.cli.output import print_json, print_table, say
-from vllm_kiln.targets import resolve as resolving
-from vllm_kiln.targets.detect import find_target
 from vllm_kiln.targets.profile import builtin_profiles
+from vllm_kiln.targets.resolve import ARCH_SETS
 
 
 def profiles(json: Json = False) -> None:
@@ -42,7 +42,7 @@ def resolve(
     json: Json = False,
 ) -> None:
     """Show a profile's versions, arch sets and build variables, without fetching anything."""
-    target = resolving.resolve(find_target(profile), vllm, minor("--cuda", cuda), minor("--python", python))
+    target = resolving.resolve(profile, vllm=vllm, cuda=cuda, python=python)
     facts = {
         "profile": target.profile.name,
         "cpu": target.profile.cpu,
@@ -52,7 +52,7 @@ def resolve(
         "driver_cuda": str(target.profile.platform.driver_cuda),
         "torch_cuda_arch_list": str(target.archs.core),
     }
-    sets = {name: [str(arch) for arch in target.archs.named(name)] for name in resolving.ARCH_SETS}
+    sets = {name: [str(arch) for arch in target.archs.named(name)] for name in ARCH_SETS}
     families = [family.name for family in target.profile.needs(target.vllm)]
     if json:
         print_json({**facts, "arch_sets": sets, "families": families, "env": target.environment()})

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from vllm_kiln.host.compiler import HostCompiler, host_compiler
+from vllm_kiln.host.environment import Environment, quote
+from vllm_kiln.host.gpu import Hardware
+from vllm_kiln.host.toolkits import Toolkit, own_toolkit, winning_toolkit
 from vllm_kiln.model import Minor
-from vllm_kiln.serve.compiler import HostCompiler, host_compiler
-from vllm_kiln.serve.environment import Environment, quote
-from vllm_kiln.serve.toolkits import Toolkit, own_toolkit, winning_toolkit
 from vllm_kiln.targets.arch import Arch
-from vllm_kiln.targets.detect import Hardware
 from vllm_kiln.targets.profile import Profile
 
 

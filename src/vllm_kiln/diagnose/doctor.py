@@ -13,13 +13,13 @@ from vllm_kiln.diagnose.pip_cuda_checks import pip_cuda_findings
 from vllm_kiln.diagnose.toolkit_checks import toolkit_findings
 from vllm_kiln.diagnose.torch_checks import torch_findings
 from vllm_kiln.errors import InputError
-from vllm_kiln.findings import Finding
+from vllm_kiln.findings import Finding, gravest_first
+from vllm_kiln.host.environment import Environment
+from vllm_kiln.host.gpu import detect_hardware, driver_remedy, is_auto, match_profile
 from vllm_kiln.kernels.linkage import Providers
 from vllm_kiln.kernels.subject import read_environment
 from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.model import Minor
-from vllm_kiln.serve.environment import Environment
-from vllm_kiln.targets.detect import detect_hardware, driver_remedy, match_profile
 from vllm_kiln.targets.profile import Profile, find_profile
 
 
@@ -27,7 +27,7 @@ def open_case(environment: Environment, variables: Mapping[str, str], name: str 
     """The profile is the one named, else the GPU's, else the environment's."""
     hardware = detect_hardware()
     if name is not None:
-        profile = match_profile(hardware) if name.strip().lower() == "auto" else find_profile(name)
+        profile = match_profile(hardware) if is_auto(name) else find_profile(name)
         return Case(environment, hardware, variables, profile, name)
     with suppress(InputError):
         profile = match_profile(hardware)
@@ -104,5 +104,4 @@ def examine(case: Case) -> list[Finding]:
         *(_gpu_findings, torch_findings, pip_cuda_findings, toolkit_findings),
         *(jit_findings, arch_variable_findings, _kernel_findings),
     )
-    findings = [finding for check in checks for finding in check(case)]
-    return sorted(findings, key=lambda finding: ("error", "warning", "note").index(finding.severity))
+    return gravest_first(finding for check in checks for finding in check(case))

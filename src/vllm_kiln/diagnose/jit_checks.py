@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from vllm_kiln.diagnose.case import Case
 from vllm_kiln.findings import Finding
-from vllm_kiln.serve.compiler import own_compilers
-from vllm_kiln.serve.environment import quote
-from vllm_kiln.serve.toolkits import best_toolkit
-from vllm_kiln.serve.triton import ptxas_fault, triton_ptxas
-from vllm_kiln.serve.variables import LIGHT_JOB_MIB, compile_room, safe_jobs
+from vllm_kiln.host.compiler import own_compilers
+from vllm_kiln.host.environment import quote
+from vllm_kiln.host.toolkits import best_toolkit
+from vllm_kiln.host.triton import ptxas_fault, triton_ptxas
+from vllm_kiln.host.variables import LIGHT_JOB_MIB, compile_room, safe_jobs
 
 _FLASHINFER = "flashinfer-python"
 

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 from pydantic import Field, PlainValidator
 
 from vllm_kiln.diagnose.signature_phrases import Phrase
+from vllm_kiln.documents import read_toml, validate
 from vllm_kiln.errors import InputError, did_you_mean
 from vllm_kiln.findings import Severity
-from vllm_kiln.model import Frozen, read_toml, validate
+from vllm_kiln.model import Frozen
 
 BUILTIN = Path(__file__).with_name("signatures.toml")
 _REMEDY = "Correct the file; docs/explain.md describes the format."

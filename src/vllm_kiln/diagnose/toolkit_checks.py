@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from vllm_kiln.diagnose.case import Case
 from vllm_kiln.findings import Finding, Severity
+from vllm_kiln.host.compiler import glibc_clashes, newest_gcc
+from vllm_kiln.host.cuda_packages import plan_mend, wanted_release
+from vllm_kiln.host.environment import ask, first_line, text_of
+from vllm_kiln.host.toolkits import Toolkit, best_toolkit, every_toolkit, pip_home
 from vllm_kiln.model import Minor
-from vllm_kiln.serve.compiler import glibc_clashes, newest_gcc
-from vllm_kiln.serve.environment import ask, first_line, text_of
-from vllm_kiln.serve.mend import plan_mend, wanted_release
-from vllm_kiln.serve.toolkits import Toolkit, best_toolkit, every_toolkit, pip_home
 from vllm_kiln.targets.arch import Arch
 
 

@@ -7,12 +7,12 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from vllm_kiln.diagnose.case import Case
 from vllm_kiln.findings import Finding
+from vllm_kiln.host.environment import Environment, text_of
+from vllm_kiln.host.torch import ARCH_HEADER, LACKS, torch_codes, torch_status
 from vllm_kiln.model import Minor
-from vllm_kiln.serve.environment import Environment, text_of
-from vllm_kiln.serve.wheel import pytorch_index
-from vllm_kiln.targets.arch import ORIN, Arch, Status
+from vllm_kiln.targets.arch import Arch, Status
+from vllm_kiln.targets.resolve import pytorch_index
 
-_ARCH_HEADER = "torch/include/ATen/cuda/CUDAConfig.h"
 # The releases that PyTorch keeps an index for.
 _INDEXED = (Minor(12, 6), Minor(12, 8), Minor(13, 0))
 
@@ -37,33 +37,23 @@ def _reinstall(case: Case, newer: bool = False) -> str:
 
 
 def _arch_findings(case: Case, gpu: Arch, name: str, cuda: Minor) -> Iterator[Finding]:
-    header = case.environment.find(_ARCH_HEADER)
-    codes = list(
-        dict.fromkeys(re.findall(r"\b(?:code=\[?|,)((?:sm|compute)_\d{2,3}[af]?)\b", text_of(header) if header else ""))
-    )
+    header, codes = case.environment.find(ARCH_HEADER), torch_codes(case.environment)
     if not codes:
         yield Finding(
             id="torch-archs-unknown",
             severity="note",
             message=f"{name} does not record its archs in its files, so they were not checked.",
             remedy="List them on the GPU: python -c 'import torch; print(torch.cuda.get_arch_list())'",
-            evidence=(f"no -gencode in {header or _ARCH_HEADER}",),
+            evidence=(f"no -gencode in {header or ARCH_HEADER}",),
         )
-        return
-    sass = [Arch.parse(code) for code in codes if code.startswith("sm")]
-    ptx = [Arch.parse(code) for code in codes if code.startswith("compute")]
-    # From CUDA 13.2, PyTorch serves Orin with its sm_80 code.
-    shared = gpu.capability == ORIN and cuda >= Minor(13, 2) and Arch(8, 0) in sass
-    if shared or any(arch.sass_on(gpu) != Status.ABSENT for arch in sass):
-        return
-    jit = any(arch.ptx_on(gpu) == Status.JIT for arch in ptx) and (case.driver is None or cuda <= case.driver)
-    yield Finding(
-        id="torch-lacks-arch",
-        severity="warning" if jit else "error",
-        message=f"{name} has {'only PTX, which is slow to start,' if jit else 'no code'} for {gpu.sm}.",
-        remedy=_reinstall(case, newer=True),
-        evidence=(f"it is built for {' '.join(codes)}", str(header)),
-    )
+    elif (status := torch_status(codes, gpu, cuda, case.driver)) in LACKS:
+        yield Finding(
+            id="torch-lacks-arch",
+            severity="warning" if status == Status.JIT else "error",
+            message=f"{name} has {LACKS[status]} for {gpu.sm}.",
+            remedy=_reinstall(case, newer=True),
+            evidence=(f"it is built for {' '.join(codes)}", str(header)),
+        )
 
 
 def torch_findings(case: Case) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import requests
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import CLIENT, client_token, read_cluster
 from vllm_kiln.distribute.programs import require_x86, sccache_folder
 from vllm_kiln.errors import BuildError, InputError

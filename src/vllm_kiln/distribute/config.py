@@ -12,8 +12,9 @@ import psutil
 import tomli_w
 from pydantic import Field, PlainSerializer, PlainValidator
 
+from vllm_kiln.documents import read_toml, validate
 from vllm_kiln.errors import InputError
-from vllm_kiln.model import Frozen, read_toml, validate
+from vllm_kiln.model import Frozen
 
 SCHEDULER_PORT = 10600
 WORKER_PORT = 10501

@@ -11,15 +11,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from pydantic import BaseModel
 
-from vllm_kiln.build.workspace import Workspace
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import CLIENT
 from vllm_kiln.distribute.programs import sccache_folder
 from vllm_kiln.errors import BuildError
 from vllm_kiln.files import user_path
 from vllm_kiln.process import run, supervise, tail
+from vllm_kiln.targets.resolve import Target
 
 # Workers get a compiler's whole environment, so it must hold no index, proxy or cache credentials.
 _FOR_COMPILERS = re.compile(r"PATH|LC_ALL|TZ|SOURCE_DATE_EPOCH|GLIBC_TUNABLES|(NVCC|MALLOC)_\w+")
@@ -27,6 +29,22 @@ _FOLDER = "sccache"
 # From the build folder, since a socket's path may have only 107 bytes.
 _SOCKET = f"../{_FOLDER}/socket"
 _START_SECONDS = 60
+
+
+class BuildFolder(Protocol):
+    """What a cluster needs to know of the build that it serves."""
+
+    @property
+    def root(self) -> Path: ...
+    @property
+    def source(self) -> Path: ...
+    @property
+    def build(self) -> Path: ...
+    @property
+    def cache(self) -> Cache: ...
+    @property
+    def target(self) -> Target: ...
+    def environment(self) -> dict[str, str]: ...
 
 
 class Statistics(BaseModel):
@@ -61,7 +79,7 @@ class _FinishedError(Exception):
 
 @dataclass(frozen=True)
 class Daemon:
-    space: Workspace
+    space: BuildFolder
     _ended: Future[int]
 
     @property
@@ -97,7 +115,7 @@ class Daemon:
         self._ask("--zero-stats")
 
 
-def _distributor_script(space: Workspace, sccache: Path) -> str:
+def _distributor_script(space: BuildFolder, sccache: Path) -> str:
     env = {name: value for name, value in space.environment().items() if _FOR_COMPILERS.fullmatch(name)}
     env |= {"SCCACHE_SERVER_UDS": _SOCKET, "SCCACHE_CONF": os.devnull, "SCCACHE_NO_CACHE": "1"}
     # sccache gives nvcc the source's absolute path, which must not reach __FILE__.
@@ -107,7 +125,7 @@ def _distributor_script(space: Workspace, sccache: Path) -> str:
 
 
 @contextmanager
-def running_daemon(space: Workspace, cluster: Path, local_jobs: int) -> Iterator[Daemon]:
+def running_daemon(space: BuildFolder, cluster: Path, local_jobs: int) -> Iterator[Daemon]:
     sccache, folder, finished = sccache_folder(space.cache) / "sccache", space.root / _FOLDER, threading.Event()
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700)  # Whoever reaches the socket can run programs as this user.

@@ -3,15 +3,16 @@
 import sys
 from pathlib import Path
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import InputError
-from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
+from vllm_kiln.process import host_cpu
 from vllm_kiln.toolchain import conda, pypi
+from vllm_kiln.wheels.package import PythonPackage
 
 CPU = "x86_64"
 # The one wheel on PyPI that includes sccache-dist.
-SCCACHE = pypi.PythonPackage(
+SCCACHE = PythonPackage(
     name="sccache", version="0.16.0", sha256=("0bc1d09991eec9f266f495920e669715906cf610a759d2685156e69f9fcde995",)
 )
 # sccache takes apart the commands that `nvcc --dryrun` prints, and this release changed them.

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vllm_kiln.build.workspace import Workspace
-from vllm_kiln.distribute.daemon import Daemon, Statistics, running_daemon
+from vllm_kiln.distribute.daemon import BuildFolder, Daemon, Statistics, running_daemon
 from vllm_kiln.errors import BuildError
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.process import run, tail
+from vllm_kiln.process import Command, run, tail
 
 _SOURCE = "__global__ void trial(float* x) { x[threadIdx.x] = rsqrtf(x[0]); }\n"
 
@@ -17,8 +16,16 @@ def _try(daemon: Daemon) -> None:
     space, arch = daemon.space, daemon.space.target.archs.core
     env, source, output = space.environment(), daemon.folder / "trial.cu", daemon.folder / "trial.o"
     source.write_text(_SOURCE)
-    gencode = f"-gencode=arch={arch.sm.replace('sm', 'compute')},code={arch.sm}"
-    nvcc = [f"{env['CUDA_HOME']}/bin/nvcc", "-ccbin", env["NVCC_CCBIN"], gencode, "-c", str(source), "-o", str(output)]
+    nvcc: Command = [
+        f"{env['CUDA_HOME']}/bin/nvcc",
+        "-ccbin",
+        env["NVCC_CCBIN"],
+        arch.gencode,
+        "-c",
+        source,
+        "-o",
+        output,
+    ]
     failure = "The workers cannot compile with this toolchain"
     remedy = f"Read what the workers print, and {daemon.log}; or build without --distribute."
     space.cache.reporter.step("Trying the workers with one small unit; the first time, they are sent the compilers")
@@ -42,7 +49,7 @@ def _try(daemon: Daemon) -> None:
 
 
 @contextmanager
-def tried_workers(space: Workspace, cluster: Path, local_jobs: int) -> Iterator[Daemon]:
+def tried_workers(space: BuildFolder, cluster: Path, local_jobs: int) -> Iterator[Daemon]:
     """A daemon whose workers have passed the trial. At the end it says where the block's compiles ran."""
     with running_daemon(space, cluster, local_jobs) as daemon:
         _try(daemon)

@@ -10,8 +10,7 @@ import psutil
 
 from vllm_kiln.findings import Finding, sample
 from vllm_kiln.kernels.subject import Subject
-from vllm_kiln.machine import host_cpu
-from vllm_kiln.process import base_environment, capture
+from vllm_kiln.process import base_environment, capture, host_cpu
 from vllm_kiln.targets.family import Family
 
 

@@ -4,9 +4,7 @@ import json
 import os
 import re
 import tempfile
-import zipfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.message import Message
@@ -18,13 +16,12 @@ from urllib.parse import unquote, urlparse
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
-from vllm_kiln.cache import GIB, require_disk
 from vllm_kiln.errors import InputError
-from vllm_kiln.kernels.archive import MAX_LOCK_BYTES, member_blocks, open_wheel, read_headers
 from vllm_kiln.kernels.elf import Library, is_elf, read_library
+from vllm_kiln.wheels.archive import is_binary, open_wheel, read_headers, unpack
+from vllm_kiln.wheels.lock import LOCK, read_lock_document
 
-_LOCK = "vllm-*.dist-info/kiln.lock"
-_BINARY = re.compile(r"\.so(\.\d+)*$|(^|/)vllm-rs$")
+_LOCK = f"vllm-*.dist-info/{LOCK}"
 
 
 @dataclass(frozen=True)
@@ -41,18 +38,12 @@ class Subject:
     left_out: tuple[str, ...] = ()
 
 
-def is_binary(name: str) -> bool:
-    return _BINARY.search(name) is not None
-
-
 def _patches_and_left_out(lock: Path | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    if lock is None or lock.stat().st_size > MAX_LOCK_BYTES:
-        return (), ()
     try:
-        compilation = json.loads(lock.read_bytes())["compilation"]
+        compilation = (read_lock_document(lock) if lock else {})["compilation"]
         patches = tuple(str(patch["name"]) for patch in compilation["patches"])
         return patches, tuple(map(str, compilation.get("left_out", ())))
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (InputError, LookupError, TypeError):
         return (), ()  # Retargeted, or not a lock of ours.
 
 
@@ -71,22 +62,6 @@ def read_tree(root: Path, folder: Path) -> list[Library]:
     """The libraries below `folder`, named by their path from `root`."""
     files = sorted(file for file in folder.rglob("*") if is_binary(file.name) and file.is_file())
     return [read_library(file.relative_to(root).as_posix(), file) for file in files]
-
-
-def unpack(wheel: zipfile.ZipFile, names: Iterable[str], folder: Path) -> None:
-    """Write out members of a wheel from `open_wheel`, keeping which are executable."""
-    members = sorted((wheel.getinfo(name) for name in names), key=lambda member: -member.file_size)
-    require_disk(folder, sum(member.file_size for member in members) / GIB)
-
-    def write(member: zipfile.ZipInfo) -> None:
-        path = folder / member.filename
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as destination:
-            destination.writelines(member_blocks(wheel, member))
-        path.chmod(0o755 if member.external_attr >> 16 & 0o100 else 0o644)
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(write, (member for member in members if not member.is_dir())))
 
 
 def read_wheel(path: Path, folder: Path, everything: bool = False) -> Subject:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from vllm_kiln.findings import Finding, Severity, has_errors, sample
+from vllm_kiln.findings import Finding, Severity, gravest_first, has_errors, sample
 from vllm_kiln.kernels.coverage import NAMELESS, Kernel, library_kernels
 from vllm_kiln.kernels.elf import Library
 from vllm_kiln.kernels.linkage import Providers, linkage_findings
@@ -259,5 +259,5 @@ def verify(subject: Subject, check: Check) -> Report:
         families=results,
         features={feature.name: _feature_result(feature, results, loads, optional) for feature in features},
         libraries={it.name: image_counts(it) for it in subject.libraries if it.containers or ".so" in it.name},
-        findings=tuple(sorted(findings, key=lambda finding: ("error", "warning", "note").index(finding.severity))),
+        findings=tuple(gravest_first(findings)),
     )

@@ -8,13 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from vllm_kiln.build.request import Request
+from vllm_kiln.build.inputs.request import Request
 from vllm_kiln.errors import InputError, did_you_mean
 from vllm_kiln.files import user_path
-from vllm_kiln.machine import host_cpu
 from vllm_kiln.matrix.file import REMEDY, MatrixFile, Selection, read_matrix_file
 from vllm_kiln.matrix.versions import Wanted, parse_wanted
-from vllm_kiln.process import redact
+from vllm_kiln.process import host_cpu, redact
 from vllm_kiln.sources.patches import shipped_patches
 from vllm_kiln.targets.profile import Profile, find_profile
 from vllm_kiln.targets.resolve import require_python, resolve

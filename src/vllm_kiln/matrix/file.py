@@ -6,10 +6,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from vllm_kiln.documents import read_toml, validate
 from vllm_kiln.errors import InputError, did_you_mean
-from vllm_kiln.model import Frozen, MinorField, read_toml, validate
+from vllm_kiln.model import Frozen, MinorField
 from vllm_kiln.process import redact
-from vllm_kiln.sources.cutlass import Route
+from vllm_kiln.records.pins import Route
 from vllm_kiln.targets.profile import Word
 
 FORMAT = 1

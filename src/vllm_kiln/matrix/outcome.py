@@ -49,19 +49,15 @@ def error_findings(error: Exception) -> tuple[Finding, ...]:
     if isinstance(error, OSError):
         error = from_os_error(error)
     if isinstance(error, KilnError):
-        id_, message, remedy, causes = error.id, error.message, error.remedy, error.findings
+        findings = error.as_findings()
     else:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        id_, message, causes = "internal-error", f"{type(error).__name__}: {error}", ()
         remedy = f"This is a bug in vllm-kiln, met at {frame.filename}:{frame.lineno}. Please report it."
-    cleaned = (
-        it.model_copy(
-            update={
-                "message": _clean(it.message),
-                "remedy": _clean(it.remedy),
-                "evidence": tuple(map(_clean, it.evidence)),
-            }
-        )
-        for it in causes
-    )
-    return (*cleaned, Finding(id=id_, severity="error", message=_clean(message), remedy=_clean(remedy)))
+        message = f"{type(error).__name__}: {error}"
+        findings = (Finding(id="internal-error", severity="error", message=message, remedy=remedy),)
+
+    def cleaned(finding: Finding) -> Finding:
+        texts = {"message": _clean(finding.message), "remedy": _clean(finding.remedy)}
+        return finding.model_copy(update=texts | {"evidence": tuple(map(_clean, finding.evidence))})
+
+    return tuple(map(cleaned, findings))

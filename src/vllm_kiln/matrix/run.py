@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln.build import pipeline
-from vllm_kiln.build.inputs import Inputs, gather
-from vllm_kiln.build.request import Request
-from vllm_kiln.cache import Cache
+from vllm_kiln.build.inputs.gathering import Inputs, gather
+from vllm_kiln.build.inputs.request import Request
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.matrix.cells import Cell
 from vllm_kiln.matrix.outcome import Outcome, Status, error_findings
 from vllm_kiln.matrix.state import State, read_state, write_state
 from vllm_kiln.matrix.tidy import tidy
 from vllm_kiln.matrix.versions import Resolver
-from vllm_kiln.publish.records import LOCK
-from vllm_kiln.publish.stored import read_lock
+from vllm_kiln.records.stored import read_lock
+from vllm_kiln.wheels.lock import LOCK
 
 
 def _failed(outcome: Outcome, error: Exception) -> Outcome:

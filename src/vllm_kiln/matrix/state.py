@@ -8,8 +8,9 @@ from pydantic import Field
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import write_atomically
 from vllm_kiln.model import Frozen
-from vllm_kiln.publish.records import LOCK, MANIFEST
-from vllm_kiln.site.results import read_results
+from vllm_kiln.records.manifest import MANIFEST
+from vllm_kiln.records.stored import read_published, record_prefix
+from vllm_kiln.wheels.lock import LOCK
 
 STATE = "cell.json"
 
@@ -26,11 +27,11 @@ class State(Frozen):
 
     def is_published(self, folder: Path) -> bool:
         """The wheel is still there with this hash, and so are its lock and manifest."""
+        wheel = folder / self.wheel
         try:
-            found, _ = read_results([folder / self.wheel])
-        except InputError:
+            return read_published(wheel, record_prefix(wheel) or "")[0].wheel.sha256 == self.sha256
+        except (InputError, FileNotFoundError):
             return False
-        return [result.sha256 for result in found] == [self.sha256]
 
 
 def read_state(folder: Path) -> State | None:

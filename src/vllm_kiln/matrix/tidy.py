@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
-from vllm_kiln.build import workspace
-from vllm_kiln.build.journal import read_journal
-from vllm_kiln.cache import Cache
+from vllm_kiln.build.workspace.folder import UNFINISHED, entry_name
+from vllm_kiln.build.workspace.journal import read_journal
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.files import replacing
 from vllm_kiln.matrix.outcome import Outcome
 from vllm_kiln.process import redact
@@ -32,7 +32,7 @@ def _naming(outcome: Outcome, old: Path, log: Path) -> Outcome:
 
 def tidy(outcome: Outcome, target: Target, cache: Cache, log: Path, started: float) -> Outcome:
     """Finished units are in ccache, so even a failed cell loses none of them."""
-    with cache.locked(workspace.entry_name(target, cache)) as root:
+    with cache.locked(entry_name(target, cache)) as root:
         if not root.exists():
             return outcome
         events = read_journal(root / "units.jsonl", started).values()
@@ -43,7 +43,7 @@ def tidy(outcome: Outcome, target: Target, cache: Cache, log: Path, started: flo
         if _written_since(root / "timeline.json", started):
             _keep(root / "timeline.json", log.with_name("timeline.json"))
         # A build that was stopped, and is not the one that has just failed, keeps its folder to resume in.
-        marker = root / workspace.UNFINISHED
+        marker = root / UNFINISHED
         if not marker.exists() or (outcome.status == "failed" and _written_since(marker, started)):
             shutil.rmtree(root)
     return outcome

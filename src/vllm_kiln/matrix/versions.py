@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import InputError, did_you_mean
 from vllm_kiln.files import user_path
 from vllm_kiln.process import redact

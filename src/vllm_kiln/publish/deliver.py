@@ -6,10 +6,12 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
-from vllm_kiln.cache import require_disk
+from vllm_kiln.cache.store import require_disk
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import replacing
-from vllm_kiln.publish.records import LOCK, MANIFEST, Lock, Manifest
+from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.manifest import MANIFEST, Manifest
+from vllm_kiln.wheels.lock import LOCK
 
 _DISK_GIB = 0.5
 

@@ -11,11 +11,10 @@ from typing import IO, NamedTuple
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import sha256
 from vllm_kiln.findings import Finding, sample
-from vllm_kiln.kernels.archive import open_wheel
 from vllm_kiln.kernels.cubin import cubin_kernels, ptx_kernels
 from vllm_kiln.kernels.elf import is_elf, read_library, read_sections, refusing_damage
 from vllm_kiln.kernels.fatbin import Container
-from vllm_kiln.kernels.subject import is_binary, unpack
+from vllm_kiln.wheels.archive import is_binary, open_wheel, unpack
 
 MAX_FILES_SHOWN = 50
 _MAX_CONTAINERS_SHOWN = 3

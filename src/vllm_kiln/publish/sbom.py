@@ -11,10 +11,9 @@ from urllib.parse import quote
 
 from packaging.utils import canonicalize_name
 
-from vllm_kiln.publish.records import Compilation, Lock, Pinned
-from vllm_kiln.toolchain.conda import CondaPackage
-from vllm_kiln.toolchain.own import OwnPin
-from vllm_kiln.toolchain.pypi import PythonPackage
+from vllm_kiln.records.lock import Compilation, Lock, Pinned
+from vllm_kiln.records.pins import CondaPackage, OwnPin
+from vllm_kiln.wheels.package import PythonPackage
 
 SBOM = "sboms/vllm-kiln.cdx.json"
 _GITHUB = re.compile(r"(?:git\+)?https://github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?/?(?:@.*)?", re.IGNORECASE)

@@ -5,16 +5,15 @@ import re
 import shutil
 from pathlib import Path
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import write_atomically
-from vllm_kiln.machine import host_cpu
+from vllm_kiln.host.compiler import glibc_clashes, host_compiler, newest_gcc
+from vllm_kiln.host.environment import open_environment
 from vllm_kiln.model import Minor
-from vllm_kiln.serve.compiler import glibc_clashes, host_compiler, newest_gcc
-from vllm_kiln.serve.environment import open_environment
-from vllm_kiln.targets.resolve import GLIBC
+from vllm_kiln.process import host_cpu
 from vllm_kiln.toolchain import conda
-from vllm_kiln.toolchain.pins import GCC
+from vllm_kiln.toolchain.pins import gcc_specs, gcc_versions
 
 
 def _machine_python(cache: Cache, version: Minor) -> Path | None:
@@ -53,9 +52,8 @@ def provide_base(cache: Cache, prefix: Path, python: Minor, cuda: Minor, own_gcc
     if not own_gcc and (found := _machine_python(cache, python)):
         return found
     cpu = host_cpu()
-    subdir, gcc = conda.SUBDIRS[cpu], min(int(GCC), newest_gcc(cuda))
-    compilers = [f"gxx_impl_{subdir} {gcc}.*", f"sysroot_{subdir} {GLIBC}.*"] if own_gcc else []
-    cache.reporter.step(f"Installing Python {python}{f' and GCC {gcc}' if own_gcc else ''} from conda-forge")
-    conda.install(cache, conda.solve(cache, [f"python {python}.*", *compilers], cpu), prefix, cpu)
+    compilers = gcc_specs(cpu, gcc_versions(newest_gcc(cuda))) if own_gcc else []
+    cache.reporter.step(f"Installing Python {python}{' and GCC' if own_gcc else ''} from conda-forge")
+    conda.install(cache, conda.solve_preferring(cache, [[f"python {python}.*"], *compilers], cpu), prefix, cpu)
     _escape_specs(prefix)
     return prefix / "bin/python"

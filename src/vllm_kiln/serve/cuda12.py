@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from vllm_kiln.cache import Cache
-from vllm_kiln.machine import host_cpu
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.host.environment import Environment
 from vllm_kiln.model import Minor
-from vllm_kiln.serve.environment import Environment
+from vllm_kiln.process import host_cpu
 from vllm_kiln.toolchain import conda
 from vllm_kiln.toolchain.provision import link_unversioned
 

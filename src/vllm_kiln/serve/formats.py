@@ -5,7 +5,7 @@ import shlex
 from enum import StrEnum
 
 from vllm_kiln.errors import InputError
-from vllm_kiln.serve.variables import Variables
+from vllm_kiln.host.variables import Variables
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Where some container runtimes mount the driver.

@@ -9,17 +9,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import write_atomically
-from vllm_kiln.machine import host_cpu
+from vllm_kiln.host.cuda_packages import plan_mend
+from vllm_kiln.host.environment import Environment, open_environment
+from vllm_kiln.host.toolkits import best_toolkit
 from vllm_kiln.model import Minor
-from vllm_kiln.process import redact
+from vllm_kiln.process import host_cpu, redact
 from vllm_kiln.serve.base import provide_base
 from vllm_kiln.serve.cuda12 import provide_cuda12
-from vllm_kiln.serve.environment import Environment, open_environment
-from vllm_kiln.serve.mend import apply_mend, plan_mend
-from vllm_kiln.serve.toolkits import best_toolkit
+from vllm_kiln.serve.mend import apply_mend
 from vllm_kiln.serve.wheel import Wheel
 from vllm_kiln.targets.profile import Profile
 from vllm_kiln.toolchain import pypi

@@ -1,86 +1,16 @@
 """Making an environment's CUDA packages one matched toolkit that links."""
 
-import re
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.files import replacing
-from vllm_kiln.model import Minor
+from vllm_kiln.host.compiler import HostCompiler, host_compiler, own_compilers
+from vllm_kiln.host.cuda_packages import STUB, Mend
 from vllm_kiln.process import base_environment, run
-from vllm_kiln.serve.compiler import HostCompiler, host_compiler, own_compilers
-from vllm_kiln.serve.environment import Environment, text_of
-from vllm_kiln.serve.toolkits import pip_home
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.toolchain.provision import driver_stub_source, link_unversioned
-
-_CCCL = "nvidia-cuda-cccl"
-MATCHED = ("nvidia-cuda-runtime", "nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt", _CCCL)
-STUB = "lib64/stubs/libcuda.so"
-
-
-def package_releases(environment: Environment) -> dict[str, Minor]:
-    """The CUDA release of each package of the set that is installed."""
-    releases = {}
-    for name in MATCHED:
-        package = environment.packages.get(name)
-        numbers = [int(number) for number in re.findall(r"\d+", package.version)] if package else []
-        if len(numbers) >= 2 and numbers[0] >= 13:
-            # From CUDA 13.3, CCCL's own version follows the major: 13.3.4.2.1 is CCCL 3.4.2, of CUDA 13.4.
-            releases[name] = Minor(numbers[0], numbers[2 if name == _CCCL and len(numbers) >= 5 else 1])
-    return releases
-
-
-def wanted_release(environment: Environment) -> Minor | None:
-    """torch's CUDA, or else the runtime's. None where PyPI has no nvcc to match."""
-    cuda = environment.torch_cuda or next(iter(package_releases(environment).values()), None)
-    return cuda if cuda and cuda.major >= 13 else None
-
-
-def _requirement(environment: Environment, name: str, cuda: Minor) -> str:
-    # The cuda-toolkit package that torch pins names the very versions that belong together.
-    toolkit = environment.packages.get("cuda-toolkit")
-    metadata = text_of(toolkit.info / "METADATA") if toolkit and toolkit.version.startswith(f"{cuda}.") else ""
-    if pinned := re.search(rf"^Requires-Dist: ({name}==[\d.*]+)", metadata, re.MULTILINE):
-        return pinned[1]
-    return f"{name}=={cuda.major}.3.{cuda.minor}.*" if name == _CCCL and cuda >= Minor(13, 3) else f"{name}=={cuda}.*"
-
-
-def missing_links(home: Path) -> list[str]:
-    names = {library.name.partition(".so.")[0] + ".so" for library in home.glob("lib/lib*.so.*")}
-    wanted = ("lib64", *(f"lib/{name}" for name in sorted(names)))
-    return [name for name in wanted if not (home / name).exists()]
-
-
-@dataclass(frozen=True)
-class Mend:
-    environment: Environment
-    home: Path
-    # Each requirement to install, and the version that it replaces.
-    packages: Mapping[str, str | None]
-
-    def steps(self) -> list[str]:
-        steps = [f"install {new}" + (f" in place of {old}" if old else "") for new, old in self.packages.items()]
-        if links := missing_links(self.home):
-            steps.append(f"in {self.home}, add the links {', '.join(links)}")
-        elif self.packages:
-            steps.append(f"in {self.home}, link each new library by its libNAME.so name")
-        if not (self.home / STUB).exists():
-            steps.append(f"in {self.home}, compile {STUB}, a stand-in for the driver that only the linker reads")
-        return steps
-
-
-def plan_mend(environment: Environment) -> Mend | None:
-    if (cuda := wanted_release(environment)) is None:
-        return None
-    releases, installed = package_releases(environment), environment.packages
-    # A torch that uses the machine's libraries leaves no folder yet.
-    home = pip_home(environment) or environment.purelib / f"nvidia/cu{cuda.major}"
-    odd = [name for name in MATCHED if releases.get(name) != cuda]
-    packages = {_requirement(environment, it, cuda): installed[it].version if it in installed else None for it in odd}
-    return Mend(environment, home, packages)
 
 
 def _make_stub(home: Path, compiler: HostCompiler) -> None:

@@ -11,18 +11,14 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from vllm_kiln.errors import InputError
-from vllm_kiln.kernels.archive import open_wheel, read_headers
-from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
-from vllm_kiln.publish.records import Lock
-from vllm_kiln.publish.stored import carried_lock
-from vllm_kiln.targets.resolve import release_facts
+from vllm_kiln.process import host_cpu
+from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.stored import carried_lock
+from vllm_kiln.targets.resolve import pytorch_index, release_facts
+from vllm_kiln.wheels.archive import open_wheel, read_headers
 
 _TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
-
-
-def pytorch_index(cuda: Minor) -> str:
-    return f"https://download.pytorch.org/whl/cu{cuda.major}{cuda.minor}"
 
 
 @dataclass(frozen=True)

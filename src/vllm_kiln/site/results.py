@@ -4,22 +4,20 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from vllm_kiln.errors import InputError
-from vllm_kiln.files import sha256
-from vllm_kiln.kernels.archive import dist_info, open_wheel, read_headers
 from vllm_kiln.process import redact
-from vllm_kiln.publish.records import LOCK, MANIFEST, Lock, Manifest
+from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.manifest import MANIFEST
+from vllm_kiln.records.stored import REBUILD, read_published, record_prefix
 from vllm_kiln.site.catalogue import CATALOGUE, Facts, FamilyFacts
 from vllm_kiln.targets.family import UNKNOWN
+from vllm_kiln.wheels.archive import dist_info, open_wheel, read_headers
+from vllm_kiln.wheels.lock import LOCK
 
 MAX_DEPTH = 4
-MAX_RECORD_BYTES = 16 << 20
-_REBUILD = "Copy the result folder again, or build the wheel again."
-Record = TypeVar("Record", Manifest, Lock)
 
 
 @dataclass(frozen=True)
@@ -43,34 +41,13 @@ def _wheels_in(folder: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
             yield from _wheels_in(path, depth - 1)
 
 
-def _read(model: type[Record], path: Path) -> tuple[Record, bytes]:
-    if not path.is_file() or path.stat().st_size > MAX_RECORD_BYTES:
-        raise InputError(f"{path} is missing, or over the limit of 16 MiB.", _REBUILD)
-    data = path.read_bytes()
-    try:
-        return model.model_validate_json(data), data
-    except ValueError:
-        raise InputError(
-            f"{path} is damaged, not vllm-kiln's, or from a newer one.", "Upgrade vllm-kiln, or build the wheel again."
-        ) from None
-
-
-def _record_prefix(wheel: Path) -> str | None:
-    """What the names of this wheel's records start with: nothing for a folder's newest wheel."""
-    for prefix in ("", f"{wheel.name}."):
-        path = wheel.with_name(prefix + MANIFEST)
-        if path.exists() and _read(Manifest, path)[0].wheel.name == wheel.name:
-            return prefix
-    return None
-
-
 def _version(wheel: Path) -> str:
     try:
         version = parse_wheel_filename(wheel.name)[1]
     except InvalidWheelFilename as error:
-        raise InputError(f"{error}.", _REBUILD) from None
+        raise InputError(f"{error}.", REBUILD) from None
     if not version.local:
-        raise InputError(f"{wheel.name} has no local version, so installers cannot tell it from PyPI's.", _REBUILD)
+        raise InputError(f"{wheel.name} has no local version, so installers cannot tell it from PyPI's.", REBUILD)
     return str(version)
 
 
@@ -83,12 +60,7 @@ def _toolchain(lock: Lock) -> dict[str, str]:
 
 
 def _open(wheel: Path, prefix: str) -> Result:
-    manifest, manifest_bytes = _read(Manifest, wheel.with_name(prefix + MANIFEST))
-    if (digest := sha256(wheel)) != manifest.wheel.sha256:
-        raise InputError(f"{wheel} has SHA-256 {digest}, and its manifest says {manifest.wheel.sha256}.", _REBUILD)
-    lock, lock_bytes = _read(Lock, wheel.with_name(prefix + LOCK))
-    if hashlib.sha256(lock_bytes.replace(b"\r\n", b"\n")).hexdigest() != manifest.lock_sha256:
-        raise InputError(f"{wheel.with_name(prefix + LOCK)} is not the lock that the manifest names.", _REBUILD)
+    manifest, lock = read_published(wheel, prefix)
     with open_wheel(wheel) as archive:
         requires_python = read_headers(archive, "METADATA").get("Requires-Python")
         metadata = archive.read(f"{dist_info(archive)}/METADATA")
@@ -120,7 +92,8 @@ def _open(wheel: Path, prefix: str) -> Result:
         },
         features={name: feature.verdict for name, feature in report.features.items()},
     )
-    return Result(wheel, digest, profile.name, facts, metadata, {MANIFEST: manifest_bytes, LOCK: lock_bytes})
+    records = {name: wheel.with_name(prefix + name).read_bytes() for name in (MANIFEST, LOCK)}
+    return Result(wheel, manifest.wheel.sha256, profile.name, facts, metadata, records)
 
 
 def read_results(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
@@ -130,7 +103,7 @@ def read_results(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Give a wheel or a folder from `build` or `retarget`.")
         for wheel in _wheels_in(path) if path.is_dir() else [path]:
-            if (prefix := _record_prefix(wheel)) is not None:
+            if (prefix := record_prefix(wheel)) is not None:
                 found.append(_open(wheel, prefix))
             elif wheel == path:
                 raise InputError(f"{wheel} has no manifest beside it.", "Give a wheel from `build` or `retarget`.")

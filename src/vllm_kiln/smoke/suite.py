@@ -9,8 +9,8 @@ from vllm_kiln.errors import InputError, did_you_mean
 from vllm_kiln.findings import Finding, has_errors, sample
 from vllm_kiln.kernels.coverage import best_image
 from vllm_kiln.kernels.subject import Subject
-from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Frozen
+from vllm_kiln.process import host_cpu
 from vllm_kiln.progress import Reporter
 from vllm_kiln.smoke.child import Reply, ask
 from vllm_kiln.smoke.host import Gpu, Host

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from vllm_kiln.files import sha256
-from vllm_kiln.sources.vllm import tree_files
+from vllm_kiln.host.trees import tree_files
 
 # Named are the files that cannot, so that a folder which upstream adds counts until it is known not to.
 _BESIDE_THE_BUILD = re.compile(

@@ -1,25 +1,22 @@
 """CUTLASS's headers: the tag that vLLM pins, or the copy that a release carries."""
 
 import re
-import shutil
 import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Literal
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.files import sha256
-from vllm_kiln.kernels.archive import open_wheel
-from vllm_kiln.model import Frozen
 from vllm_kiln.process import redact
-from vllm_kiln.sources.git import git
+from vllm_kiln.records.pins import CutlassPin, Route
 from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.remote import clone_once
 from vllm_kiln.sources.vllm import Source
+from vllm_kiln.wheels.archive import open_wheel
 
 UPSTREAM = "https://github.com/nvidia/cutlass.git"
-Route = Literal["pinned", "bundled"]
 
 # vLLM uses only the headers, so CUTLASS's own slow configure step is replaced.
 _CMAKELISTS = """\
@@ -32,12 +29,6 @@ _PARTS = r"(include|tools/util/include|python/cutlass_library)/.+"
 _EXAMPLES = {"gather_tensor.hpp": "examples/common", "pow_2.hpp": "examples/77_blackwell_fmha/common"}
 
 
-class CutlassPin(Frozen):
-    route: Route
-    origin: str
-    revision: str
-
-
 @dataclass(frozen=True)
 class Cutlass:
     pin: CutlassPin
@@ -45,17 +36,14 @@ class Cutlass:
 
 
 def _pinned(cache: Cache, url: str, tag: str) -> Cutlass:
-    def clone(folder: Path) -> None:
-        cache.require_network(f"CUTLASS {tag}")
-        cache.reporter.step(f"Cloning CUTLASS {tag}")
-        git("clone", "--quiet", "--depth=1", f"--branch={tag}", "--", url, folder / "tree")
-        (folder / "commit").write_text(git("rev-parse", "HEAD", cwd=folder / "tree").strip())
-        shutil.rmtree(folder / "tree/.git")
-        (folder / "tree/CMakeLists.txt").write_text(_CMAKELISTS)
+    def complete(tree: Path) -> None:
+        (tree / "CMakeLists.txt").write_text(_CMAKELISTS)
 
     pin = CutlassPin(route="pinned", origin=f"{redact(url)}@{tag}", revision="")
-    folder = cache.folder(f"cutlass/{pin.digest()[:16]}", clone)
-    return Cutlass(pin.model_copy(update={"revision": (folder / "commit").read_text()}), folder / "tree")
+    # git runs in the clone, where a relative path would name another folder.
+    place = str(Path(url).absolute()) if Path(url).exists() else url
+    tree, commit = clone_once(cache, f"cutlass/{pin.digest()[:16]}", "CUTLASS", place, tag, complete)
+    return Cutlass(pin.model_copy(update={"revision": commit}), tree)
 
 
 def _members(archive: Path) -> Iterator[tuple[str, Callable[[], bytes]]]:

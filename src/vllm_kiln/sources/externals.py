@@ -1,31 +1,23 @@
 """The projects that vLLM's CMake would clone, fetched at its pins or from where the user says."""
 
 import re
-import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import BuildError, InputError, did_you_mean
 from vllm_kiln.files import user_path
-from vllm_kiln.model import Frozen
+from vllm_kiln.host.git import git
+from vllm_kiln.host.trees import tree_digest
 from vllm_kiln.process import redact
-from vllm_kiln.sources.git import git
-from vllm_kiln.sources.remote import split_url
-from vllm_kiln.sources.vllm import Source, tree_digest
+from vllm_kiln.records.pins import ExternalPin
+from vllm_kiln.sources.remote import clone_once, split_url
+from vllm_kiln.sources.vllm import Source
 
 FOLDER = "folder"
 _ALIASES = {"flash_attention": "vllm_flash_attn", "flash_attn": "vllm_flash_attn"}
 _FOR_AMD = re.compile(r"[/:]ROCm\w*/", re.IGNORECASE)
-
-
-class ExternalPin(Frozen):
-    """`origin` is URL@REF and `revision` its commit; or "folder", and the SHA-256 of its files."""
-
-    name: str
-    origin: str
-    revision: str
 
 
 @dataclass(frozen=True)
@@ -104,42 +96,20 @@ def _submodules(project: Declared, tree: Path) -> list[str]:
 
 
 def _cloned(cache: Cache, project: Declared, url: str, ref: str) -> External:
-    def clone(folder: Path) -> None:
-        cache.require_network(f"{project.name} at {ref}")
-        cache.reporter.step(f"Cloning {project.name} from {redact(url)}")
-        git("init", "--quiet", tree := folder / "tree")
-        try:
-            # The URL stays out of the clone's files, since it may hold a password.
-            remote = ("-c", f"remote.origin.url={url}")
-            git(
-                *remote,
-                "fetch",
-                "--quiet",
-                "--depth=1",
-                "--no-write-fetch-head",
-                "--",
-                "origin",
-                f"{ref}:refs/kiln",
-                cwd=tree,
-            )
-            git("-c", "core.autocrlf=false", "checkout", "--quiet", "--detach", "refs/kiln", cwd=tree)
-            if paths := _submodules(project, tree):
-                git(*remote, "submodule", "update", "--init", "--recursive", "--depth=1", "--", *paths, cwd=tree)
-            (folder / "commit").write_text(git("rev-parse", "HEAD", cwd=tree).strip())
-        except BuildError as error:
-            raise BuildError(
-                f"Could not fetch {project.name} at {ref} from {redact(url)}. {error.message}",
-                f"Point it at a mirror or a folder with --external {project.name}=WHERE.",
-            ) from None
-        finally:
-            shutil.rmtree(tree / ".git")
-        for link in list(tree.rglob(".git")):
-            link.unlink()
+    def add_submodules(tree: Path) -> None:
+        if paths := _submodules(project, tree):
+            update = ("submodule", "update", "--init", "--recursive", "--depth=1", "--", *paths)
+            git("-c", f"remote.origin.url={url}", *update, cwd=tree)
 
     pin = ExternalPin(name=project.name, origin=f"{redact(url)}@{ref}", revision="")
-    folder = cache.folder(f"externals/{pin.digest()[:16]}", clone)
-    pin = pin.model_copy(update={"revision": (folder / "commit").read_text()})
-    return External(pin, folder / "tree", project.cmake_variable)
+    try:
+        tree, commit = clone_once(cache, f"externals/{pin.digest()[:16]}", project.name, url, ref, add_submodules)
+    except BuildError as error:
+        raise BuildError(
+            f"Could not fetch {project.name} at {ref} from {redact(url)}. {error.message}",
+            f"Point it at a mirror or a folder with --external {project.name}=WHERE.",
+        ) from None
+    return External(pin.model_copy(update={"revision": commit}), tree, project.cmake_variable)
 
 
 def fetch_external(cache: Cache, project: Declared, overrides: Mapping[str, str]) -> External:

@@ -8,7 +8,6 @@ from pathlib import Path
 import requests
 from packaging.version import InvalidVersion, Version
 from pypi_simple import (
-    PYPI_SIMPLE_ENDPOINT,
     DigestMismatchError,
     DistributionPackage,
     NoDigestsError,
@@ -17,10 +16,10 @@ from pypi_simple import (
     UnsupportedContentTypeError,
 )
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.files import replacing
-from vllm_kiln.process import redact
+from vllm_kiln.process import index_url, redact
 
 _TIMEOUT_SECONDS = 60
 _FAILURES = (
@@ -30,11 +29,6 @@ _FAILURES = (
     NoSuchProjectError,
     UnsupportedContentTypeError,
 )
-
-
-def index_url() -> str:
-    settings = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
-    return next((os.environ[name] for name in settings if os.environ.get(name)), PYPI_SIMPLE_ENDPOINT)
 
 
 def _version(package: DistributionPackage) -> Version | None:
@@ -60,7 +54,7 @@ class Index:
 
     def newest_wheel(self, project: str, at_most: str, cpu: str) -> str:
         """The newest version up to `at_most` that has a wheel: offline, among those in the cache."""
-        files = self.cache.root.glob(f"downloads/{project}-*/*_{cpu}.whl")
+        files = self.cache.root.glob(f"downloads/{project}-[0-9]*/*_{cpu}.whl")
         versions = {Version(file.parent.name.removeprefix(f"{project}-")) for file in files}
         if Version(at_most) not in versions and not self.cache.offline:
             wheels = (it for it in self._packages(project) if it.filename.endswith(f"_{cpu}.whl"))

@@ -11,8 +11,8 @@ from typing import Literal
 
 from vllm_kiln.errors import BuildError, InputError, did_you_mean
 from vllm_kiln.files import shipped
+from vllm_kiln.host.git import git_environment
 from vllm_kiln.process import capture
-from vllm_kiln.sources.git import git_environment
 from vllm_kiln.targets.family import covers
 
 MAX_PATCH_BYTES = 64 << 20

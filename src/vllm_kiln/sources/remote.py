@@ -1,13 +1,15 @@
-"""A ref or a pull request from a git repository, fetched into the cache."""
+"""A ref, a pull request or a pinned tree from a git repository, fetched into the cache."""
 
 import hashlib
 import re
+import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.host.git import git
 from vllm_kiln.process import redact
-from vllm_kiln.sources.git import git
 from vllm_kiln.sources.patches import Patch
 from vllm_kiln.sources.vllm import Source, open_source
 
@@ -65,3 +67,27 @@ def fetch_pull_request(cache: Cache, url: str, number: int) -> Patch:
     base = git("merge-base", _fetch(cache, url, "HEAD")[1], head, cwd=mirror).strip()
     diff = git("diff-tree", "--patch", "--binary", base, head, cwd=mirror)
     return Patch(f"pr-{number}", diff.encode())
+
+
+def clone_once(
+    cache: Cache, entry: str, what: str, url: str, ref: str, complete: Callable[[Path], object]
+) -> tuple[Path, str]:
+    """The files at `ref`, without git's own, and the commit that it named at first use. `complete` adds to them."""
+
+    def clone(folder: Path) -> None:
+        cache.require_network(f"{what} at {ref}")
+        cache.reporter.step(f"Cloning {what} at {ref} from {redact(url)}")
+        git("init", "--quiet", tree := folder / "tree")
+        try:
+            # The URL stays out of the clone's files, since it may hold a password.
+            git("fetch", "--quiet", "--depth=1", "--no-write-fetch-head", "--", url, f"{ref}:refs/kiln", cwd=tree)
+            git("-c", "core.autocrlf=false", "checkout", "--quiet", "--detach", "refs/kiln", cwd=tree)
+            complete(tree)
+            (folder / "commit").write_text(git("rev-parse", "HEAD", cwd=tree).strip())
+        finally:
+            shutil.rmtree(tree / ".git")
+        for link in list(tree.rglob(".git")):
+            link.unlink()
+
+    folder = cache.folder(entry, clone)
+    return folder / "tree", (folder / "commit").read_text()

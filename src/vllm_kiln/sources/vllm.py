@@ -1,12 +1,9 @@
 """A vLLM source: a release from the index, a source archive, or a folder that is never changed."""
 
-import hashlib
-import os
 import re
 import shutil
 import tarfile
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from email.parser import HeaderParser
 from pathlib import Path
@@ -14,14 +11,14 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import VERSION_PATTERN, Version
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.documents import read_toml
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import sha256
-from vllm_kiln.model import read_toml
-from vllm_kiln.sources.git import git
+from vllm_kiln.host.git import git
+from vllm_kiln.host.trees import copy_tree, tree_digest, tree_files
 
 MAX_UNPACKED_BYTES = 8 << 30
-_NOT_SOURCE = {".git", ".venv", ".deps", "build", "dist", "__pycache__"}
 
 
 @dataclass(frozen=True)
@@ -74,34 +71,6 @@ class Source:
 
     def package_files(self) -> list[str]:
         return [path.as_posix() for path in tree_files(self.tree) if path.parts[0] == "vllm"]
-
-
-def copy_tree(tree: Path, destination: Path) -> None:
-    for relative in tree_files(tree):
-        (destination / relative).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(tree / relative, destination / relative)
-
-
-def tree_files(tree: Path) -> Iterator[Path]:
-    """What git would commit, in a checkout; otherwise all but the usual build products."""
-    if (tree / ".git").exists():
-        listed = git("ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=tree)
-        for path in sorted({Path(name) for name in listed.split("\0") if name}):
-            if (tree / path).is_file():
-                yield path
-            elif (tree / path / ".git").exists():
-                yield from (path / inner for inner in tree_files(tree / path))  # A submodule.
-        return
-    for folder, subfolders, names in os.walk(tree):
-        skipped = _NOT_SOURCE if Path(folder) == tree else {"__pycache__"}
-        subfolders[:] = sorted(set(subfolders) - skipped)
-        paths = (Path(folder, name) for name in sorted(names))
-        yield from (path.relative_to(tree) for path in paths if path.is_file())
-
-
-def tree_digest(tree: Path) -> str:
-    listing = "".join(f"{sha256(tree / path)} {path}\n" for path in sorted(tree_files(tree)))
-    return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
 
 def unpack(archive: Path, destination: Path) -> None:

@@ -56,6 +56,11 @@ class Arch:
         return f"sm_{self.major}{self.minor}{self.suffix}"
 
     @property
+    def gencode(self) -> str:
+        """nvcc's flag for SASS of this arch."""
+        return f"-gencode=arch={self.sm.replace('sm', 'compute')},code={self.sm}"
+
+    @property
     def capability(self) -> Minor:
         """The compute capability, with Thor under its present name."""
         written = Minor(self.major, self.minor)

@@ -9,7 +9,8 @@ from typing import Annotated, Literal
 from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, Field
 
-from vllm_kiln.model import Frozen, read_toml, unset, validate
+from vllm_kiln.documents import read_toml, validate
+from vllm_kiln.model import Frozen, unset
 from vllm_kiln.targets.arch import Arch, ArchField
 from vllm_kiln.targets.known import known
 

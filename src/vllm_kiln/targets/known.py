@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from vllm_kiln.model import Frozen, read_toml, validate
+from vllm_kiln.documents import read_toml, validate
+from vllm_kiln.model import Frozen
 
 KNOWN_FILE = Path(__file__).with_name("known.toml")
 # One part of a mangled name: a length, after `L` if it is static.

@@ -6,9 +6,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from vllm_kiln.documents import read_toml, validate
 from vllm_kiln.errors import InputError, did_you_mean
 from vllm_kiln.files import shipped, user_path
-from vllm_kiln.model import Frozen, MinorField, read_toml, validate
+from vllm_kiln.model import Frozen, MinorField
 from vllm_kiln.targets.arch import Arch, ArchField, Status
 from vllm_kiln.targets.family import CORE, Families, Family, builtin_families, covers
 

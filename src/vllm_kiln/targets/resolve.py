@@ -6,8 +6,9 @@ from typing import Literal
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from vllm_kiln.documents import read_toml, validate
 from vllm_kiln.errors import InputError
-from vllm_kiln.model import Frozen, Minor, MinorField, read_toml, validate
+from vllm_kiln.model import Frozen, Minor, MinorField
 from vllm_kiln.targets.arch import ArchField
 from vllm_kiln.targets.profile import ArchSets, Profile
 
@@ -122,3 +123,7 @@ def resolve(
             "or choose the profile of a newer platform.",
         )
     return target
+
+
+def pytorch_index(cuda: Minor) -> str:
+    return f"https://download.pytorch.org/whl/cu{cuda.major}{cuda.minor}"

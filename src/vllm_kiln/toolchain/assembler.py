@@ -9,18 +9,16 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.once import pin_once
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import replacing
-from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
-from vllm_kiln.process import COMPILER_HEAP, base_environment, run
+from vllm_kiln.process import COMPILER_HEAP, base_environment, host_cpu, run
 from vllm_kiln.targets.arch import Arch
 from vllm_kiln.toolchain import pypi
-from vllm_kiln.toolchain.once import pin_once
-from vllm_kiln.toolchain.pypi import PythonPackage
+from vllm_kiln.wheels.package import Pins
 
-Pins = tuple[PythonPackage, ...]
 _PINS = TypeAdapter(Pins)
 _PYTHON = Minor(*sys.version_info[:2])
 # Options come from the wheel, so only those that shape the code pass: none that names a file.

@@ -10,10 +10,10 @@ from pathlib import Path
 import rattler
 from rattler.exceptions import SolverError
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import BuildError
-from vllm_kiln.model import Frozen
 from vllm_kiln.process import redact
+from vllm_kiln.records.pins import CondaPackage
 
 SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 # As a tool's last spec: the work can go on without it.
@@ -23,15 +23,6 @@ _REMEDY = "Check the network and VLLM_KILN_CONDA_CHANNEL, then run the same comm
 
 class UnsolvableError(BuildError):
     """The channel answered, and has no such packages, or none that fit together."""
-
-
-class CondaPackage(Frozen):
-    name: str
-    version: str
-    build: str
-    subdir: str
-    file: str
-    sha256: str
 
 
 def _channel() -> str:

@@ -1,37 +1,17 @@
 """The user's own torch and CUDA toolkit, which are checked and not trusted."""
 
-import hashlib
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
 
 from vllm_kiln.errors import InputError
-from vllm_kiln.model import Frozen, Minor
+from vllm_kiln.model import Minor
+from vllm_kiln.records.pins import OwnPin
+from vllm_kiln.toolchain.own_cuda import OwnToolkit, open_toolkit
+from vllm_kiln.toolchain.own_torch import OwnTorch, open_torch
 
-if TYPE_CHECKING:
-    from vllm_kiln.toolchain.own_cuda import OwnToolkit
-    from vllm_kiln.toolchain.own_torch import OwnTorch
-
-Part = Literal["torch", "python", "nvcc"]
 _OPTIONS = {"torch": "--python", "python": "--python", "nvcc": "--cuda-home"}
-
-
-class OwnPin(Frozen):
-    """What the lock keeps of a thing of the user's: no path, since another machine may have it elsewhere."""
-
-    name: Part
-    version: str
-    sha256: str
-
-    @classmethod
-    def of(cls, name: Part, version: str, facts: Iterable[str]) -> Self:
-        return cls(name=name, version=version, sha256=hashlib.sha256(os.fsencode("\n".join(facts))).hexdigest())
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.version} (files {self.sha256[:12]})"
 
 
 @dataclass(frozen=True)
@@ -39,17 +19,12 @@ class Own:
     python: Path | None = None
     cuda_home: Path | None = None
 
-    # The readers are imported late: they stand on serve/, which reads locks, which hold our pins.
     @cached_property
-    def torch(self) -> "OwnTorch | None":
-        from vllm_kiln.toolchain.own_torch import open_torch
-
+    def torch(self) -> OwnTorch | None:
         return open_torch(self.python) if self.python else None
 
     @cached_property
-    def toolkit(self) -> "OwnToolkit | None":
-        from vllm_kiln.toolchain.own_cuda import open_toolkit
-
+    def toolkit(self) -> OwnToolkit | None:
         return open_toolkit(self.cuda_home) if self.cuda_home else None
 
     def pins(self, cpu: str) -> tuple[OwnPin, ...]:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import sha256
+from vllm_kiln.host.compiler import newest_gcc
+from vllm_kiln.host.environment import ask, first_line
+from vllm_kiln.host.toolkits import Toolkit
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.model import Minor
-from vllm_kiln.serve.compiler import newest_gcc
-from vllm_kiln.serve.environment import ask, first_line
-from vllm_kiln.serve.toolkits import Toolkit
+from vllm_kiln.records.pins import OwnPin
 from vllm_kiln.targets.resolve import Target
 from vllm_kiln.toolchain.layout import Toolchain
-from vllm_kiln.toolchain.own import OwnPin
 
 # By name, since a conda environment's bin/ also holds a Python and compilers that must not outrank ours.
 _PROGRAMS = ("nvcc", "cudafe++", "ptxas", "fatbinary", "nvlink", "crt/link.stub")

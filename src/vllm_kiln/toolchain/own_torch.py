@@ -10,20 +10,17 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
-from vllm_kiln.diagnose.case import Case
-from vllm_kiln.diagnose.torch_checks import torch_findings
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import sha256
+from vllm_kiln.host.environment import Environment, open_environment, text_of
+from vllm_kiln.host.torch import LACKS, torch_codes, torch_status
+from vllm_kiln.host.trees import tree_digest
 from vllm_kiln.kernels.elf import read_exports, read_library
-from vllm_kiln.machine import host_cpu
 from vllm_kiln.model import Minor
-from vllm_kiln.process import capture
-from vllm_kiln.serve.environment import Environment, open_environment, text_of
-from vllm_kiln.sources.vllm import tree_digest
-from vllm_kiln.targets.detect import Hardware
+from vllm_kiln.process import capture, host_cpu
+from vllm_kiln.records.pins import OwnPin
 from vllm_kiln.targets.resolve import Target
 from vllm_kiln.toolchain.layout import Toolchain
-from vllm_kiln.toolchain.own import OwnPin
 
 _LINKED = ("libc10.so", "libc10_cuda.so", "libtorch.so", "libtorch_cpu.so", "libtorch_cuda.so")
 _NEEDED = ("include/torch/library.h", "share/cmake/Torch/TorchConfig.cmake", *(f"lib/{name}" for name in _LINKED))
@@ -74,11 +71,12 @@ class OwnTorch:
                     f"vLLM {target.vllm} pins torch{wanted.specifier}, and this is torch {self.version}. It may not "
                     "compile. If it does, the wheel will require your torch in place of the pinned one."
                 )
-        for finding in torch_findings(
-            Case(self.environment, Hardware(self.cpu, (), None, None, False, False, ""), {}, target.profile)
-        ):
-            if finding.id == "torch-lacks-arch":
-                yield f"{finding.message} The wheel will have code for it, and needs a torch that does to serve."
+        gpu, codes = target.profile.gpu, torch_codes(self.environment)
+        if codes and (lack := LACKS.get(torch_status(codes, gpu, self.cuda, target.profile.platform.driver_cuda))):
+            yield (
+                f"torch {self.version} has {lack} for {gpu.sm}. "
+                "The wheel will have code for it, and needs a torch that does to serve."
+            )
 
     def lay_out(self, toolchain: Toolchain) -> None:
         toolchain.target_packages.mkdir(exist_ok=True)

@@ -3,69 +3,32 @@
 import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from pydantic import SerializerFunctionWrapHandler, TypeAdapter, model_serializer
+from pydantic import TypeAdapter
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.once import pin_once
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import InputError
-from vllm_kiln.machine import host_cpu
-from vllm_kiln.model import Frozen, Minor, MinorField
-from vllm_kiln.process import base_environment
+from vllm_kiln.host.compiler import newest_gcc
+from vllm_kiln.model import Minor
+from vllm_kiln.process import base_environment, host_cpu
+from vllm_kiln.records.pins import CondaPackage, ToolchainPins
 from vllm_kiln.targets.family import covers
 from vllm_kiln.targets.resolve import BUILDABLE, GLIBC, Target
 from vllm_kiln.toolchain import conda, pypi
-from vllm_kiln.toolchain.conda import CondaPackage
-from vllm_kiln.toolchain.once import pin_once
-from vllm_kiln.toolchain.own import Own, OwnPin
-from vllm_kiln.toolchain.pypi import PythonPackage
+from vllm_kiln.toolchain.own import Own
+from vllm_kiln.wheels.package import PythonPackage
 
 # New enough for vLLM's C++20, and accepted by every nvcc from 12.8 on.
 GCC = "14"
-# The oldest that every buildable vLLM accepts, and the newest that every nvcc on PyPI (13.0 and up) does.
-_OLDEST_GCC, _NEWEST_GCC = 13, 15
+# The oldest that every buildable vLLM accepts.
+_OLDEST_GCC = 13
 _BUILD_TOOLS = ("cmake~=4.2", "ninja~=1.13", "wheel")
 # Asked for through cuda-toolkit, since nvidia-cuda-nvcc alone pulls a newer nvvm than it can use.
 _CUDA_COMPILER = "nvcc,nvvm,crt"
 _CUDA_LIBRARIES = "cccl,crt,cublas,cudart,cufft,culibos,curand,cusolver,cusparse,nvjitlink,nvrtc,nvtx,profiler"
-
-
-class ToolchainPins(Frozen):
-    host_cpu: str
-    target_cpu: str
-    python: MinorField
-    cuda: MinorField
-    compilers: tuple[CondaPackage, ...]
-    build_packages: tuple[PythonPackage, ...]
-    cuda_compiler: tuple[PythonPackage, ...]
-    target_packages: tuple[PythonPackage, ...]
-    target_python: tuple[CondaPackage, ...]
-    # What the user brought, in place of packages above.
-    own: tuple[OwnPin, ...] = ()
-
-    @model_serializer(mode="wrap")
-    def _own_only_if_any(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """The digest names the toolchain's folder, and older releases refuse a key that they do not know."""
-        return {key: value for key, value in serialize(self).items() if key != "own" or value}
-
-    @property
-    def cross(self) -> bool:
-        return self.host_cpu != self.target_cpu
-
-    def compiler_digest(self) -> str:
-        """Of the programs that make an object. ccache hashes the headers itself."""
-        gnu = [it.sha256 for it in self.compilers if it.name.startswith(("gcc_impl", "gxx_impl", "binutils_impl"))]
-        others = [*(it.requirement() for it in self.cuda_compiler), *(it.sha256 for it in self.own)]
-        return hashlib.sha256(repr((gnu, others)).encode()).hexdigest()
-
-    def versions(self) -> dict[str, str]:
-        found = {package.name.partition("_impl_")[0]: package.version for package in self.compilers}
-        found |= {package.name: package.version for package in (*self.build_packages, *self.cuda_compiler)}
-        found = {name.removeprefix("nvidia-cuda-"): version for name, version in found.items()}
-        found |= {pin.name: pin.version for pin in self.own}
-        return {name: found[name] for name in ("python", "torch", "nvcc", "gxx", "cmake", "ninja", "ccache")}
 
 
 def require_buildable(target: Target, own: Own | None = None) -> None:
@@ -115,12 +78,16 @@ def gcc_versions(newest: int) -> list[int]:
     return list(dict.fromkeys([min(int(GCC), newest), *range(_OLDEST_GCC, newest + 1)]))
 
 
+def gcc_specs(cpu: str, versions: Sequence[int]) -> list[list[str]]:
+    """For `conda.solve_preferring`: a GCC that compiles for this CPU, and its sysroot."""
+    subdir = conda.SUBDIRS[cpu]
+    return [[f"gxx_impl_{subdir} {version}.*" for version in versions], [f"sysroot_{subdir} {GLIBC}.*"]]
+
+
 def pin_compilers(cache: Cache, target: Target, gcc: Sequence[int]) -> tuple[CondaPackage, ...]:
     """What runs on this machine. conda-forge does not build every version of a tool for every CPU."""
-    subdir = conda.SUBDIRS[target.profile.cpu]
     tools = [
-        [f"gxx_impl_{subdir} {version}.*" for version in gcc],
-        [f"sysroot_{subdir} {GLIBC}.*"],
+        *gcc_specs(target.profile.cpu, gcc),
         [f"python {target.python}.*"],
         ["ccache"],
         # vLLM's CMake runs it for some versions of torch, and the machine's own will do.
@@ -184,7 +151,7 @@ def pin_toolchain(
         packages = others if own.torch.runs_here else [*others, f"torch=={own.torch.version.base_version}"]
     if own.toolkit and own.toolkit.cuda > driver:
         cache.reporter.warn(f"nvcc {own.toolkit.cuda} is newer than {target.profile.name}'s CUDA {driver} driver.")
-    gcc = gcc_versions(own.toolkit.newest_gcc if own.toolkit else _NEWEST_GCC)
+    gcc = gcc_versions(newest_gcc(target.cuda))
     brought = [name for name, path in (("python", own.python), ("cuda-home", own.cuda_home)) if path]
     wanted = (host_cpu(), cpu, target.python, target.cuda, str(gcc[0]), _BUILD_TOOLS, _CUDA_LIBRARIES, *brought)
     key = hashlib.sha256(repr((wanted, sorted(packages))).encode()).hexdigest()[:16]

@@ -5,13 +5,13 @@ import re
 import shutil
 from pathlib import Path
 
-from vllm_kiln.cache import Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.process import run
+from vllm_kiln.records.pins import ToolchainPins
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.layout import Toolchain
 from vllm_kiln.toolchain.libstdcxx import IOSTREAM_MARKER, link_new_symbols_statically
 from vllm_kiln.toolchain.own import Own, require_pinned
-from vllm_kiln.toolchain.pins import ToolchainPins
 
 DISK_GIB = 12
 

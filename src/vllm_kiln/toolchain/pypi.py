@@ -8,21 +8,12 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from vllm_kiln.cache import Cache
-from vllm_kiln.model import Frozen, Minor
-from vllm_kiln.process import base_environment, run
-from vllm_kiln.sources.index import index_url
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.model import Minor
+from vllm_kiln.process import base_environment, index_url, run
+from vllm_kiln.wheels.package import PythonPackage
 
 _REMEDY = "Check the network, the index settings and the versions asked for, then run the same command again."
-
-
-class PythonPackage(Frozen):
-    name: str
-    version: str
-    sha256: tuple[str, ...]
-
-    def requirement(self) -> str:
-        return " ".join([f"{self.name}=={self.version}", *(f"--hash=sha256:{digest}" for digest in self.sha256)])
 
 
 def uv_environment(cache: Cache) -> dict[str, str]:

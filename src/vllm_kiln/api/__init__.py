@@ -1,0 +1,1 @@
+"""What a program calls, and the command line too."""

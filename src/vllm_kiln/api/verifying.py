@@ -1,0 +1,92 @@
+"""`verify`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from vllm_kiln.api.arguments import ProfileLike, as_profile, open_cache
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.documents import minor
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import user_path
+from vllm_kiln.host.environment import python_of
+from vllm_kiln.kernels import verify as judging
+from vllm_kiln.kernels.linkage import Providers
+from vllm_kiln.kernels.subject import Subject, find_site_packages, open_subject
+from vllm_kiln.kernels.verify import Check, Report
+from vllm_kiln.progress import Reporter
+from vllm_kiln.sources.index import Index
+from vllm_kiln.targets.profile import Profile
+from vllm_kiln.targets.resolve import parse_release
+
+
+def locate(wanted: str | Path, profile: Profile, cache: Cache) -> Path:
+    """A path as it is, or `vllm==X` as the index's wheel for the profile's CPU."""
+    spelled = str(wanted).replace(" ", "").lower()
+    if spelled.startswith("vllm=="):
+        return Index(cache).wheel("vllm", str(parse_release(spelled)), profile.cpu)
+    return user_path(wanted)
+
+
+def _torch_at_hand(subject: Subject, python: Path | None, load: bool) -> tuple[Providers | None, Path | None]:
+    """The torch to check symbols against and, if its code may be run, the interpreter."""
+    site = find_site_packages(python, "torch") if python else subject.site_packages
+    providers = Providers.installed(site) if site else None
+    if python and not providers:
+        raise InputError(f"torch is not installed in {python}.", "Give --python an environment that has torch.")
+    if not load:
+        return providers, None
+    if not providers or not site:
+        raise InputError("--load needs torch.", "Give --python an environment that has torch.")
+    if not (interpreter := python_of(python or site)):
+        raise InputError(f"--load needs a Python, and there is none in {python or site}.", "Give its path to --python.")
+    return providers, interpreter
+
+
+def verify_each(
+    subject: str | Path,
+    profiles: Sequence[ProfileLike],
+    *,
+    driver_cuda: str | None = None,
+    strict: bool = False,
+    python: Path | None = None,
+    load: bool = False,
+    cache_dir: Path | None = None,
+    reporter: Reporter | None = None,
+) -> list[Report]:
+    """A report for each profile, in their order. Each wheel is unpacked once."""
+    targets, driver = list(map(as_profile, profiles)), minor("--driver-cuda", driver_cuda)
+    cache, reports = open_cache(cache_dir, reporter), {}
+    paths = [locate(subject, profile, cache) for profile in targets]
+    for path in dict.fromkeys(paths):
+        with open_subject(path, cache.root / "scratch") as opened:
+            providers, interpreter = _torch_at_hand(opened, python, load)
+            for number, profile in enumerate(targets):
+                if paths[number] == path:
+                    check = Check(profile, driver or profile.platform.driver_cuda, strict, providers, interpreter)
+                    reports[number] = judging.verify(opened, check)
+    return [reports[number] for number in sorted(reports)]
+
+
+def verify(
+    subject: str | Path,
+    profile: ProfileLike,
+    *,
+    driver_cuda: str | None = None,
+    strict: bool = False,
+    python: Path | None = None,
+    load: bool = False,
+    cache_dir: Path | None = None,
+    reporter: Reporter | None = None,
+) -> Report:
+    """What a wheel, a library, an environment or `vllm==X` will do on a GPU. A failure is in the report."""
+    [report] = verify_each(
+        subject,
+        [profile],
+        driver_cuda=driver_cuda,
+        strict=strict,
+        python=python,
+        load=load,
+        cache_dir=cache_dir,
+        reporter=reporter,
+    )
+    return report

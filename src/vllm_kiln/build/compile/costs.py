@@ -1,0 +1,89 @@
+"""What a unit costs to compile: shipped measurements, refined by each build on this machine."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.files import write_atomically
+from vllm_kiln.model import Minor
+from vllm_kiln.records.plan import Unit
+from vllm_kiln.targets.family import covers
+from vllm_kiln.targets.profile import Profile
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu_seconds: float
+    peak_mib: int
+
+
+# For a unit never measured: near the worst that is known of its kind, and for a GEMM no less.
+_UNKNOWN_GEMM = Cost(200, 10_420)
+_UNKNOWN = Cost(40, 1024)
+_FA2 = Cost(120, 3584)
+_SCRIPTED = Cost(150, 3584)
+# The tables are of units on torch's stable ABI. In these libraries of older releases, each also parses all of torch.
+_OLDER_RELEASES = "<0.27"
+_OLDER_LIBRARIES = ("_C", "_moe_C")
+_ALL_OF_TORCH = Cost(75, 2400)
+EMPTIED = Cost(2, 256)
+_TABLES = Path(__file__).with_name("tables")
+_FIRST_WITH_FP8 = Minor(8, 9)
+
+
+def unit_key(source: str) -> str:
+    """Releases move sources in and out of this folder, at no change in cost."""
+    return PurePosixPath(*(part for part in PurePosixPath(source).parts if part != "libtorch_stable")).as_posix()
+
+
+def _read(path: Path) -> dict[str, Cost]:
+    rows = csv.DictReader(path.read_text().splitlines(), delimiter="\t") if path.exists() else ()
+    return {row["source"]: Cost(float(row["cpu_seconds"]), int(row["peak_mib"])) for row in rows}
+
+
+def to_table(costs: Mapping[str, Cost]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    writer.writerow(("source", "cpu_seconds", "peak_mib"))
+    writer.writerows((source, round(cost.cpu_seconds, 1), cost.peak_mib) for source, cost in sorted(costs.items()))
+    return text.getvalue()
+
+
+def _shipped_table(gpu: Minor) -> dict[str, Cost]:
+    """Thor's measurements, under those of the GPU's own generation."""
+    known = _read(_TABLES / "costs.tsv")
+    # The longest unit converts to FP8, and takes nearly twice the memory for a GPU that has no FP8 instructions.
+    if gpu < _FIRST_WITH_FP8:
+        known |= _read(_TABLES / "costs-ampere.tsv")
+    elif gpu.major == 12:
+        known |= _read(_TABLES / "costs-sm120.tsv")
+    return known
+
+
+def estimate(
+    units: Iterable[Unit], profile: Profile, cache: Cache, name: str, vllm: str | None = None
+) -> dict[str, Cost]:
+    known = _shipped_table(profile.gpu.capability)
+    measured_here = _read(cache.root / "costs" / name)
+    families = profile.catalogue
+    on_all_of_torch = _OLDER_LIBRARIES if vllm and covers(_OLDER_RELEASES, vllm) else ()
+
+    def shipped(unit: Unit) -> Cost:
+        family = families[unit.family]
+        guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else _UNKNOWN
+        guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
+        guess = _SCRIPTED if unit.scripted else guess
+        cost = known.get(unit_key(unit.source), guess)
+        if unit.library.partition(".")[0] in on_all_of_torch:
+            return Cost(cost.cpu_seconds + _ALL_OF_TORCH.cpu_seconds, cost.peak_mib + _ALL_OF_TORCH.peak_mib)
+        return cost
+
+    return {unit.source: measured_here.get(unit_key(unit.source)) or shipped(unit) for unit in units}
+
+
+def remember(measured: Mapping[str, Cost], cache: Cache, name: str) -> None:
+    with cache.locked(f"costs/{name}") as path:
+        write_atomically(path, to_table(_read(path) | {unit_key(unit): cost for unit, cost in measured.items()}))

@@ -1,0 +1,1 @@
+"""What was asked for, with every input fetched and pinned."""

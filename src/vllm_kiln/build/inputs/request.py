@@ -1,0 +1,131 @@
+"""What the user asked to have built, and the source that it names."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from vllm_kiln.cache.store import Cache, require_disk
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import user_path
+from vllm_kiln.host.machine import Capacity, capacity, requested_jobs
+from vllm_kiln.host.trees import tree_digest
+from vllm_kiln.model import Minor
+from vllm_kiln.process import host_cpu
+from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.pins import Route
+from vllm_kiln.sources.cutlass import UPSTREAM
+from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.patches import Patch, read_patch, shipped_patches, touched_paths
+from vllm_kiln.sources.remote import VLLM_REPOSITORY, fetch_pull_request, fetch_source, split_url
+from vllm_kiln.sources.vllm import Source, open_source
+from vllm_kiln.targets.model_config import read_needs
+from vllm_kiln.targets.profile import Profile
+from vllm_kiln.targets.resolve import Target, require_python, resolve
+from vllm_kiln.targets.selection import left_out_families
+from vllm_kiln.toolchain.own import Own, own_versions
+from vllm_kiln.toolchain.pins import require_buildable
+
+_SOURCE_DISK_GIB = 1
+# "none" serves a plan or a benchmark of vLLM's own sources. No wheel is made that way.
+ExternalsRoute = Literal["release", "source", "none"]
+
+
+@dataclass(frozen=True)
+class Request:
+    profile: Profile
+    vllm: str | None = None
+    cuda: Minor | None = None
+    python: Minor | None = None
+    release_wheel: Path | None = None
+    cutlass: Route | None = None
+    cutlass_url: str = UPSTREAM
+    patches: tuple[Path, ...] = ()
+    pull_requests: tuple[int, ...] = ()
+    pull_request_url: str = VLLM_REPOSITORY
+    skip_patches: tuple[str, ...] = ()
+    with_patches: tuple[str, ...] = ()
+    jobs: int | None = None
+    memory_mib: int | None = None
+    own: Own = field(default_factory=Own)
+    distribute: Path | None = None
+    externals: ExternalsRoute | None = None
+    external_sources: tuple[str, ...] = ()
+    families: tuple[str, ...] = ()
+    for_model: tuple[Path, ...] = ()
+    debug_info: bool = False
+    locked: Lock | None = None
+    reuse_release: bool = False
+
+
+def require_no_compile_options(request: Request) -> None:
+    """For `--reuse-release`, which takes the official libraries as they are."""
+    options = {
+        f"--externals {request.externals}": request.externals not in (None, "release"),
+        "--external": request.external_sources,
+        "--families": request.families,
+        "--for-model": request.for_model,
+        "--debug-info": request.debug_info,
+        "--distribute": request.distribute,
+    }
+    if given := [name for name, value in options.items() if value]:
+        raise InputError(f"--reuse-release compiles nothing, so {given[0]} has no use.", "Leave one of the two out.")
+
+
+def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:
+    """Refuse what is impossible before anything is downloaded, then fetch the source."""
+
+    cuda, python = own_versions(request.own, request.cuda, request.python)
+
+    def target_for(version: str) -> Target:
+        target = resolve(request.profile, version, cuda, python)
+        require_buildable(target, request.own)
+        return target
+
+    requested_jobs(request.jobs)
+    wanted = (request.vllm or request.profile.vllm).strip()
+    if remote := split_url(wanted):
+        source = fetch_source(cache, *remote)
+    elif "/" in wanted or wanted.startswith((".", "~")) or wanted.endswith(".tar.gz") or Path(wanted).is_dir():
+        source = open_source(user_path(wanted), cache)
+    else:
+        index = Index(cache)
+        version = target_for(index.latest("vllm") if wanted.lower() == "latest" else wanted).vllm
+        require_disk(cache.root, _SOURCE_DISK_GIB)
+        source = open_source(index.sdist("vllm", version), cache)
+    target = target_for(source.version)
+    require_python(target.vllm, source.requires_python, target.python)
+    return target, source
+
+
+def request_left_out(request: Request) -> tuple[str, ...]:
+    if not request.families and not request.for_model:
+        return ()
+    models = [read_needs(user_path(path)) for path in request.for_model]
+    return left_out_families(request.profile, request.families, models)
+
+
+def request_patches(request: Request, vllm: str, cache: Cache) -> list[Patch]:
+    """The user's come first, since they are written against upstream's files."""
+    ours = shipped_patches(vllm, request.skip_patches, request.with_patches)
+    pulled = (fetch_pull_request(cache, request.pull_request_url, number) for number in request.pull_requests)
+    return [*map(read_patch, request.patches), *pulled, *ours]
+
+
+def holding_patches(patches: list[Patch], source: Source, profile: Profile) -> list[Patch]:
+    """Without those of ours that were checked on certain kernels, unless these are the kernels and their families."""
+    edited = (path for patch in patches if not patch.anchored for path in touched_paths(patch))
+    unchanged = not profile.family and not any(path.startswith("csrc/") for path in edited)
+
+    def checked(patch: Patch) -> bool:
+        return source.sha256 in patch.only_archive.split() or tree_digest(source.tree / "csrc") in patch.only_csrc
+
+    return [it for it in patches if not (it.anchored and it.only_archive) or (unchanged and checked(it))]
+
+
+def request_capacity(request: Request) -> Capacity:
+    limits = capacity(request.jobs, request.memory_mib)
+    on_the_device = request.profile.platform.shared_memory and request.profile.cpu == host_cpu()
+    if on_the_device and request.memory_mib is None:
+        # The GPU's driver draws on the same RAM, and stalls the machine when there is none.
+        return replace(limits, memory_mib=limits.memory_mib * 9 // 10)
+    return limits

@@ -1,0 +1,1 @@
+"""What CMake will compile, what comes from elsewhere, and gate 1."""

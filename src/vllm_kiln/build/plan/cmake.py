@@ -1,0 +1,105 @@
+"""CMake's own answer: each unit that it will compile, and for which archs."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from scikit_build_core.file_api.model.codemodel import Target
+from scikit_build_core.file_api.model.common import Paths
+from scikit_build_core.file_api.query import stateless_query
+from scikit_build_core.file_api.reply import load_reply_dir
+
+from vllm_kiln.build.workspace.folder import Workspace
+from vllm_kiln.errors import BuildError
+from vllm_kiln.process import supervise, tail
+from vllm_kiln.records.plan import Plan, Unit
+from vllm_kiln.sources.patches import Patch
+from vllm_kiln.targets.arch import Arch
+from vllm_kiln.targets.profile import Profile
+
+_MERGED = Path("csrc/merged")
+
+
+def _archs(flags: str, kind: str) -> tuple[Arch, ...]:
+    codes = " ".join(re.findall(r"\bcode=(\S+)", flags))
+    return tuple(sorted({Arch.parse(name) for name in re.findall(rf"{kind}_\d+[af]?", codes)}))
+
+
+def _merged_sources(root: Path, source: Path) -> tuple[str, ...]:
+    text = (root / source).read_text() if source.parent == _MERGED else ""
+    return tuple(f"csrc/{name}" for name in re.findall(r'^#include "(.+)"', text, re.MULTILINE))
+
+
+def _scripted_sources(target: Target, paths: Paths) -> Iterator[str]:
+    """The C++ sources that the target's custom commands depend on. Only ninja's file lists those."""
+    rules = (source.path for source in target.sources if source.path.suffix == ".rule")
+    for output in {os.path.relpath(paths.source / rule.with_suffix(""), paths.build) for rule in rules}:
+        edge = re.search(rf"(?m)^build {re.escape(output)}[ :].*", (paths.build / "build.ninja").read_text())
+        yield from re.findall(rf" {re.escape(str(paths.source))}/(\S+\.c(?:pp|c|xx))\b", edge[0] if edge else "")
+
+
+def read_plan(reply: Path, profile: Profile) -> Plan:
+    codemodel = load_reply_dir(reply).reply.codemodel_v2
+    assert codemodel, "configure() asks for it"
+    catalogue = profile.catalogue
+    # A utility target installs an external project's Python files.
+    kinds = ("MODULE_LIBRARY", "UTILITY")
+    targets = [
+        it
+        for it in codemodel.configurations[0].targets
+        if it.type in kinds and profile.has_use_for(catalogue.of_library(it.name))
+    ]
+
+    def units() -> Iterator[Unit]:
+        for target in targets:
+            library = str(target.nameOnDisk)
+            if target.type == "UTILITY":
+                family = catalogue.of_library(target.name).name
+                for name in sorted(_scripted_sources(target, codemodel.paths)):
+                    yield Unit(source=name, library=target.name, family=family, cuda=False, scripted=True)
+            for source in target.sources:
+                if source.compileGroupIndex is None:
+                    continue
+                group = target.compileGroups[source.compileGroupIndex]
+                flags = " ".join(fragment.fragment for fragment in group.compileCommandFragments)
+                merges = _merged_sources(codemodel.paths.source, source.path)
+                known_by, cuda = merges[0] if merges else str(source.path), group.language == "CUDA"
+                yield Unit(
+                    source=str(source.path),
+                    library=library,
+                    family=catalogue.of_source(library, known_by, profile.families).name,
+                    cuda=cuda,
+                    sass=_archs(flags, "sm"),
+                    ptx=_archs(flags, "compute"),
+                    merges=merges,
+                    unknown=cuda and not catalogue.knows_source(library, known_by),
+                )
+
+    return Plan(targets=tuple(target.name for target in targets), units=tuple(units()))
+
+
+def configure(workspace: Workspace) -> Plan:
+    """Let vLLM's setup.py run CMake as it always does, and stop it there."""
+    reply = stateless_query(workspace.build)
+    shutil.rmtree(reply, ignore_errors=True)
+    command: list[str | Path] = [workspace.toolchain.python, "setup.py", "build_ext"]
+    with workspace.log.open("ab") as log:
+        status = supervise(command, log, log, workspace.environment(), workspace.source)
+    if status:
+        text = tail(workspace.log, 200)
+        errors = re.findall(r"^CMake Error.*\n(?:(?: .*)?\n)*", text + "\n", re.MULTILINE)
+        raise BuildError(
+            f"CMake could not configure vLLM {workspace.target.vllm}:\n"
+            + (errors[0].strip() if errors else tail(workspace.log)),
+            f"The full log is {workspace.log}",
+        )
+    return read_plan(reply, workspace.target.profile)
+
+
+def idle_patches(workspace: Workspace, patches: Iterable[Patch]) -> list[str]:
+    """Those whose CMake code was in place when CMake last ran, and changed nothing."""
+    log = workspace.build / "kiln-effects.txt"
+    changed = set(log.read_text().split()) if log.exists() else set()
+    return [patch.name for patch in patches if patch.effects and changed.isdisjoint(patch.effects)]

@@ -1,0 +1,63 @@
+"""Gate 1: the plan is held against the profile before any unit compiles."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from vllm_kiln.findings import Finding, sample
+from vllm_kiln.records.plan import Plan, Unit
+from vllm_kiln.targets.arch import Status
+from vllm_kiln.targets.family import Family
+from vllm_kiln.targets.resolve import Target
+
+_REMEDY = "Put back any patch that was left out. If none was, this vLLM needs a new one: see docs/patches.md."
+
+
+def _is_right(unit: Unit, family: Family, target: Target) -> bool:
+    allowed = {*target.archs.named(family.arch_set), *target.archs.cutlass}
+    # CUTLASS compiles to nothing without its `a` or `f`. Other kernels may take any code for this very GPU.
+    if family.arch_set != "cutlass":
+        allowed |= {arch for arch in unit.sass if arch.sass_on(target.profile.gpu) == Status.NATIVE}
+    return bool(unit.sass) and not unit.ptx and allowed.issuperset(unit.sass)
+
+
+def _describe(unit: Unit) -> str:
+    images = [*(arch.sm for arch in unit.sass), *(f"{arch.sm} PTX" for arch in unit.ptx)]
+    return f"{unit.source}: {', '.join(images) or 'no arch'}" + (" (unknown)" if unit.unknown else "")
+
+
+def plan_notes(plan: Plan, idle_patches: Sequence[str]) -> Iterator[Finding]:
+    """What does not stop a build, and is the first thing to look at when gate 1 does."""
+    for name in idle_patches:
+        yield Finding(id="patch-no-effect", severity="note", message=f"The patch '{name}' applied and changed nothing.")
+    if unknown := [unit for unit in plan.units if unit.unknown]:
+        yield Finding(
+            id="unknown-unit",
+            severity="note",
+            message=f"{len(unknown)} of the units are unknown to the policy. Each is held to the target's archs.",
+            remedy="To give them a family, see docs/families.md.",
+            evidence=sample((_describe(unit).removesuffix(" (unknown)") for unit in unknown), 20),
+        )
+
+
+def plan_findings(
+    plan: Plan, target: Target, from_release: Sequence[str], projects: Collection[str] = ()
+) -> Iterator[Finding]:
+    """`from_release` names the families that the release wheel supplies, and `projects` the externals to compile."""
+    profile = target.profile
+    needed = {family.name for family in profile.needs(target.vllm)}
+    needed |= {it.name for it in profile.catalogue.project if it.name in projects}
+    for family in profile.catalogue.family:
+        units = [unit for unit in plan.units if (unit.cuda or unit.scripted) and unit.family == family.name]
+        label = f"{family.title} ({family.name})"
+        if family.name in needed and not units and family.name not in from_release:
+            lack = "CMake would compile none of it" if plan.units else "the release wheel has none of it"
+            message, remedy = f"{label}: {lack} for {profile.gpu.sm}.", _REMEDY if plan.units else ""
+            yield Finding(id="family-dropped", severity="error", message=message, remedy=remedy)
+        if wrong := [unit for unit in units if unit.cuda and not _is_right(unit, family, target)]:
+            wanted = " or ".join(arch.sm for arch in target.archs.named(family.arch_set)) or "nothing"
+            yield Finding(
+                id="wrong-arch",
+                severity="error",
+                message=f"{label}: {len(wrong)} of {len(units)} units would not be built as {wanted} SASS alone.",
+                remedy=_REMEDY,
+                evidence=sample(map(_describe, wrong)),
+            )

@@ -1,0 +1,245 @@
+"""The folder in which one target is built: a patched copy of the source, CMake's files and the logs."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.diagnose.explain import explain_file
+from vllm_kiln.errors import BuildError, InputError
+from vllm_kiln.files import sha256
+from vllm_kiln.host.trees import copy_tree
+from vllm_kiln.process import COMPILER_HEAP
+from vllm_kiln.sources.compiled import compiled_inputs
+from vllm_kiln.sources.externals import External
+from vllm_kiln.sources.patches import Patch, apply_patch
+from vllm_kiln.sources.vllm import Source
+from vllm_kiln.targets.resolve import Target
+from vllm_kiln.toolchain.layout import Toolchain, cmake_quote
+from vllm_kiln.toolchain.provision import make_portable_link, portable_link_flags
+from vllm_kiln.toolchain.pypi import uv_environment
+
+DISK_GIB = 4
+UNFINISHED = "unfinished"
+# Upstream's level without its -g. In a .cu file the host code only launches kernels, and -O1 does for that.
+# None of these reaches device code, which nvcc always optimises in full.
+FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s", "compile_cuda": "-Xcompiler=-O1 -DNDEBUG"}
+DEBUG_FLAGS = {"compile": "-O2 -g -DNDEBUG", "link": ""}
+EXTERNALS = "kiln-externals"
+_SCRIPTS = tuple(Path(__file__).with_name(name) for name in ("launcher.py", "stub_linker.py", "script_compiler.py"))
+_IGNORED = ("TORCH_CUDA_ARCH_LIST", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
+_IGNORED_PREFIXES = ("NVCC_", "CMAKE_", "VLLM_USE_PRECOMPILED", "VLLM_CUTLASS_")
+
+
+def entry_name(target: Target, cache: Cache) -> str:
+    return f"work/{target.profile.name}-{target.vllm}" + ("-cold" if cache.cold else "")
+
+
+def stray_variables() -> list[str]:
+    return sorted(name for name in os.environ if name in _IGNORED or name.startswith(_IGNORED_PREFIXES))
+
+
+def require_plain_path(cache: Cache) -> None:
+    if unsafe := re.search(r"[^\w./+@-]", str(cache.root)):
+        raise InputError(
+            f"The cache path {cache.root} holds {unsafe[0]!r}, which vLLM's build does not quote.",
+            "Choose a path of letters, digits and ._-+@ with --cache-dir or VLLM_KILN_CACHE.",
+        )
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    cache: Cache
+    target: Target
+    toolchain: Toolchain
+    cutlass: Path
+    flags: Mapping[str, str] = field(default_factory=lambda: FLAGS)
+    # In place of the target's own, where a partial build or a lock says so.
+    variables: Mapping[str, str] = field(default_factory=dict)
+    externals: tuple[External, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+    @property
+    def source(self) -> Path:
+        return self.root / "src"
+
+    @property
+    def build(self) -> Path:
+        return self.root / "build"
+
+    @property
+    def staging(self) -> Path:
+        return self.root / "staging"
+
+    @property
+    def prebuilt(self) -> Path:
+        """What CMake would install, where it is reused."""
+        return self.root / "prebuilt"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "build.log"
+
+    @property
+    def journal(self) -> Path:
+        return self.root / "units.jsonl"
+
+    @property
+    def costs_name(self) -> str:
+        """An emptied unit must not pass for a measurement of the real one."""
+        return f"{self.target.profile.name}-{self.target.vllm}{'-partial' if self.left_out else ''}.tsv"
+
+    @property
+    def _linked(self) -> Toolchain:
+        """The toolchain through a link in this folder, so that commands read the same for every release and cache."""
+        return replace(self.toolchain, root=self.root / "toolchain")
+
+    @property
+    def _launcher(self) -> tuple[str | Path, ...]:
+        return (self.toolchain.python, "-I", "-S", self.root / "launcher.py", self.journal, self.source)
+
+    @property
+    def _script_compiler(self) -> Path:
+        return self.root / "script-g++"
+
+    @property
+    def _link_flags(self) -> str:
+        portable = portable_link_flags(self.toolchain, self.root / "libstdc++") if self.externals else []
+        return " ".join([self.flags.get("link", ""), str(self.toolchain.compat_object), *portable])
+
+    @property
+    def _stamp(self) -> Path:
+        return self.root / "inputs"
+
+    def forget(self) -> None:
+        """Make the next `prepare` start from nothing."""
+        self._stamp.unlink(missing_ok=True)
+
+    def prepare(self, source: Source, patches: Sequence[Patch], inputs: str) -> None:
+        """Keep the folder if it was made from the same inputs, which is how a build resumes."""
+        places = (self.toolchain.root, self.cutlass, self.cache.compiled)
+        inputs = "\n".join(map(str, (inputs, *map(sha256, _SCRIPTS), *places, self._settings_file())))
+        if self._stamp.exists() and self._stamp.read_text() == inputs:
+            return
+        self.forget()
+        shutil.rmtree(self.root, ignore_errors=True)
+        self.build.mkdir(parents=True)
+        self._linked.root.symlink_to(self.toolchain.root)
+        (self.root / "cutlass").symlink_to(self.cutlass)
+        source.copy_to(self.source)
+        for patch in patches:
+            self.cache.reporter.step(f"Patch {patch.name}: {apply_patch(patch, self.source, source.version)}")
+        # Now, since configuring generates sources in the tree.
+        (self.root / "compiled-inputs.json").write_text(json.dumps(compiled_inputs(self.source)))
+        for project in self.externals:
+            copy_tree(project.tree, self.source / EXTERNALS / project.pin.name)
+        for script in _SCRIPTS:
+            shutil.copy(script, self.root)
+        if self.externals:
+            make_portable_link(self.toolchain, self.root / "libstdc++")
+            self._write_script_compiler()
+        (self.root / "settings.cmake").write_text(self._settings_file())
+        self._stamp.write_text(inputs)
+
+    def _write_script_compiler(self) -> None:
+        settings = {
+            "compiler": self._linked.gnu("g++"),
+            "launcher": self._launcher,
+            "link_flags": self._link_flags.split(),
+            "toolchain": (self.toolchain.root, self._linked.root),
+        }
+        (file := self.root / "script_compiler.json").write_text(json.dumps(settings, default=str))
+        command = shlex.join(map(str, (self.toolchain.python, "-I", "-S", file.with_suffix(".py"), file)))
+        self._script_compiler.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        self._script_compiler.chmod(0o755)
+
+    def compiled_digest(self) -> str:
+        """Of the patched source's compiled inputs, and of how this folder has them compiled, wherever it lies."""
+        settings = self._settings_file().replace(str(self.root), "").replace(str(self.toolchain.root), "")
+        parts = (sha256(self.root / "compiled-inputs.json"), *map(sha256, _SCRIPTS), settings)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def empty(self, sources: Iterable[str]) -> None:
+        """Leave units out by taking their code away. All others keep their flags, and so their place in ccache."""
+        for path in (self.source / name for name in sources):
+            if path.stat().st_size:
+                path.unlink()
+                path.touch()
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Add to a failure the causes that `explain` finds in what the block logs."""
+        start = self.log.stat().st_size if self.log.exists() else 0
+        try:
+            yield
+        except BuildError as error:
+            causes = (finding for finding in explain_file(self.log, start) if finding.severity == "error")
+            raise BuildError(error.message, error.remedy, causes) from None
+
+    def _settings_file(self) -> str:
+        settings = self.cmake_settings().items()
+        return "".join(f'set({name} {cmake_quote(value)} CACHE STRING "" FORCE)\n' for name, value in settings)
+
+    def _compile_flags(self, language: str) -> str:
+        flags = self.flags.get(f"compile_{language.lower()}", self.flags.get("compile", ""))
+        if "-g" not in flags.split():
+            return flags
+        # Debug information names the build's folders, which must not reach the wheel.
+        option = f"{'-Xcompiler=' if language == 'CUDA' else ''}-fdebug-prefix-map"
+        return f"{flags} {option}={self.root}=/kiln {option}={self.toolchain.root}=/kiln/toolchain"
+
+    def cmake_settings(self) -> dict[str, object]:
+        settings = self._linked.cmake_settings() | {
+            "CMAKE_SKIP_RPATH": "ON",
+            # The schedule is written into build.ninja, and a regeneration would undo it.
+            "CMAKE_SUPPRESS_REGENERATION": "ON",
+            "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
+            "CMAKE_MODULE_LINKER_FLAGS": self._link_flags,
+        }
+        for language in ("CXX", "CUDA"):
+            settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = self._compile_flags(language)
+            settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = ";".join(map(str, self._launcher))
+            if self.left_out:
+                linker = (*self._launcher[:3], self.root / "stub_linker.py", ", ".join(self.left_out))
+                settings[f"CMAKE_{language}_LINKER_LAUNCHER"] = ";".join(map(str, linker))
+        settings |= {
+            it.cmake_variable: self.source / EXTERNALS / it.pin.name for it in self.externals if it.cmake_variable
+        }
+        return settings
+
+    def environment(self) -> dict[str, str]:
+        # CMake is told its compilers in the settings, so these reach only the externals' own scripts.
+        shared = f"{self._script_compiler} -shared"
+        for_scripts = {"CXX": str(self._script_compiler), "LDSHARED": shared, "LDCXXSHARED": shared}
+        return {
+            **uv_environment(self.cache),
+            **self._linked.environment(),
+            **(for_scripts if self.externals else {}),
+            **self.target.environment(),
+            **self.variables,
+            **COMPILER_HEAP,
+            "SOURCE_DATE_EPOCH": "315532800",
+            "CMAKE_ARGS": f"-C {self.root / 'settings.cmake'}",
+            "KILN_BUILD_DIR": str(self.build),
+            "VLLM_CUTLASS_SRC_DIR": str(self.root / "cutlass"),
+            # setuptools-scm must not find a repository that happens to hold the cache.
+            "GIT_CEILING_DIRECTORIES": str(self.root),
+            "SETUPTOOLS_SCM_IGNORE_VCS_ROOTS": os.pathsep.join(map(str, self.root.parents)),
+            "PYTHONHASHSEED": "0",
+            "CCACHE_DIR": str(self.cache.compiled / "ccache"),
+            # Paths below the cache become relative, in the hash and in __FILE__ alike.
+            "CCACHE_BASEDIR": str(self.cache.root),
+            "CCACHE_NOHASHDIR": "1",
+            "CCACHE_DEPEND": "1",
+            "CCACHE_COMPILERCHECK": f"string:{self.toolchain.pins.compiler_digest()}",
+            "CCACHE_MAXSIZE": "10G",
+            "CCACHE_REMOTE_STORAGE": "" if self.cache.cold else os.environ.get("CCACHE_REMOTE_STORAGE", ""),
+        }

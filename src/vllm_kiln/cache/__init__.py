@@ -1,0 +1,1 @@
+"""The user's cache: making entries, and removing them."""

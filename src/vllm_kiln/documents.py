@@ -1,0 +1,49 @@
+"""Reading a user's TOML file or version into a frozen value, or saying what is wrong with it."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.model import Frozen, Minor
+
+MAX_TOML_BYTES = 1 << 20
+
+
+Model = TypeVar("Model", bound=Frozen)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file.", "Check the path.")
+    if path.stat().st_size > MAX_TOML_BYTES:
+        raise InputError(f"{path} is over the 1 MiB limit for a TOML file.", "Check that it is the right file.")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.", "Correct that line.") from None
+
+
+def validate(model: type[Model], data: object, origin: object, remedy: str) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = "; ".join(
+            ".".join(map(str, item["loc"]))
+            + (": " if item["loc"] else "")
+            + ("unknown key" if item["type"] == "extra_forbidden" else item["msg"].removeprefix("Value error, "))
+            for item in error.errors()
+        )
+        raise InputError(f"{origin}: {problems}.", remedy) from None
+
+
+def minor(option: str, text: str | None) -> Minor | None:
+    try:
+        return None if text is None else Minor.parse(text)
+    except ValueError:
+        example = "3.12" if option == "--python" else "13.0"
+        raise InputError(f"{option} is '{text}', which is not a version.", f"Write it like {example}.") from None

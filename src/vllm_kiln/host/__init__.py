@@ -1,0 +1,1 @@
+"""This machine: its CPU, memory and GPU, and its Python, torch, CUDA, GCC and git."""

@@ -1,0 +1,147 @@
+"""Any Python environment, read from its files: nothing installed in it is imported."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.files import user_path
+from vllm_kiln.model import Minor
+from vllm_kiln.process import Command, base_environment, capture
+from vllm_kiln.targets.profile import Profile
+from vllm_kiln.wheels.lock import LOCK, read_lock_document
+
+_ANSWER_SECONDS = "10"
+_QUESTION = (
+    "import json, sys, sysconfig; print(); "
+    "print(json.dumps([sys.executable, sys.prefix, sys.base_prefix, sys.version_info[:2], "
+    "sysconfig.get_path('purelib'), sysconfig.get_config_var('INCLUDEPY'), "
+    "sysconfig.get_path('include'), sys.path[1:]]))"
+)
+_PYTHON_SETTINGS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONNOUSERSITE", "PYTHONUSERBASE", "PYENV_VERSION")
+
+
+def ask(command: Command, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Put a quick question to a tool that may be broken, and may hang."""
+    limited = [shutil.which("timeout") or "/usr/bin/timeout", "-s", "KILL", _ANSWER_SECONDS, *command]
+    return capture(limited, base_environment() | dict(env or {}), Path("/"))
+
+
+def first_line(result: subprocess.CompletedProcess[str]) -> str:
+    return (result.stderr + result.stdout).strip().partition("\n")[0] or f"exit status {result.returncode}"
+
+
+def text_of(path: Path) -> str:
+    return path.read_text(errors="replace") if path.is_file() else ""
+
+
+def quote(path: object) -> str:
+    return shlex.quote(str(path))
+
+
+@dataclass(frozen=True)
+class Package:
+    version: str
+    info: Path
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: Path
+    prefix: Path
+    base_prefix: Path
+    version: Minor
+    purelib: Path
+    includes: tuple[Path, ...]
+    sites: tuple[Path, ...]
+
+    @property
+    def extras(self) -> Path:
+        """What `install` adds that is not a Python package."""
+        return self.prefix / "kiln"
+
+    @property
+    def has_headers(self) -> bool:
+        return any((folder / "Python.h").is_file() for folder in self.includes)
+
+    @cached_property
+    def packages(self) -> dict[str, Package]:
+        found: dict[str, Package] = {}
+        for info in (info for site in self.sites for info in sorted(site.glob("*-*.dist-info"))):
+            name, _, version = info.stem.rpartition("-")
+            found.setdefault(canonicalize_name(name), Package(version, info))
+        return found
+
+    def find(self, relative: str) -> Path | None:
+        return next((site / relative for site in self.sites if (site / relative).exists()), None)
+
+    def torch_fact(self, name: str) -> str | None:
+        """A string from torch/version.py."""
+        module = self.find("torch/version.py")
+        match = re.search(rf"^{name}\b[^=\n]*= *['\"](.+)['\"]", text_of(module), re.MULTILINE) if module else None
+        return match[1] if match else None
+
+    @property
+    def torch_cuda(self) -> Minor | None:
+        match = re.match(r"\d{1,3}\.\d{1,3}", self.torch_fact("cuda") or "")
+        return Minor.parse(match[0]) if match else None
+
+    def recorded_profile(self) -> Profile | None:
+        """The profile that `install` was given, or that the installed wheel was built for."""
+        vllm = self.packages.get("vllm")
+        for record in (self.extras / "install.json", *([vllm.info / LOCK] if vllm else [])):
+            if record.is_file():
+                try:
+                    document = read_lock_document(record) if record.name == LOCK else json.loads(record.read_bytes())
+                    return Profile.model_validate(document["profile"])
+                except (InputError, ValueError, KeyError, TypeError):
+                    raise InputError(f"{record} holds no profile that this release reads.", "Pass --profile.") from None
+        return None
+
+
+def python_of(environment: Path) -> Path | None:
+    """Given an environment's python, folder or site-packages. Links stay: a venv's python is one."""
+    path = user_path(environment).absolute()
+    if path.is_file():
+        return path if re.fullmatch(r"python[\d.]*", path.name) else None
+    prefixes = (path, *path.parents[2:4]) if path.name.endswith("-packages") else (path,)
+    pythons = (prefix / "bin" / name for prefix in prefixes for name in ("python", "python3"))
+    return next((python for python in pythons if python.is_file()), None)
+
+
+def find_python(given: Path | None, subject: Path | None = None) -> Path:
+    """The one that was named, or that of the environment under test, or the active one."""
+    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    wanted = given or (subject and python_of(subject)) or Path(active or "python3")
+    if not (found := python_of(wanted) or shutil.which(user_path(wanted))):
+        raise InputError(
+            f"There is no Python at {wanted}: it is not a Python or an environment.",
+            "Give the folder of an environment, or its bin/python.",
+        )
+    return Path(found).absolute()
+
+
+def open_environment(wanted: Path | None) -> Environment:
+    """By its folder or its python. Unasked, the active one."""
+    python = find_python(wanted)
+    result = ask([python, "-B", "-c", _QUESTION], {it: os.environ[it] for it in _PYTHON_SETTINGS if it in os.environ})
+    try:
+        executable, prefix, base, version, purelib, *includes, sites = json.loads(result.stdout.splitlines()[-1])
+    except (ValueError, IndexError, TypeError):
+        raise InputError(
+            f"{python} does not run as Python 3: {first_line(result)}.",
+            "Give the folder of a working environment, or its bin/python.",
+        ) from None
+    folders = tuple(Path(folder) for folder in dict.fromkeys(includes) if folder)
+    return Environment(
+        Path(executable), Path(prefix), Path(base), Minor(*version), Path(purelib), folders, tuple(map(Path, sites))
+    )

@@ -1,0 +1,106 @@
+"""The CUDA toolkits within reach of an environment, and which of them the run-time compilers take."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from vllm_kiln.host.environment import Environment, ask, text_of
+from vllm_kiln.model import Minor
+
+_DEFAULT_HOME = Path("/usr/local/cuda")
+_HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    home: Path
+    # How it was found.
+    origin: str
+
+    @property
+    def nvcc(self) -> Path:
+        return self.home / "bin/nvcc"
+
+    @property
+    def named(self) -> bool:
+        return self.origin in _HOME_VARIABLES
+
+    @cached_property
+    def version(self) -> Minor | None:
+        """None if nvcc is missing or does not run."""
+        said = ask([self.nvcc, "--version"]).stdout if self.nvcc.is_file() else ""
+        match = re.search(r"release (\d{1,3}\.\d{1,3})", said)
+        return Minor.parse(match[1]) if match else None
+
+    def header(self, name: str) -> Path:
+        folders = (self.home / "include", *sorted(self.home.glob("targets/*/include")))
+        return next((folder / name for folder in folders if (folder / name).is_file()), folders[0] / name)
+
+    @property
+    def header_version(self) -> Minor | None:
+        match = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", text_of(self.header("cuda_runtime_api.h")))
+        return Minor(int(match[1]) // 1000, int(match[1]) % 1000 // 10) if match else None
+
+    def same(self, other: "Toolkit | None") -> bool:
+        return other is not None and self.home.resolve() == other.home.resolve()
+
+    def __str__(self) -> str:
+        return f"{self.home} ({f'CUDA {self.version}' if self.version else 'no nvcc'}, {self.origin})"
+
+
+def pip_home(environment: Environment) -> Path | None:
+    """From CUDA 13 on, NVIDIA's packages share one folder. Uninstalling them can leave it behind."""
+    homes = [home for site in environment.sites for home in site.glob("nvidia/cu1[3-9]")]
+    homes = [home for home in homes if (home / "bin/nvcc").is_file() or any(home.glob("lib/libcudart.so.*"))]
+    return max(homes, key=lambda home: home.name, default=None)
+
+
+def own_toolkit(environment: Environment) -> Toolkit | None:
+    homes = [environment.extras / "cuda", pip_home(environment)]
+    if (cuda := environment.torch_cuda) and cuda.major >= 13:
+        homes.reverse()
+    return next((Toolkit(home, "in the environment") for home in homes if home and (home / "bin/nvcc").is_file()), None)
+
+
+def _on_path(variables: Mapping[str, str]) -> list[Toolkit]:
+    found = (shutil.which("nvcc", path=folder) for folder in variables.get("PATH", "").split(":") if folder)
+    return [Toolkit(Path(nvcc).absolute().parent.parent, "nvcc on PATH") for nvcc in found if nvcc]
+
+
+def _named(variables: Mapping[str, str]) -> list[Toolkit]:
+    return [Toolkit(Path(variables[name]).absolute(), name) for name in _HOME_VARIABLES if variables.get(name)]
+
+
+def _in_order(variables: Mapping[str, str]) -> list[Toolkit]:
+    default = [Toolkit(_DEFAULT_HOME, "the default place")] if _DEFAULT_HOME.exists() else []
+    return [*_named(variables), *_on_path(variables), *default]
+
+
+def winning_toolkit(variables: Mapping[str, str]) -> Toolkit | None:
+    """FlashInfer, DeepGEMM and torch all look in this order."""
+    return next(iter(_in_order(variables)), None)
+
+
+def every_toolkit(environment: Environment, variables: Mapping[str, str]) -> list[Toolkit]:
+    """Each that has an nvcc, once."""
+    folders = (*sorted(_DEFAULT_HOME.parent.glob("cuda-*")), Path("/opt/cuda"))
+    found: list[Toolkit] = []
+    for toolkit in (*_in_order(variables), own_toolkit(environment), *(Toolkit(it, "installed") for it in folders)):
+        if toolkit and toolkit.nvcc.is_file() and not any(map(toolkit.same, found)):
+            found.append(toolkit)
+    return found
+
+
+def best_toolkit(environment: Environment, variables: Mapping[str, str]) -> Toolkit | None:
+    """The environment's own, or else a whole one of the machine's that is closest to torch's CUDA."""
+    own, cuda = own_toolkit(environment), environment.torch_cuda
+    if own and (cuda is None or (own.version and own.version.major == cuda.major)):
+        return own
+    whole = [it for it in every_toolkit(environment, variables) if it.version and it.version == it.header_version]
+    if cuda is None:
+        return next(iter(whole), None)
+    fitting = {it: abs(it.version.minor - cuda.minor) for it in whole if it.version and it.version.major == cuda.major}
+    return min(fitting, key=lambda toolkit: fitting[toolkit], default=None)

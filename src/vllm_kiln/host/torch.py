@@ -1,0 +1,31 @@
+"""The GPUs that an environment's torch has code for."""
+
+import re
+from collections.abc import Sequence
+
+from vllm_kiln.host.environment import Environment, text_of
+from vllm_kiln.model import Minor
+from vllm_kiln.targets.arch import ORIN, Arch, Status
+
+ARCH_HEADER = "torch/include/ATen/cuda/CUDAConfig.h"
+
+
+def torch_codes(environment: Environment) -> list[str]:
+    """Such as `sm_90` and `compute_90`. Empty if its files do not record them."""
+    text = text_of(header) if (header := environment.find(ARCH_HEADER)) else ""
+    return list(dict.fromkeys(re.findall(r"\b(?:code=\[?|,)((?:sm|compute)_\d{2,3}[af]?)\b", text)))
+
+
+def torch_status(codes: Sequence[str], gpu: Arch, cuda: Minor, driver: Minor | None) -> Status:
+    sass = [Arch.parse(code) for code in codes if code.startswith("sm")]
+    ptx = [Arch.parse(code) for code in codes if code.startswith("compute")]
+    # From CUDA 13.2, PyTorch serves Orin with its sm_80 code.
+    shared = gpu.capability == ORIN and cuda >= Minor(13, 2) and Arch(8, 0) in sass
+    if shared or any(arch.sass_on(gpu) != Status.ABSENT for arch in sass):
+        return Status.COMPATIBLE
+    jit = any(arch.ptx_on(gpu) == Status.JIT for arch in ptx) and (driver is None or cuda <= driver)
+    return Status.JIT if jit else Status.ABSENT
+
+
+# How a message says that torch has no machine code for a GPU.
+LACKS = {Status.JIT: "only PTX, which is slow to start,", Status.ABSENT: "no code"}

@@ -1,0 +1,90 @@
+"""The variables with which the run-time compilers build for one GPU, with one toolkit, within memory."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from vllm_kiln.errors import InputError
+from vllm_kiln.host.compiler import own_compilers
+from vllm_kiln.host.environment import Environment
+from vllm_kiln.host.machine import MIB, Capacity, capacity
+from vllm_kiln.host.toolkits import Toolkit
+from vllm_kiln.host.triton import ptxas_fault, triton_ptxas
+from vllm_kiln.model import Minor
+from vllm_kiln.targets.arch import Arch
+from vllm_kiln.targets.profile import Profile
+
+# What one of FlashInfer's compile jobs takes.
+LIGHT_JOB_MIB, HEAVY_JOB_MIB = 3 << 10, 8 << 10
+_WSL_DRIVER = Path("/usr/lib/wsl/lib")
+
+
+@dataclass(frozen=True)
+class Variables:
+    values: dict[str, str]
+    # Folders that go in front of what a search path already holds.
+    paths: dict[str, list[str]] = field(default_factory=dict)
+
+    def over(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """Ours alone, with each search path continued by the inherited one."""
+        joined = {name: ":".join(filter(None, [*ours, inherited.get(name)])) for name, ours in self.paths.items()}
+        return self.values | joined
+
+
+def compile_room(shared_memory: bool) -> Capacity:
+    """The compilers run beside the server, which by default takes nine tenths of a GPU's memory."""
+    whole = capacity(os.cpu_count() or 1, psutil.virtual_memory().total // MIB)
+    return Capacity(whole.cores, whole.memory_mib // (10 if shared_memory else 2))
+
+
+def safe_jobs(room: Capacity) -> int:
+    return max(1, min(room.cores, room.memory_mib // HEAVY_JOB_MIB))
+
+
+def flashinfer_arch(gpu: Arch, cuda: Minor) -> Arch:
+    """What FlashInfer would choose if it saw this GPU alone."""
+    if gpu.capability == (12, 0) and cuda >= Minor(12, 9):
+        return Arch(12, 0, "f")
+    return Arch(*gpu.capability, "a" if gpu.major >= 9 else "")
+
+
+def _search_paths(environment: Environment, toolkit: Toolkit | None) -> dict[str, list[str]]:
+    folders = {"PATH": [environment.python.parent]}
+    if toolkit:
+        # torch's libraries come first, so that a toolkit of the machine never replaces them.
+        torch_libraries = [folder for site in environment.sites for folder in sorted(site.glob("nvidia/cu*/lib"))]
+        libraries = toolkit.home / "lib64"
+        folders["PATH"].insert(1, toolkit.home / "bin")
+        folders["LD_LIBRARY_PATH"] = [*torch_libraries, libraries]
+        folders["LIBRARY_PATH"] = [libraries, libraries / "stubs", _WSL_DRIVER]
+    paths = {}
+    for name, listed in folders.items():
+        distinct = {folder.resolve(): str(folder) for folder in listed if folder.is_dir()}
+        if split := [folder for folder in distinct.values() if ":" in folder]:
+            raise InputError(f"{split[0]} has a colon, which {name} cannot hold.", "Use a folder without one.")
+        if distinct:
+            paths[name] = list(distinct.values())
+    return paths
+
+
+def serving_variables(
+    environment: Environment, toolkit: Toolkit | None, profile: Profile, jobs: int | None = None
+) -> Variables:
+    gpu, platform = profile.gpu, profile.platform
+    values = {"CUDA_HOME": str(toolkit.home)} if toolkit else {}
+    values |= {
+        "FLASHINFER_CUDA_ARCH_LIST": str(flashinfer_arch(gpu, (toolkit and toolkit.version) or platform.driver_cuda)),
+        # It is set, not unset, since neither an env file nor a unit can undo an image's. torch rejects the suffix f.
+        "TORCH_CUDA_ARCH_LIST": str(gpu.capability),
+        "MAX_JOBS": str(jobs or safe_jobs(compile_room(platform.shared_memory))),
+        **own_compilers(environment),
+    }
+    if toolkit and (bundled := triton_ptxas(environment, gpu, {})):
+        inherited, ours = triton_ptxas(environment, gpu, os.environ) or bundled, toolkit.home / "bin/ptxas"
+        unfit = any(ptxas_fault(path, gpu, platform.driver_cuda) for path in {bundled.path, inherited.path})
+        if unfit and not ptxas_fault(ours, gpu, platform.driver_cuda):
+            values[bundled.variable] = str(ours)
+    return Variables(values, _search_paths(environment, toolkit))

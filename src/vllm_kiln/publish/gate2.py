@@ -1,0 +1,77 @@
+"""Gate 2: the finished wheel is read back and held against the profile and the plan."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from vllm_kiln.errors import GateError
+from vllm_kiln.findings import Finding, has_errors, sample
+from vllm_kiln.kernels.elf import Library
+from vllm_kiln.kernels.linkage import system_findings
+from vllm_kiln.kernels.subject import read_wheel
+from vllm_kiln.kernels.verify import Check, Report, verify
+from vllm_kiln.records.plan import Plan
+from vllm_kiln.targets.profile import Profile
+from vllm_kiln.targets.resolve import GLIBC, GLIBCXX
+from vllm_kiln.wheels.pack import record_faults
+
+_REMEDY = "Delete the work folder and build again. If that does not help, please report it with the log."
+# manylinux's own, and those that torch, its CUDA packages and the driver bring.
+_ALLOWED = re.compile(
+    r"(lib(c|m|dl|rt|util|pthread|gcc_s|stdc\+\+)|ld-linux[\w-]*|lib(torch|c10)\w*|libcu\w+|libnv\w+)\.so[\d.]*"
+)
+
+
+def _error(id_: str, message: str, evidence: Sequence[str]) -> Iterator[Finding]:
+    if evidence:
+        yield Finding(id=id_, severity="error", message=message, remedy=_REMEDY, evidence=sample(evidence))
+
+
+def portability_findings(libraries: Sequence[Library]) -> Iterator[Finding]:
+    """What the wheel's manylinux tag promises."""
+    yield from system_findings(libraries, GLIBC, GLIBCXX, "the wheel's platform tag")
+    paths = [f"{it.name}: {path}" for it in libraries for path in it.rpath if not path.startswith("$ORIGIN")]
+    yield from _error("rpath", "A library's RPATH names a folder of the build machine.", paths)
+    extra = [f"{it.name}: {soname}" for it in libraries for soname in it.needed if not _ALLOWED.fullmatch(soname)]
+    yield from _error("foreign-dependency", "A library needs one that the target may not have.", extra)
+
+
+def _plan_findings(libraries: Sequence[Library], plan: Plan, profile: Profile) -> Iterator[Finding]:
+    scripted = {unit.family: unit.library for unit in plan.units if unit.scripted}
+    # A script names its own library, perhaps like one of vLLM's, so that one is known by its family.
+    by_name = {scripted.get(profile.catalogue.of_library(it.name).name, Path(it.name).name): it for it in libraries}
+    planned = dict.fromkeys(unit.library for unit in plan.units)
+    yield from _error("library-missing", "A planned library is not in the wheel.", [*planned.keys() - by_name.keys()])
+    wrong: dict[str, list[str]] = {}
+    for name in planned.keys() & by_name.keys() - {*scripted.values()}:
+        units = [unit for unit in plan.units if unit.library == name and unit.cuda]
+        containers = by_name[name].containers
+        if len(units) != len(containers):
+            counts = f"{name}: {len(units)} CUDA units, {len(containers)} containers"
+            yield from _error("differs-from-plan", "A library does not hold one container a unit.", [counts])
+            continue
+        for unit, container in zip(units, containers, strict=True):
+            found = sorted(f"{image.arch.sm} {image.kind}" for image in container.images)
+            if found != sorted(f"{arch.sm} cubin" for arch in unit.sass):
+                wrong.setdefault(unit.family, []).append(f"{unit.source}: {', '.join(found) or 'no image'}")
+    for name, evidence in wrong.items():
+        message = f"{profile.catalogue[name].title} ({name}): units do not hold the images that were planned."
+        yield from _error("differs-from-plan", message, evidence)
+
+
+def check_wheel(wheel: Path, check: Check, plan: Plan | None) -> Report:
+    """The wheel's report, or a GateError. A retargeted wheel has no plan, and keeps upstream's host code."""
+    with tempfile.TemporaryDirectory(dir=wheel.parent) as folder:
+        subject = read_wheel(wheel, Path(folder))
+        report = verify(subject, check)
+    findings = [*report.findings, *_error("record", "The wheel's RECORD is wrong.", [*record_faults(wheel)])]
+    if plan:
+        findings += [*portability_findings(subject.libraries), *_plan_findings(subject.libraries, plan, check.profile)]
+    if has_errors(findings):
+        raise GateError(
+            f"Gate 2: the wheel does not meet the {check.profile.name} profile, so it was not published.",
+            f"It is kept for inspection at {wheel}",
+            (finding for finding in findings if finding.severity == "error"),
+        )
+    return report

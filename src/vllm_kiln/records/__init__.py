@@ -1,0 +1,1 @@
+"""The lock, its pins, the plan and the manifest."""

@@ -1,0 +1,53 @@
+"""The lock, which pins what went into a build."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field
+
+from vllm_kiln.files import sha256
+from vllm_kiln.model import Frozen, MinorField, unset
+from vllm_kiln.records.pins import CutlassPin, ExternalPin, ToolchainPins
+from vllm_kiln.targets.profile import Profile
+from vllm_kiln.wheels.package import Pins
+
+
+class Pinned(Frozen):
+    name: str
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        return cls(name=path.name, sha256=sha256(path))
+
+
+class Compilation(Frozen):
+    """All that decides what the compiler makes."""
+
+    source: Pinned
+    patches: tuple[Pinned, ...]
+    cutlass: CutlassPin
+    toolchain: ToolchainPins
+    environment: dict[str, str]
+    flags: dict[str, str]
+    externals: tuple[ExternalPin, ...] = Field((), exclude_if=unset)
+    left_out: tuple[str, ...] = Field((), exclude_if=unset)
+    # Nothing is compiled: every library is the release wheel's.
+    reuse_release: bool = Field(False, exclude_if=unset)
+
+
+class Lock(Frozen):
+    format: Literal[1] = 1
+    kiln: str = Field(default_factory=lambda: version("vllm-kiln"))
+    profile: Profile
+    vllm: str
+    driver_cuda: MinorField
+    # None where the externals are compiled from source.
+    release_wheel: Pinned | None
+    assembler: Pins
+    # None for a retargeted wheel.
+    compilation: Compilation | None
+
+    def text(self) -> str:
+        return self.model_dump_json(indent=1) + "\n"

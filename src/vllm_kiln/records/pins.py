@@ -1,0 +1,89 @@
+"""What a lock keeps of each tool and source."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from typing import Any, Literal, Self
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
+from vllm_kiln.model import Frozen, MinorField
+from vllm_kiln.wheels.package import PythonPackage
+
+Route = Literal["pinned", "bundled"]
+
+Part = Literal["torch", "python", "nvcc"]
+
+
+class CondaPackage(Frozen):
+    name: str
+    version: str
+    build: str
+    subdir: str
+    file: str
+    sha256: str
+
+
+class OwnPin(Frozen):
+    """What the lock keeps of a thing of the user's: no path, since another machine may have it elsewhere."""
+
+    name: Part
+    version: str
+    sha256: str
+
+    @classmethod
+    def of(cls, name: Part, version: str, facts: Iterable[str]) -> Self:
+        return cls(name=name, version=version, sha256=hashlib.sha256(os.fsencode("\n".join(facts))).hexdigest())
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version} (files {self.sha256[:12]})"
+
+
+class ToolchainPins(Frozen):
+    host_cpu: str
+    target_cpu: str
+    python: MinorField
+    cuda: MinorField
+    compilers: tuple[CondaPackage, ...]
+    build_packages: tuple[PythonPackage, ...]
+    cuda_compiler: tuple[PythonPackage, ...]
+    target_packages: tuple[PythonPackage, ...]
+    target_python: tuple[CondaPackage, ...]
+    # What the user brought, in place of packages above.
+    own: tuple[OwnPin, ...] = ()
+
+    @model_serializer(mode="wrap")
+    def _own_only_if_any(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The digest names the toolchain's folder, and older releases refuse a key that they do not know."""
+        return {key: value for key, value in serialize(self).items() if key != "own" or value}
+
+    @property
+    def cross(self) -> bool:
+        return self.host_cpu != self.target_cpu
+
+    def compiler_digest(self) -> str:
+        """Of the programs that make an object. ccache hashes the headers itself."""
+        gnu = [it.sha256 for it in self.compilers if it.name.startswith(("gcc_impl", "gxx_impl", "binutils_impl"))]
+        others = [*(it.requirement() for it in self.cuda_compiler), *(it.sha256 for it in self.own)]
+        return hashlib.sha256(repr((gnu, others)).encode()).hexdigest()
+
+    def versions(self) -> dict[str, str]:
+        found = {package.name.partition("_impl_")[0]: package.version for package in self.compilers}
+        found |= {package.name: package.version for package in (*self.build_packages, *self.cuda_compiler)}
+        found = {name.removeprefix("nvidia-cuda-"): version for name, version in found.items()}
+        found |= {pin.name: pin.version for pin in self.own}
+        return {name: found[name] for name in ("python", "torch", "nvcc", "gxx", "cmake", "ninja", "ccache")}
+
+
+class CutlassPin(Frozen):
+    route: Route
+    origin: str
+    revision: str
+
+
+class ExternalPin(Frozen):
+    """`origin` is URL@REF and `revision` its commit; or "folder", and the SHA-256 of its files."""
+
+    name: str
+    origin: str
+    revision: str

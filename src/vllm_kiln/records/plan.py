@@ -1,0 +1,26 @@
+"""What a build will compile: each unit, and its archs."""
+
+from vllm_kiln.model import Frozen
+from vllm_kiln.targets.arch import ArchField
+
+
+class Unit(Frozen):
+    source: str
+    library: str
+    family: str
+    cuda: bool
+    sass: tuple[ArchField, ...] = ()
+    ptx: tuple[ArchField, ...] = ()
+    # vLLM's sources that this unit compiles in one go, if it is one of ours.
+    merges: tuple[str, ...] = ()
+    # The policy has never seen this source, and `family` is only that of its library.
+    unknown: bool = False
+    # An external project's own script compiles it. `library` is then CMake's target, since the script names the file.
+    scripted: bool = False
+
+
+class Plan(Frozen):
+    """Units stand in link order, which is also the order of a library's containers."""
+
+    targets: tuple[str, ...]
+    units: tuple[Unit, ...]

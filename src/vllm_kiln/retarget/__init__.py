@@ -1,0 +1,1 @@
+"""Making an existing wheel native for one GPU."""

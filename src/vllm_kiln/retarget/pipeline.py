@@ -1,0 +1,83 @@
+"""An existing wheel made native for one GPU, with no C++ compiled."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+
+from vllm_kiln.cache.store import Cache, require_disk
+from vllm_kiln.errors import GateError, InputError
+from vllm_kiln.host.machine import Capacity
+from vllm_kiln.kernels.rewrite import MENDED, is_wanted
+from vllm_kiln.kernels.subject import read_wheel
+from vllm_kiln.kernels.verify import Check, build_command, verify
+from vllm_kiln.model import Minor
+from vllm_kiln.publish.deliver import require_writable
+from vllm_kiln.publish.finish import finish
+from vllm_kiln.records.lock import Lock, Pinned
+from vllm_kiln.records.manifest import Manifest
+from vllm_kiln.targets.profile import Profile
+from vllm_kiln.toolchain.assembling import apply_rewrite, plan_rewrite
+from vllm_kiln.wheels.pack import record_faults, relabel
+
+_DISK_GIB = 3
+
+
+def _tags(wheel: Path) -> list[str]:
+    try:
+        return sorted(map(str, parse_wheel_filename(wheel.name)[3]))
+    except InvalidWheelFilename:
+        raise InputError(
+            f"{wheel.name} is not named like a wheel, so its platform is unknown.", "Give it back its first name."
+        ) from None
+
+
+def retarget(
+    wheel: Path,
+    profile: Profile,
+    driver: Minor,
+    capacity: Capacity,
+    cache: Cache,
+    out: Path,
+    locked: Lock | None = None,
+) -> tuple[Path, Manifest]:
+    require_writable(out)
+    require_disk(cache.root, _DISK_GIB)
+    # The new RECORD would otherwise vouch for a file that was already damaged.
+    if fault := next(record_faults(wheel), None):
+        raise InputError(f"{wheel.name} is damaged: {fault}.", "Download it again.")
+    tags = _tags(wheel)
+    check = Check(profile, driver, strict=True, inherited=True)
+    with cache.locked(f"work/{profile.name}-retarget") as root:
+        tree = root / "staging"
+        shutil.rmtree(tree, ignore_errors=True)
+        subject = read_wheel(wheel, tree, everything=True)
+        assert subject.vllm, "a wheel has a version"
+        findings = [it for it in verify(subject, check).findings if it.severity == "error" and it.id not in MENDED]
+        if findings:
+            shutil.rmtree(tree)
+            raise GateError(
+                f"{wheel.name} cannot be made native for {profile.name}: assembling PTX does not mend the above.",
+                f"Build from source: {build_command(profile, subject.vllm)}",
+                findings,
+            )
+        left_out = [library for library in subject.libraries if not is_wanted(library, profile)]
+        for library in left_out:
+            library.file.unlink()
+        rewrite = plan_rewrite(cache, [it for it in subject.libraries if it not in left_out], profile, driver)
+        rewrite = replace(rewrite, assembler=locked.assembler) if locked else rewrite
+        apply_rewrite(cache, rewrite, capacity)
+        version = str(Version(f"{subject.vllm}+{profile.name}.retargeted"))
+        relabel(tree, version, tags)
+        lock = locked or Lock(
+            profile=profile,
+            vllm=subject.vllm,
+            driver_cuda=driver,
+            release_wheel=Pinned.of(wheel),
+            assembler=rewrite.assembler,
+            compilation=None,
+        )
+        name = "-".join(["vllm", version, *wheel.name.split("-")[-3:]])
+        return finish(cache, tree, root / name, lock, check, rewrite, [it.name for it in left_out], out)

@@ -1,0 +1,99 @@
+"""Writing a folder as a wheel whose bytes depend on its files alone, and checking a wheel's RECORD."""
+
+import base64
+import csv
+import hashlib
+import io
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from vllm_kiln.wheels.archive import dist_info, open_wheel
+
+_EPOCH = (1980, 1, 1, 0, 0, 0)
+
+
+def _record_hash(stream: IO[bytes]) -> str:
+    digest = hashlib.file_digest(stream, "sha256").digest()  # type: ignore[call-overload]
+    return "sha256=" + base64.urlsafe_b64encode(digest).decode().rstrip("=")
+
+
+def _member(name: str, executable: bool, size: int) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(name, _EPOCH)
+    member.external_attr = (0o100755 if executable else 0o100644) << 16
+    member.compress_type = zipfile.ZIP_DEFLATED
+    member.file_size = size
+    return member
+
+
+def info_folder(tree: Path) -> Path:
+    return next(tree.glob("[vV][lL][lL][mM]-*.dist-info"))
+
+
+def _set_header(file: Path, name: str, values: list[str]) -> None:
+    head, gap, body = file.read_bytes().replace(b"\r\n", b"\n").partition(b"\n\n")
+    lines = head.rstrip(b"\n").split(b"\n")
+    place = next((number for number, line in enumerate(lines) if line.startswith(f"{name}:".encode())), len(lines))
+    kept = [line for line in lines if not line.startswith(f"{name}:".encode())]
+    kept[place:place] = [f"{name}: {value}".encode() for value in values]
+    file.write_bytes(b"\n".join(kept) + (gap or b"\n") + body)
+
+
+def relabel(tree: Path, version: str, tags: list[str]) -> None:
+    """Give an unpacked wheel another version and tags."""
+    info = info_folder(tree)
+    _set_header(info / "METADATA", "Version", [version])
+    _set_header(info / "WHEEL", "Tag", tags)
+    _set_header(info / "WHEEL", "Build", [])
+    info.rename(tree / f"vllm-{version}.dist-info")
+    if (module := tree / "vllm/_version.py").is_file():
+        line = re.compile(rb"^(__version__ = version = ).*", re.MULTILINE)
+        module.write_bytes(line.sub(lambda match: match[1] + repr(version).encode(), module.read_bytes()))
+
+
+def require_torch(tree: Path, version: str) -> None:
+    """Make an unpacked wheel ask for this torch, and for whichever torchvision and torchaudio go with it."""
+    file = info_folder(tree) / "METADATA"
+    pinned = re.compile(rb"^(Requires-Dist: torch(vision|audio)?) ?==[^;\s]+", re.MULTILINE)
+    file.write_bytes(pinned.sub(lambda it: it[1] + (b"" if it[2] else f"=={version}".encode()), file.read_bytes()))
+
+
+def write_wheel(tree: Path, path: Path) -> None:
+    record = f"{info_folder(tree).name}/RECORD"
+    names = (file.relative_to(tree).as_posix() for file in tree.rglob("*") if file.is_file())
+    rows = io.StringIO()
+    writer = csv.writer(rows, lineterminator="\n")
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name in sorted(names, key=lambda name: (".dist-info/" in name, name)):
+            if name.startswith(record):
+                continue  # With its signatures, if any: they are for the old RECORD.
+            status = (tree / name).stat()
+            member = _member(name, bool(status.st_mode & 0o100), status.st_size)
+            with (tree / name).open("rb") as source, wheel.open(member, "w") as destination:
+                writer.writerow((name, _record_hash(source), status.st_size))
+                source.seek(0)
+                shutil.copyfileobj(source, destination, 1 << 20)
+        writer.writerow((record, "", ""))
+        wheel.writestr(_member(record, False, 0), rows.getvalue())
+
+
+def record_faults(path: Path) -> Iterator[str]:
+    with open_wheel(path) as wheel:
+        record = f"{dist_info(wheel)}/RECORD"
+        text = wheel.read(record).decode(errors="replace") if record in wheel.namelist() else ""
+        try:
+            listed = {row[0]: row[1:] for row in csv.reader(text.splitlines()) if row}
+        except csv.Error as error:
+            yield f"the RECORD cannot be read ({error})"
+            return
+        for member in wheel.infolist():
+            row = listed.pop(member.filename, None)
+            if member.is_dir() or member.filename.startswith(record):
+                continue
+            with wheel.open(member) as stream:
+                if row != [_record_hash(stream), str(member.file_size)]:
+                    yield f"{member.filename} does not match the RECORD"
+        yield from (f"{name} is in the RECORD and not in the wheel" for name in listed)

@@ -1,0 +1,79 @@
+"""What a unit is expected to cost."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from vllm_kiln.build.compile import costs
+from vllm_kiln.build.compile.costs import Cost, estimate, remember
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.progress import Reporter
+from vllm_kiln.records.plan import Unit
+from vllm_kiln.targets.profile import find_profile
+
+LONGEST = "csrc/fused_minimax_m3_qknorm_rope_kv_insert_kernel.cu"
+# From compiling vLLM 0.22.0 for ampere: source, library, family and peak MiB.
+OLDER_UNITS = [
+    ("csrc/moe/grouped_topk_kernels.cu", "_moe_C", "moe", 2720),
+    ("csrc/moe/marlin_moe_wna16/sm80_kernel_float16_u8b128_float16.cu", "_moe_C", "marlin_moe", 2797),
+    ("csrc/quantization/marlin/sm80_kernel_bfloat16_u8b128_bfloat16.cu", "_C", "marlin", 2775),
+    ("csrc/libtorch_stable/quantization/w8a8/cutlass/scaled_mm_c2x.cu", "_C_stable_libtorch", "core", 3364),
+]
+# From compiling vLLM 0.35.0 for rtx-blackwell. Thor's table lacks the first, and has 4,404 MiB for the second.
+SM120_GEMMS = [
+    ("csrc/libtorch_stable/quantization/w8a8/cutlass/c3x/scaled_mm_sm120_fp8.cu", "cutlass_fp8_sm120", 9029),
+    ("csrc/libtorch_stable/quantization/fp4/nvfp4_blockwise_moe_kernel.cu", "fp4_moe_sm120", 5646),
+]
+
+
+def cost_of_the_longest(profile, cache, library="_C_stable_libtorch", vllm="0.35.0"):
+    unit = Unit(source=LONGEST, library=f"{library}.abi3.so", family="core", cuda=True)
+    return estimate([unit], find_profile(profile), cache, "build.tsv", vllm)[LONGEST]
+
+
+@pytest.mark.parametrize(("profile", "peak_mib"), [("ampere", 2762), ("orin", 2762), ("thor", 1539), ("spark", 1564)])
+def test_a_first_build_expects_the_memory_of_its_generation_of_gpu(tmp_path, profile, peak_mib):
+    assert cost_of_the_longest(profile, Cache(tmp_path, Reporter())).peak_mib == peak_mib
+
+
+@pytest.mark.parametrize(("profile", "peak_mib"), [("ampere", 1478), ("orin", 1478), ("thor", 832), ("spark", 832)])
+def test_a_merged_unit_has_the_memory_of_its_generation_of_gpu(tmp_path, profile, peak_mib):
+    unit = Unit(source="csrc/merged/rotary.cu", library="_C_stable_libtorch.abi3.so", family="core", cuda=True)
+    expected = estimate([unit], find_profile(profile), Cache(tmp_path, Reporter()), "build.tsv", "0.35.0")[unit.source]
+    assert expected.peak_mib == peak_mib
+
+
+@pytest.mark.parametrize("profile", ["rtx-blackwell", "spark"])
+@pytest.mark.parametrize(("source", "family", "peak_mib"), SM120_GEMMS)
+def test_a_first_build_leaves_room_for_the_sm120_gemms(tmp_path, profile, source, family, peak_mib):
+    unit = Unit(source=source, library="_C_stable_libtorch.abi3.so", family=family, cuda=True)
+    expected = estimate([unit], find_profile(profile), Cache(tmp_path, Reporter()), "build.tsv", "0.35.0")[source]
+    assert peak_mib <= expected.peak_mib < 1.05 * peak_mib
+
+
+def test_a_gemm_never_measured_gets_the_room_of_the_largest_known(tmp_path):
+    unit = Unit(source="csrc/new_gemm.cu", library="_C_stable_libtorch.abi3.so", family="nvfp4_sm120", cuda=True)
+    expected = estimate([unit], find_profile("spark"), Cache(tmp_path, Reporter()), "build.tsv")[unit.source]
+    tables = Path(costs.__file__).parent.glob("tables/*.tsv")
+    rows = (row for table in tables for row in csv.DictReader(table.read_text().splitlines(), delimiter="\t"))
+    assert expected.peak_mib >= max(int(row["peak_mib"]) for row in rows)
+
+
+@pytest.mark.parametrize("profile", ["ampere", "orin"])
+@pytest.mark.parametrize(("source", "library", "family", "peak_mib"), OLDER_UNITS)
+def test_a_first_build_of_an_older_release_leaves_room_for_torch(tmp_path, profile, source, library, family, peak_mib):
+    unit = Unit(source=source, library=f"{library}.abi3.so", family=family, cuda=True)
+    expected = estimate([unit], find_profile(profile), Cache(tmp_path, Reporter()), "build.tsv", "0.22.0")[source]
+    assert peak_mib <= expected.peak_mib < 1.25 * peak_mib
+
+
+def test_a_new_release_may_use_an_old_librarys_name(tmp_path):
+    assert cost_of_the_longest("thor", Cache(tmp_path, Reporter()), "_C", "0.36.0.dev1").peak_mib == 1539
+
+
+@pytest.mark.parametrize(("profile", "library"), [("ampere", "_C_stable_libtorch"), ("thor", "_C")])
+def test_this_machines_measurement_replaces_the_shipped_one(tmp_path, profile, library):
+    cache = Cache(tmp_path, Reporter())
+    remember({LONGEST: Cost(12, 345)}, cache, "build.tsv")
+    assert cost_of_the_longest(profile, cache, library, "0.22.0") == Cost(12, 345)

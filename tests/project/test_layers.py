@@ -1,0 +1,33 @@
+"""The lint session's import contracts refuse what they are meant to."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+from support import ROOT
+
+WRONG = {
+    "kernels/elf.py": "def late():\n    from vllm_kiln.records import lock\n",
+    "sources/index.py": "from vllm_kiln.toolchain import pypi\n",
+    "build/inputs/request.py": "from vllm_kiln.build.compile import costs\n",
+}
+
+
+def test_an_import_upward_sideways_or_of_a_later_stage_is_refused(tmp_path):
+    package = shutil.copytree(ROOT / "src/vllm_kiln", tmp_path / "vllm_kiln")
+    for name, text in WRONG.items():
+        with (package / name).open("a") as module:
+            module.write(text)
+    # Without `site`, so that the copy is found and not the installed package.
+    linter = [sys.executable, "-S", "-c", "from importlinter.cli import lint_imports_command; lint_imports_command()"]
+    env = {"PYTHONPATH": f"{tmp_path}:{sysconfig.get_path('purelib')}", "COLUMNS": "200"}
+    options = ["--no-cache", "--config", ROOT / "pyproject.toml"]
+    done = subprocess.run([*linter, *options], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 1
+    for refused in (
+        "vllm_kiln.kernels.elf -> vllm_kiln.records.lock",
+        "vllm_kiln.sources.index -> vllm_kiln.toolchain.pypi",
+        "vllm_kiln.build.inputs.request -> vllm_kiln.build.compile.costs",
+    ):
+        assert refused in done.stdout, done.stdout + done.stderr

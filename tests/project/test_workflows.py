@@ -1,0 +1,104 @@
+"""The GitHub workflows: actionlint's verdict, and their scripts run on this machine."""
+
+import hashlib
+import http.server
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import threading
+from functools import partial
+from pathlib import Path
+
+import pytest
+from support import ROOT, write_files
+
+from vllm_kiln.process import host_cpu
+from vllm_kiln.site.catalogue import CATALOGUE, folder_of
+from vllm_kiln.toolchain import conda
+
+WORKFLOWS = sorted((ROOT / ".github/workflows").glob("*.yml"))
+WHEEL = "vllm-0.35.0+thor.cu130-cp311-abi3-manylinux_2_28_aarch64.whl"
+
+
+@pytest.fixture(scope="module")
+def run(cache):
+    def install(folder):
+        wanted = ["actionlint >=1.7.8", "shellcheck", "jq", "curl"]
+        conda.install(cache, conda.solve(cache, wanted, host_cpu()), folder, host_cpu())
+
+    path = f"{cache.folder('tools/actionlint', install)}/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
+
+    def run(*command, cwd=ROOT, **env):
+        env = os.environ | {"PATH": path, "no_proxy": "127.0.0.1"} | env
+        return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.fixture
+def step(run, tmp_path):
+    """Runs the script of the nightly step of this name, as a runner would."""
+
+    def step(name, **env):
+        text = (ROOT / ".github/workflows/nightly.yml").read_text()
+        script = re.search(rf"- name: {name}\n.*?run: \|\n((?: {{10}}[^\n]*\n)+)", text, re.DOTALL)[1]
+        command = ("bash", "-eo", "pipefail", "-c", textwrap.dedent(script))
+        return run(*command, cwd=tmp_path, GITHUB_OUTPUT=str(tmp_path / "output"), **env)
+
+    return step
+
+
+def test_both_pass_actionlint(run):
+    assert [path.name for path in WORKFLOWS] == ["nightly.yml", "tests.yml"]
+    done = run("actionlint", *WORKFLOWS)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_actionlint_does_run_shellcheck(run, tmp_path):
+    write_files(tmp_path, {"bad.yml": WORKFLOWS[1].read_text().replace("run: .ci/run", "run: .ci/run $UNQUOTED")})
+    assert "SC2086" in run("actionlint", tmp_path / "bad.yml").stdout
+
+
+@pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.name)
+def test_no_expression_reaches_a_shell(path):
+    scripts = [match[0] for match in re.finditer(r"^( +)(- )?run: .*\n(\1  .*\n)*", path.read_text(), re.MULTILINE)]
+    assert len(scripts) == path.read_text().count(" run: ")
+    assert [script for script in scripts if "${{" in script] == []
+
+
+def test_a_listed_cell_can_be_run(step, tmp_path):
+    write_files(tmp_path, {"matrix.toml": f'profiles = ["orin-jp6", "thor"]\nvllm = ["{ROOT}/tests/toy"]'})
+    assert step("List the cells").returncode == 0
+    assert step("Run the cell", CELL="orin-jp6@toy", MODE="plan-only").returncode == 0
+    assert (tmp_path / "output").read_text() == 'cells=["orin-jp6@toy","thor@toy"]\nstatus=skipped\n'
+
+
+@pytest.fixture
+def pages(tmp_path):
+    """Serves `published` on loopback, and gives its address."""
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "published")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_earlier_wheels_come_back_whole_or_nothing_is_published(step, pages, tmp_path):
+    fetch = partial(step, "Fetch the published index", SITE=pages)
+    assert fetch().returncode == 0
+    assert not (tmp_path / "site").exists()
+
+    digest = hashlib.sha256(b"wheel").hexdigest()
+    history = [{"sha256": "0" * 64, "name": "dropped.whl"}, {"sha256": digest, "name": WHEEL}]
+    files = {f"{folder_of(digest)}/{name}": name for name in (f"{WHEEL}.metadata", "kiln.lock", "manifest.json")}
+    files[CATALOGUE] = json.dumps({"history": history, "listed": {digest: {}}})
+    files[wheel := f"{folder_of(digest)}/{WHEEL}"] = "wheel"
+    write_files(tmp_path / "published", files)
+    assert fetch().returncode == 0
+    assert {name: (tmp_path / "site" / name).read_text() for name in files} == files
+
+    write_files(tmp_path / "published", {wheel: "cut short"})
+    assert fetch().returncode != 0

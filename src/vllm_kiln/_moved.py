@@ -6,6 +6,7 @@ from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from itertools import chain
 from types import ModuleType
 
 # The old module, the new one, and the names that went there. `*` is all the rest, of a module that is gone.
@@ -78,10 +79,18 @@ MOVED = (
 _OLD_MODULES = {f"{__package__}.{old}" for old, _, _ in MOVED}
 
 
+def _public(module: ModuleType) -> list[str]:
+    return [name for name in vars(module) if not name.startswith("_")]
+
+
 def _moved_name(module: str, name: str) -> object:
-    for old, new, names in MOVED:
-        if module == f"{__package__}.{old}" and (name in names.split() or (names == "*" and not name.startswith("__"))):
-            return getattr(import_module(f"{__package__}.{new}"), name)
+    rows = [(f"{__package__}.{new}", names.split()) for old, new, names in MOVED if module == f"{__package__}.{old}"]
+    if name == "__all__":
+        moved = (_public(import_module(new)) if names == ["*"] else names for new, names in rows)
+        return [*_public(sys.modules[module]), *chain.from_iterable(moved)]
+    for new, names in rows:
+        if name in names or (names == ["*"] and not name.startswith("__")):
+            return getattr(import_module(new), name)
     raise AttributeError(f"module '{module}' has no attribute '{name}'")
 
 

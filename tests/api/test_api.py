@@ -47,7 +47,7 @@ def test_each_function_is_silent_unless_it_is_given_a_reporter(profiles, arm_whe
 
 def test_bad_input_is_an_error_with_a_remedy():
     with pytest.raises(vllm_kiln.KilnError) as raised:
-        vllm_kiln.build("thorr")
+        vllm_kiln.build(vllm_kiln.Request("thorr"))
     assert "Did you mean 'thor'?" in raised.value.remedy
 
 
@@ -72,6 +72,7 @@ def test_a_moved_name_is_the_same_object_and_a_wrong_one_is_an_import_error():
     done = python(
         "import vllm_kiln.build.request, vllm_kiln.build.pipeline\n"
         "from vllm_kiln.build import workspace\n"
+        "from vllm_kiln.cache import *; from vllm_kiln.machine import *; Cache, host_cpu, capacity\n"
         "print(vllm_kiln.build.request.Request is vllm_kiln.Request, workspace.Workspace.__module__)\n"
         "from vllm_kiln.machine import nothing"
     )

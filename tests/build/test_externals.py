@@ -11,13 +11,16 @@ from pathlib import Path
 import pytest
 from support import TOY, commit, dumped_images, git, kiln, small_profile, write_files
 
+from vllm_kiln.build.plan.gate1 import plan_findings
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.process import host_cpu
 from vllm_kiln.publish.gate2 import portability_findings
+from vllm_kiln.records.plan import Plan
 from vllm_kiln.sources.externals import declared_externals
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import open_source
 from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.targets.resolve import resolve
 
 # Like the real project, it picks its own archs and always defines FA3.
 FLASH_ATTENTION = {
@@ -72,8 +75,19 @@ def project(profiles, arm_wheel, tmp_path_factory):
 def test_builds_fa2_native_at_the_pin_and_no_fa3(project, cuobjdump, tmp_path):
     folder, pin, options = project
     mirror = f"flash-attn={(folder / 'mirror').as_uri()}"
-    result = kiln("build", *options, "--external", mirror, "--out", tmp_path, env={"HOME": str(folder)})
+    result = kiln(
+        "build",
+        *options,
+        "--external",
+        mirror,
+        "--external",
+        "fmha_sm100=/nowhere",
+        "--out",
+        tmp_path,
+        env={"HOME": str(folder)},
+    )
     assert result.code == 0, result.err
+    assert "--external fmha_sm100 is ignored" in result.err
     name = "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so"
     origins = result.json["manifest"]["origins"]
     assert origins == dict.fromkeys(["vllm/_C.abi3.so", "vllm/_moe_C.abi3.so", name], "compiled")
@@ -185,6 +199,14 @@ def test_only_the_projects_that_a_gpu_uses_are_fetched(profile, vllm, used):
     everywhere = {"vllm_flash_attn", "triton_kernels", "one_that_upstream_adds"}
     names = {"deepgemm", "deepselect", "flashkda", "flashmla", "fmha_sm100", "qutlass", "tml_fa4"} | everywhere
     assert {name for name in names if find_profile(profile).uses_project(name, vllm)} == used | everywhere
+
+
+def test_a_project_that_an_old_lock_pins_and_the_gpu_does_not_use_is_not_required():
+    def dropped(profile):
+        findings = plan_findings(Plan(targets=(), units=()), resolve(find_profile(profile)), [], ["deepgemm"])
+        return any("DeepGEMM" in finding.message for finding in findings)
+
+    assert (dropped("hopper"), dropped("ampere")) == (True, False)
 
 
 @pytest.mark.release

@@ -16,7 +16,7 @@ from vllm_kiln.errors import BuildError, InputError
 from vllm_kiln.progress import Reporter
 from vllm_kiln.sources.compiled import is_compiled_input
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.patches import Patch, touched_paths
+from vllm_kiln.sources.patches import Patch, read_patch, touched_paths
 from vllm_kiln.sources.vllm import open_source
 from vllm_kiln.targets.profile import find_profile
 from vllm_kiln.targets.resolve import resolve
@@ -75,6 +75,13 @@ def test_a_patch_to_a_header_or_to_cmake_takes_neither_route(first, thor, tmp_pa
     assert (plan["reused"], plan["families"]["marlin"]["origin"]) == (None, "compiled")
     refused = kiln("plan", *options, "--reuse-release")
     assert (refused.code, f"compiled inputs differ: {name}." in refused.err) == (2, True)
+
+
+def test_an_edit_in_the_work_folder_never_passes_for_the_source(first, thor, cache):
+    assert kiln("plan", *thor, "--vllm", TOY).json["reused"]
+    with (cache.root / "work/thor-0.35.0/src/csrc/ops.h").open("a") as header:
+        header.write("// Mended in place\n")
+    assert kiln("plan", *thor, "--vllm", TOY).json["reused"] is None
 
 
 def test_other_flags_and_damaged_libraries_are_not_reused(first, thor, cache):
@@ -170,6 +177,13 @@ def test_a_checkout_with_the_kernels_of_its_release_takes_that_releases_external
     assert supply_externals(*arguments).wheel == Index(released).wheel("vllm", "0.35.0", "aarch64")
     require_release_kernels(*arguments, [])
     assert released.reporter.said == []
+
+
+def test_a_patch_to_an_externals_cmake_asks_for_its_source_and_is_not_lost_in_silence(released, tmp_path):
+    name = "cmake/external_projects/flash_attn.cmake"
+    supply_externals(*candidate(released, {}), [read_patch(appending(tmp_path, TOY, name, "# A comment"))])
+    assert "Using --externals release" in released.reporter.said[0]
+    assert released.reporter.said[-1] == f"A patch changes {name}, which has no effect without --externals source."
 
 
 def test_a_candidate_whose_externals_cannot_be_fetched_falls_back_to_the_release_before_it(released):

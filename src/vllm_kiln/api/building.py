@@ -1,5 +1,6 @@
 """`plan` and `build`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_kiln.api.arguments import ProfileLike, Published, as_profile, open_cache
@@ -41,7 +42,9 @@ class BuildPlan(Frozen):
 
 
 def _as_request(wanted: Request | ProfileLike) -> Request:
-    return wanted if isinstance(wanted, Request) else Request(as_profile(wanted))
+    if isinstance(wanted, Request):
+        return replace(wanted, profile=as_profile(wanted.profile))
+    return Request(as_profile(wanted))
 
 
 def plan(

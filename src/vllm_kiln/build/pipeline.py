@@ -17,7 +17,7 @@ from vllm_kiln.build.inputs.request import ExternalsRoute, Request, request_capa
 from vllm_kiln.build.plan.cmake import configure, idle_patches
 from vllm_kiln.build.plan.externals import Externals, merge, survey_externals
 from vllm_kiln.build.plan.gate1 import plan_findings, plan_notes
-from vllm_kiln.build.plan.reuse import keep_libraries, take_libraries
+from vllm_kiln.build.plan.reuse import keep_libraries, libraries_entry, take_libraries
 from vllm_kiln.build.workspace.folder import UNFINISHED, Workspace, entry_name, stray_variables
 from vllm_kiln.build.workspace.journal import read_journal
 from vllm_kiln.build.workspace.probe import probe, providers
@@ -37,9 +37,11 @@ from vllm_kiln.toolchain import provision
 from vllm_kiln.toolchain.assembler import provision_assembler
 from vllm_kiln.wheels.pack import require_torch
 
+FamilyOrigin = Literal["compiled", "reused", "release", "left out"]
+
 
 class FamilyPlan(Frozen):
-    origin: Literal["compiled", "reused", "release", "left out"]
+    origin: FamilyOrigin
     units: int
     archs: list[str]
 
@@ -57,6 +59,8 @@ class Planned:
     route: ExternalsRoute = "release"
     notes: tuple[Finding, ...] = ()
     reused: Reused | None = None
+    # Where the cache keeps the libraries of these very inputs.
+    libraries_entry: str = ""
 
     def schedule(self) -> Schedule:
         return pending_schedule(self.workspace, {} if self.reused else self.costs, self.request)
@@ -69,14 +73,13 @@ class Planned:
     def families(self) -> dict[str, FamilyPlan]:
         profile, rewrite, found = self.lock.profile, self.externals.rewrite, {}
         for name in dict.fromkeys((*profile.families, *(unit.family for unit in self.plan.units))):
-            if units := [unit for unit in self.plan.units if unit.family == name]:
+            units = [unit for unit in self.plan.units if unit.family == name]
+            if units and name in self.workspace.left_out:
+                found[name] = FamilyPlan(origin="left out", units=0, archs=[])
+            elif units:
                 archs = {arch.sm for unit in units for arch in unit.sass}
-                built = FamilyPlan(
-                    origin="reused" if self.reused else "compiled", units=len(units), archs=sorted(archs)
-                )
-                found[name] = (
-                    FamilyPlan(origin="left out", units=0, archs=[]) if name in self.workspace.left_out else built
-                )
+                origin: FamilyOrigin = "reused" if self.reused else "compiled"
+                found[name] = FamilyPlan(origin=origin, units=len(units), archs=sorted(archs))
             elif name in self.externals.families:
                 edits = [it for it in rewrite.edits if name in it.families]
                 archs = {rewrite.result(edit).sm for edit in edits}
@@ -105,14 +108,14 @@ def _configured(space: Workspace, compilation: Compilation) -> Plan:
         return configure(space)
 
 
-def _reused(space: Workspace, inputs: Inputs, plan: Plan, request: Request) -> Reused | None:
+def _reused(space: Workspace, inputs: Inputs, entry: str, request: Request) -> Reused | None:
     shutil.rmtree(space.prebuilt, ignore_errors=True)
     space.prebuilt.mkdir()
     if inputs.compilation.reuse_release:
         assert inputs.release_wheel
         return Reused(origin="release", wheel=inputs.release_wheel)
     # A locked or cold build is asked for in order to see the compile come out the same.
-    return None if request.locked or space.cache.cold else take_libraries(space, inputs.compilation, plan)
+    return None if request.locked or space.cache.cold else take_libraries(space, entry)
 
 
 @contextmanager
@@ -146,7 +149,8 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
         report.step(
             f"Gate 1 passed: {len(plan.units)} units" + (f", {len(emptied)} of them left out" if emptied else "")
         )
-        if reused := _reused(space, inputs, plan, request):
+        entry = libraries_entry(space, compilation, plan)
+        if reused := _reused(space, inputs, entry, request):
             report.step(f"No compiled input has changed, so the libraries of {reused.wheel.name} are reused")
         if request.locked:
             externals = replace(externals, rewrite=replace(externals.rewrite, assembler=request.locked.assembler))
@@ -162,9 +166,8 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
         )
         unit_costs = costs.estimate(plan.units, profile, cache, space.costs_name, target.vllm)
         unit_costs |= {unit.source: costs.EMPTIED for unit in emptied}
-        yield Planned(
-            inputs.source, space, lock, plan, externals, check, unit_costs, request, supply.route, tuple(notes), reused
-        )
+        outcome = (supply.route, tuple(notes), reused, entry)
+        yield Planned(inputs.source, space, lock, plan, externals, check, unit_costs, request, *outcome)
 
 
 def _compiled(ready: Planned, compilation: Compilation) -> tuple[Path, list[UnitCost]]:
@@ -213,5 +216,5 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
         )
         # What workers made is not kept, so that a later build's bytes rest on this machine alone.
         if not (ready.reused or cache.cold or any(unit.distributed for unit in units)):
-            keep_libraries(space, compilation, ready.plan, compiled, manifest.wheel)
+            keep_libraries(space, ready.libraries_entry, compiled, manifest.wheel)
         return published, manifest

@@ -1,10 +1,12 @@
 """Which files of a vLLM source can reach its libraries."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from vllm_kiln.files import sha256
 from vllm_kiln.host.trees import tree_files
+from vllm_kiln.sources.patches import Patch, touched_paths
 
 # Named are the files that cannot, so that a folder which upstream adds counts until it is known not to.
 _BESIDE_THE_BUILD = re.compile(
@@ -28,3 +30,7 @@ def compiled_inputs(tree: Path) -> dict[str, str]:
 
 def changed_inputs(tree: Path, other: Path) -> set[str]:
     return {path for path, _ in compiled_inputs(tree).items() ^ compiled_inputs(other).items()}
+
+
+def edited_inputs(patches: Iterable[Patch]) -> set[str]:
+    return {path for patch in patches for path in touched_paths(patch) if is_compiled_input(path)}

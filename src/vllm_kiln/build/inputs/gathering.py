@@ -78,7 +78,7 @@ def gather(request: Request, cache: Cache) -> Inputs:
     lock = request.locked
     request = locked_request(request, cache) if lock else request
     pinned = lock.compilation if lock else None
-    if request.reuse_release:
+    if request.reuse_release and not lock:
         require_no_compile_options(request)
     left_out = pinned.left_out if pinned else request_left_out(request)
     target, source = open_request(request, cache)
@@ -95,7 +95,7 @@ def gather(request: Request, cache: Cache) -> Inputs:
         cache.root,
         DISK_GIB + (0 if cache.has(provision.entry_name(pins, request.own)) else provision.DISK_GIB),
     )
-    externals = supply_externals(request, cache, source, target)
+    externals = supply_externals(request, cache, source, target, patches)
     if externals.route == "source" and not pinned:
         patches = for_source_externals(patches)
     cutlass = _cutlass(request, cache, source, target, externals)

@@ -7,9 +7,9 @@ from vllm_kiln.build.inputs.request import Request
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import InputError
 from vllm_kiln.findings import sample
-from vllm_kiln.sources.compiled import changed_inputs, is_compiled_input
+from vllm_kiln.sources.compiled import changed_inputs, edited_inputs
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.patches import STAGES, Patch, touched_paths
+from vllm_kiln.sources.patches import STAGES, Patch
 from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.targets.resolve import Target
 from vllm_kiln.wheels.archive import open_wheel, read_headers
@@ -52,8 +52,7 @@ def require_release_kernels(
     request: Request, cache: Cache, source: Source, target: Target, patches: Sequence[Patch]
 ) -> None:
     """For `--reuse-release`: the official libraries must be the ones that this source and these patches describe."""
-    edited = (path for patch in patches if patch.name != STAGES or not patch.anchored for path in touched_paths(patch))
-    changed = set(filter(is_compiled_input, edited))
+    changed = edited_inputs(patch for patch in patches if patch.name != STAGES or not patch.anchored)
     if request.release_wheel:
         wheel = request.release_wheel.name
     else:

@@ -13,9 +13,10 @@ from vllm_kiln.model import Minor
 from vllm_kiln.process import host_cpu
 from vllm_kiln.records.lock import Lock
 from vllm_kiln.records.pins import Route
+from vllm_kiln.sources.compiled import edited_inputs
 from vllm_kiln.sources.cutlass import UPSTREAM
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.patches import Patch, read_patch, shipped_patches, touched_paths
+from vllm_kiln.sources.patches import Patch, read_patch, shipped_patches
 from vllm_kiln.sources.remote import VLLM_REPOSITORY, fetch_pull_request, fetch_source, split_url
 from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.targets.model_config import read_needs
@@ -62,6 +63,8 @@ def require_no_compile_options(request: Request) -> None:
     options = {
         f"--externals {request.externals}": request.externals not in (None, "release"),
         "--external": request.external_sources,
+        "--cutlass pinned": request.cutlass == "pinned",
+        "--cuda": request.cuda,
         "--families": request.families,
         "--for-model": request.for_model,
         "--debug-info": request.debug_info,
@@ -113,7 +116,7 @@ def request_patches(request: Request, vllm: str, cache: Cache) -> list[Patch]:
 
 def holding_patches(patches: list[Patch], source: Source, profile: Profile) -> list[Patch]:
     """Without those of ours that were checked on certain kernels, unless these are the kernels and their families."""
-    edited = (path for patch in patches if not patch.anchored for path in touched_paths(patch))
+    edited = edited_inputs(patch for patch in patches if not patch.anchored)
     unchanged = not profile.family and not any(path.startswith("csrc/") for path in edited)
 
     def checked(patch: Patch) -> bool:

@@ -1,5 +1,6 @@
 """Choosing where the external projects come from, and fetching them."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,9 @@ from vllm_kiln.build.inputs.request import ExternalsRoute, Request
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import BuildError, InputError, KilnError
 from vllm_kiln.process import host_cpu
+from vllm_kiln.sources.compiled import edited_inputs
 from vllm_kiln.sources.externals import External, declared_externals, fetch_external, parse_overrides
+from vllm_kiln.sources.patches import Patch
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.targets.resolve import Target, release_facts
 
@@ -40,6 +43,8 @@ def _from_source(request: Request, cache: Cache, source: Source, target: Target)
             "DeepGEMM's own build script cannot cross-compile, so it is left out. vLLM runs without it."
         )
         used.remove("deepgemm")
+    for name in sorted(overrides.keys() - used):
+        cache.reporter.warn(f"--external {name} is ignored, since this build for {profile.name} does not use it.")
     wanted = (project for project in declared if project.name in used)
     return Supply("source", projects=tuple(fetch_external(cache, project, overrides) for project in wanted))
 
@@ -51,10 +56,10 @@ def _from_release(request: Request, cache: Cache, source: Source, target: Target
     return Supply("release", wheel)
 
 
-def _for_a_checkout(request: Request, cache: Cache, source: Source, target: Target) -> Supply:
-    """Its release's, if it changes nothing that is compiled; else its own pins, if they can be fetched."""
+def _for_a_checkout(request: Request, cache: Cache, source: Source, target: Target, edited: set[str]) -> Supply:
+    """Its release's, if nothing that is compiled has changed, torch included; else its own pins, if they can be had."""
     with suppress(KilnError):
-        if not changes_since_release(cache, source, target)[1]:
+        if not (edited or request.own.python or changes_since_release(cache, source, target)[1]):
             return _from_release(request, cache, source, target, same_pins=True)
     try:
         return _from_source(request, cache, source, target)
@@ -70,7 +75,7 @@ def _for_a_checkout(request: Request, cache: Cache, source: Source, target: Targ
     return _from_release(request, cache, source, target, same_pins=False)
 
 
-def supply_externals(request: Request, cache: Cache, source: Source, target: Target) -> Supply:
+def _chosen(request: Request, cache: Cache, source: Source, target: Target, edited: set[str]) -> Supply:
     route = request.externals
     if request.external_sources and route not in (None, "source"):
         raise InputError(f"--external has no use with --externals {route}.", "Leave one of the two out.")
@@ -82,5 +87,15 @@ def supply_externals(request: Request, cache: Cache, source: Source, target: Tar
         if release_facts(Version(target.vllm)).cuda.major != target.cuda.major:
             return _from_source(request, cache, source, target)
         if not source.is_release:
-            return _for_a_checkout(request, cache, source, target)
+            return _for_a_checkout(request, cache, source, target, edited)
     return _from_release(request, cache, source, target, same_pins=request.reuse_release)
+
+
+def supply_externals(
+    request: Request, cache: Cache, source: Source, target: Target, patches: Sequence[Patch] = ()
+) -> Supply:
+    edited = edited_inputs(patch for patch in patches if not patch.anchored)
+    supply = _chosen(request, cache, source, target, edited)
+    if supply.wheel and (lost := sorted(path for path in edited if path.startswith("cmake/external_projects/"))):
+        cache.reporter.warn(f"A patch changes {', '.join(lost)}, which has no effect without --externals source.")
+    return supply

@@ -44,7 +44,11 @@ def plan_findings(
     """`from_release` names the families that the release wheel supplies, and `projects` the externals to compile."""
     profile = target.profile
     needed = {family.name for family in profile.needs(target.vllm)}
-    needed |= {it.name for it in profile.catalogue.project if it.name in projects}
+    needed |= {
+        it.name
+        for it in profile.catalogue.project
+        if it.name in projects and profile.uses_project(it.name, target.vllm)
+    }
     for family in profile.catalogue.family:
         units = [unit for unit in plan.units if (unit.cuda or unit.scripted) and unit.family == family.name]
         label = f"{family.title} ({family.name})"

@@ -24,7 +24,7 @@ class _Record(Frozen):
     installed: tuple[str, ...]
 
 
-def _entry_name(space: Workspace, compilation: Compilation, plan: Plan) -> str:
+def libraries_entry(space: Workspace, compilation: Compilation, plan: Plan) -> str:
     """All that decides the libraries' bytes. The source and its patches count through the files that they leave."""
     parts = (
         space.compiled_digest(),
@@ -44,11 +44,11 @@ def _installed(space: Workspace, compiled: Path) -> tuple[str, ...]:
         return tuple(name for name, file in files if not file.is_file() or file.read_bytes() != wheel.read(name))
 
 
-def keep_libraries(space: Workspace, compilation: Compilation, plan: Plan, compiled: Path, published: Pinned) -> None:
+def keep_libraries(space: Workspace, entry: str, compiled: Path, published: Pinned) -> None:
     """For a build that has passed gate 2. Only the builds that were made or reused last stay."""
     cache = space.cache
     record = _Record(published=published, sha256=Pinned.of(compiled).sha256, installed=_installed(space, compiled))
-    with cache.locked(_entry_name(space, compilation, plan)) as folder:
+    with cache.locked(entry) as folder:
         folder.mkdir(exist_ok=True)
         shutil.copyfile(compiled, folder / _WHEEL)
         write_atomically(folder / _RECORD, record.model_dump_json())
@@ -58,12 +58,11 @@ def keep_libraries(space: Workspace, compilation: Compilation, plan: Plan, compi
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def take_libraries(space: Workspace, compilation: Compilation, plan: Plan) -> Reused | None:
+def take_libraries(space: Workspace, entry: str) -> Reused | None:
     """Unpack them into `space.prebuilt`, if an earlier build had these very inputs and its files are sound."""
-    name = _entry_name(space, compilation, plan)
-    if not (space.cache.root / name).exists():
+    if not (space.cache.root / entry).exists():
         return None
-    with space.cache.locked(name) as folder:
+    with space.cache.locked(entry) as folder:
         try:
             record = _Record.model_validate_json((folder / _RECORD).read_bytes())
             if Pinned.of(folder / _WHEEL).sha256 != record.sha256:

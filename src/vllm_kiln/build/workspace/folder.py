@@ -137,8 +137,6 @@ class Workspace:
         source.copy_to(self.source)
         for patch in patches:
             self.cache.reporter.step(f"Patch {patch.name}: {apply_patch(patch, self.source, source.version)}")
-        # Now, since configuring generates sources in the tree.
-        (self.root / "compiled-inputs.json").write_text(json.dumps(compiled_inputs(self.source)))
         for project in self.externals:
             copy_tree(project.tree, self.source / EXTERNALS / project.pin.name)
         for script in _SCRIPTS:
@@ -162,9 +160,9 @@ class Workspace:
         self._script_compiler.chmod(0o755)
 
     def compiled_digest(self) -> str:
-        """Of the patched source's compiled inputs, and of how this folder has them compiled, wherever it lies."""
+        """Of the compiled inputs as they are now, and of how this folder has them compiled, wherever it lies."""
         settings = self._settings_file().replace(str(self.root), "").replace(str(self.toolchain.root), "")
-        parts = (sha256(self.root / "compiled-inputs.json"), *map(sha256, _SCRIPTS), settings)
+        parts = (compiled_inputs(self.source), *map(sha256, _SCRIPTS), settings)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def empty(self, sources: Iterable[str]) -> None:

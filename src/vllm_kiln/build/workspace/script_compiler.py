@@ -19,7 +19,7 @@ def main(settings_file: str, *arguments: str) -> int:
     # Through the work folder's link, so that a header's path is the same in every cache.
     words = [word.replace(*settings["toolchain"]) for word in arguments]
     sources = [word for word in words if word.endswith(_SOURCES)]
-    if "-shared" not in words and not ("-c" in words and sources):
+    if "-o" not in words or not ("-shared" in words or ("-c" in words and sources)):
         return subprocess.call([compiler, *words])
     place = words.index("-o")
     output, flags = words[place + 1], [*words[:place], *words[place + 2 :]]

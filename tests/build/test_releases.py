@@ -40,7 +40,8 @@ def renamed(cache, tmp_path_factory):
         r"(?m)^(?:function|macro) ?\((\w*(?:arch|gencode)\w*)", (tree / "cmake/utils.cmake").read_text()
     )
     assert {"cuda_archs_loose_intersection", "set_gencode_flag_for_srcs"} <= set(helpers)
-    names = re.compile(rf"\b({'|'.join(helpers)}|\w+_ARCHS|utils(?=\.cmake))\b")
+    # CMake puts `arg_` before a keyword's name to make its variable.
+    names = re.compile(rf"(?:\b(?!arg_)|(?<=\barg_))({'|'.join(helpers)}|\w+_ARCHS|utils(?=\.cmake\b))\b")
     for file in (tree / "CMakeLists.txt", *tree.glob("cmake/**/*.cmake")):
         file.write_text(names.sub(lambda name: codecs.encode(name[0], "rot13"), file.read_text()))
     (tree / "cmake/utils.cmake").rename(tree / "cmake/hgvyf.cmake")

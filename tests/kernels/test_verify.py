@@ -114,7 +114,7 @@ def test_a_new_kernel_is_unknown_and_fails_no_feature(
     assert "unknown-kernel" in ids(report(wheel, profiles["thor"], strict=True), when_strict)
 
 
-@pytest.mark.parametrize(("codes", "status"), [("compute_80", "native"), ("sm_90a", "absent")])
+@pytest.mark.parametrize(("codes", "status"), [("sm_80 compute_80", "native"), ("sm_90a", "absent")])
 def test_a_new_kernel_is_retargeted_where_it_can_be(with_a_new_kernel, profiles, tmp_path, codes, status):
     result = kiln("retarget", with_a_new_kernel(codes), "-p", profiles["thor"], "--out", tmp_path / "out", "--json")
     assert result.code == 0, result.err

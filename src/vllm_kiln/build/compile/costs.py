@@ -23,8 +23,8 @@ class Cost:
 # For a unit never measured: near the worst that is known of its kind, and for a GEMM no less.
 _UNKNOWN_GEMM = Cost(200, 10_420)
 _UNKNOWN = Cost(40, 1024)
-_FA2 = Cost(120, 3584)
-_SCRIPTED = Cost(150, 3584)
+_FA2 = Cost(120, 4608)
+_SCRIPTED = Cost(100, 3072)
 # The tables are of units on torch's stable ABI. In these libraries of older releases, each also parses all of torch.
 _OLDER_RELEASES = "<0.27"
 _OLDER_LIBRARIES = ("_C", "_moe_C")

@@ -117,15 +117,16 @@ def write_schedule(ninja_file: Path, source_root: Path, costs: Mapping[str, Cost
     Among equals ninja starts what comes first in its file. Commands and link order stay as they are.
     """
     # A compile, or the custom command that runs an external project's script on a source.
+    known = "|".join(map(re.escape, costs))
     statement = re.compile(
         rf"^build (?P<object>[^\s:]+)[^:\n]*: (?!phony)\S+(?: \S+)*? {re.escape(str(source_root))}/"
-        r"(?P<unit>\S+\.c(?:u|pp|c|xx)?)(?!\S).*\n(?:  .*\n)*",
+        rf"(?P<unit>{known})(?!\S).*\n(?:  .*\n)*",
         re.MULTILINE,
     )
     text = ninja_file.read_text()
-    units = [match for match in statement.finditer(text) if match["unit"] in costs]
+    units = list(statement.finditer(text))
     lines = [
-        statement.sub(lambda match: "" if match["unit"] in costs else match[0], text),
+        statement.sub("", text),
         f"\npool kiln_heavy\n  depth = {schedule.heavy_jobs}\n",
         "\npool kiln_alone\n  depth = 1\n",
     ]

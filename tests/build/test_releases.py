@@ -133,6 +133,17 @@ def test_official_0_36_0(cache):
     assert reports["hopper"]["families"]["multicast"]["status"] == "native"
 
 
+def test_orin_runs_the_official_ampere_code_from_a_13_2_driver_on(cache):
+    def orin(driver):
+        return kiln("verify", "vllm==0.36.0", "-p", "orin", "--driver-cuda", driver, "--json")
+
+    new, old = orin("13.2"), orin("13.0")
+    assert (new.code, new.statuses()["gdn_decode"], new.statuses()["fa2"]) == (0, "compatible", "compatible")
+    assert (old.code, old.statuses()["gdn_decode"], old.statuses()["fa2"]) == (1, "absent", "jit")
+    planned = archs(plan("orin", "--reuse-release"))
+    assert (planned["gdn_decode"], planned["fa2"]) == (["sm_86"], ["sm_87"])
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_installed_outside_the_checkout(route, profiles, arm_wheel, tmp_path):
     def uv(*arguments):

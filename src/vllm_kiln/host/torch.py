@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vllm_kiln.host.environment import Environment, text_of
 from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import ORIN, Arch, Status
+from vllm_kiln.targets.arch import ORIN, ORIN_JOINS_AMPERE, Arch, Status
 
 ARCH_HEADER = "torch/include/ATen/cuda/CUDAConfig.h"
 
@@ -20,7 +20,7 @@ def torch_status(codes: Sequence[str], gpu: Arch, cuda: Minor, driver: Minor | N
     sass = [Arch.parse(code) for code in codes if code.startswith("sm")]
     ptx = [Arch.parse(code) for code in codes if code.startswith("compute")]
     # From CUDA 13.2, PyTorch serves Orin with its sm_80 code.
-    shared = gpu.capability == ORIN and cuda >= Minor(13, 2) and Arch(8, 0) in sass
+    shared = gpu.capability == ORIN and cuda >= ORIN_JOINS_AMPERE and Arch(8, 0) in sass
     if shared or any(arch.sass_on(gpu) != Status.ABSENT for arch in sass):
         return Status.COMPATIBLE
     jit = any(arch.ptx_on(gpu) == Status.JIT for arch in ptx) and (driver is None or cuda <= driver)

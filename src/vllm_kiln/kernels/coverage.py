@@ -1,14 +1,15 @@
 """Kernel by kernel: which image of each container a GPU would get, and what that image holds."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
-from vllm_kiln.kernels.cubin import PtxModule, cubin_kernels, sass_has_mma
+from vllm_kiln.kernels.cubin import PtxModule, cubin_kernels, cubin_toolkit, sass_has_mma
 from vllm_kiln.kernels.elf import Library, refusing_damage, registered_kernels
 from vllm_kiln.kernels.fatbin import Container, Image, UnreadError
 from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import Arch, Status, cuda_of_ptx
+from vllm_kiln.targets.arch import ORIN, ORIN_JOINS_AMPERE, Arch, Status, cuda_of_ptx
 from vllm_kiln.targets.family import Families
 from vllm_kiln.targets.profile import Profile
 
@@ -30,10 +31,27 @@ class Kernel:
 
 def image_status(image: Image, gpu: Arch) -> Status:
     if image.kind == "cubin":
-        return image.arch.sass_on(gpu)
+        return Status.COMPATIBLE if image.serves_orin else image.arch.sass_on(gpu)
     if image.kind == "ptx":
         return image.arch.ptx_on(gpu)
     return Status.ABSENT if image.arch.ptx_on(gpu) == Status.ABSENT else Status.UNREAD
+
+
+def as_driver_sees(stream: BinaryIO, container: Container, gpu: Arch, driver: Minor | None) -> Container:
+    """With the images marked that an Orin takes although they are for an earlier Ampere."""
+    if gpu.capability != ORIN or not driver or driver < ORIN_JOINS_AMPERE:
+        return container
+    if any(image_status(image, gpu) == Status.NATIVE for image in container.images):
+        return container
+
+    def marked(image: Image) -> Image:
+        with suppress(UnreadError):
+            if image.kind == "cubin" and image.arch in (Arch(8, 0), Arch(8, 6)):
+                toolkit = cubin_toolkit(image.code(stream))
+                return replace(image, serves_orin=toolkit is not None and toolkit >= ORIN_JOINS_AMPERE)
+        return image
+
+    return replace(container, images=tuple(map(marked, container.images)))
 
 
 def best_image(container: Container, gpu: Arch, driver: Minor | None = None) -> Image | None:
@@ -86,7 +104,8 @@ def library_kernels(library: Library, profile: Profile, driver: Minor | None = N
     kernels: list[Kernel] = []
     nameless = [Status.UNREAD] if library.unread else []
     with refusing_damage(library.name), library.file.open("rb") as stream:
-        for container in library.containers:
+        for stored in library.containers:
+            container = as_driver_sees(stream, stored, gpu, driver)
             image = best_image(container, gpu, driver)
             try:
                 kernels += _container_kernels(stream, library.name, container, image, gpu, families)

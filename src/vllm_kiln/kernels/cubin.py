@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator
 
 from vllm_kiln.kernels.fatbin import CorruptError, UnreadError
+from vllm_kiln.model import Minor
 
 # pyelftools takes seconds over the thousands of sections in a wheel's cubins.
 _SECTION = struct.Struct("<II16xQQI20x")
@@ -64,6 +65,12 @@ def cubin_kernels(cubin: bytes) -> Iterator[tuple[str, memoryview]]:
             if section >= count or (end := names.find(b"\0", name, name + (1 << 16))) < 0:
                 raise CorruptError("a cubin's symbol table is damaged")
             yield names[name:end].decode(errors="replace"), _slice(data, *sections[section][2:4])
+
+
+def cubin_toolkit(cubin: bytes) -> Minor | None:
+    """The CUDA release of the ptxas that made it, which newer ones write in a note."""
+    match = re.search(rb"Cuda compilation tools, release (\d{1,3})\.(\d{1,3})", cubin)
+    return Minor(int(match[1]), int(match[2])) if match else None
 
 
 def sass_has_mma(code: memoryview) -> bool:

@@ -43,6 +43,8 @@ class Image:
     raw_size: int
     flags: int
     options_offset: int
+    # sm_80 or sm_86 code that Orin takes, which its header alone does not show.
+    serves_orin: bool = False
 
     @property
     def size(self) -> int:

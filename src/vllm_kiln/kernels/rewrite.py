@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from vllm_kiln.kernels.coverage import best_image, library_kernels
-from vllm_kiln.kernels.elf import Library
+from vllm_kiln.kernels.coverage import as_driver_sees, best_image, library_kernels
+from vllm_kiln.kernels.elf import Library, refusing_damage
 from vllm_kiln.kernels.fatbin import Container, Image, pack
+from vllm_kiln.model import Minor
 from vllm_kiln.targets.arch import Arch
 from vllm_kiln.targets.family import HELPERS
 from vllm_kiln.targets.profile import Profile
@@ -69,14 +70,22 @@ def is_wanted(library: Library, profile: Profile) -> bool:
     return profile.has_use_for(profile.catalogue.of_library(library.name))
 
 
-def container_edits(library: Library, profile: Profile) -> Iterable[Edit]:
+def _source_image(library: Library, container: Container, gpu: Arch, driver: Minor) -> Image | None:
+    """Orin is left with an earlier Ampere's code only where there is no PTX to make its own from."""
+    if image := best_image(container, gpu):
+        return image
+    with refusing_damage(library.name), library.file.open("rb") as stream:
+        return best_image(as_driver_sees(stream, container, gpu, driver), gpu)
+
+
+def container_edits(library: Library, profile: Profile, driver: Minor) -> Iterable[Edit]:
     families: dict[int, set[str]] = {}
     for kernel in library_kernels(library, profile):
         if kernel.container and kernel.family != HELPERS:
             families.setdefault(kernel.container.offset, set()).add(kernel.family)
     ends = [*(container.offset for container in library.containers[1:]), library.device_code_end]
     for container, end in zip(library.containers, ends, strict=False):
-        image, room = best_image(container, profile.gpu), end - container.offset
+        image, room = _source_image(library, container, profile.gpu, driver), end - container.offset
         held = frozenset(families.get(container.offset, ()))
         reached = not held or not held.isdisjoint(profile.families)
         if image and image.kind != "ptx":

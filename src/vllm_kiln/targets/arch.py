@@ -12,6 +12,8 @@ from vllm_kiln.model import Minor
 THOR = Minor(11, 0)
 THOR_BEFORE_CUDA_13 = Minor(10, 1)
 ORIN = Minor(8, 7)
+# Orin runs sm_80 and sm_86 code if both the driver and the toolkit that made the code are this new.
+ORIN_JOINS_AMPERE = Minor(13, 2)
 
 
 class Status(StrEnum):
@@ -70,7 +72,7 @@ class Arch:
         code, target = self.capability, gpu.capability
         if code == target:
             return Status.NATIVE
-        # NVIDIA's own linker refuses sm_80 and sm_86 code for Orin.
+        # For Orin the archs alone do not tell: see ORIN_JOINS_AMPERE.
         if self.suffix == "a" or target == ORIN:
             return Status.ABSENT
         return Status.COMPATIBLE if code.major == target.major and code < target else Status.ABSENT

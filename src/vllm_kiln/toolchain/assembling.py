@@ -20,7 +20,7 @@ _PTXAS_MIB = 1024
 
 
 def plan_rewrite(cache: Cache, libraries: Sequence[Library], profile: Profile, driver: Minor) -> Rewrite:
-    edits = tuple(edit for library in libraries for edit in container_edits(library, profile))
+    edits = tuple(edit for library in libraries for edit in container_edits(library, profile, driver))
     ptx = [cuda_of_ptx(edit.image.isa) for edit in edits if edit.action == "assemble"]
     if not ptx:
         return Rewrite(edits, profile.gpu, ())

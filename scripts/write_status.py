@@ -22,6 +22,7 @@ x86-64, with bundled CUTLASS and the release externals. **No wheel has run on a 
 - planned: it passes gate 1.
 - built: compiled, and through gate 2. "In part" is a build with `--families`.
 - refused: the pair is impossible, and vllm-kiln says why. For `orin-jp6`, see [Your own toolchain](own-toolchain.md).
+- fails: gate 1 stops it.
 - An empty cell has not been tried.
 
 """

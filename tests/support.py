@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.process import base_environment
+from vllm_kiln.progress import Reporter
 from vllm_kiln.wheels.pack import write_wheel
 
 ROOT = Path(__file__).parent.parent
@@ -41,6 +42,14 @@ class Result:
 
     def statuses(self):
         return {name: family["status"] for name, family in self.json["families"].items()}
+
+
+class Warnings(Reporter):
+    def __init__(self):
+        self.said = []
+
+    def warn(self, text):
+        self.said.append(text)
 
 
 def kiln(*arguments, env=None, cwd=None):

@@ -6,14 +6,13 @@ import tarfile
 import zipfile
 
 import pytest
-from support import TOY, appending, commit, git, kiln, make_wheel, write_files
+from support import TOY, Warnings, appending, commit, git, kiln, make_wheel, write_files
 
 from vllm_kiln.build.inputs.release import require_release_kernels
 from vllm_kiln.build.inputs.request import Request
 from vllm_kiln.build.inputs.routes import supply_externals
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import BuildError, InputError
-from vllm_kiln.progress import Reporter
 from vllm_kiln.sources.compiled import is_compiled_input
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.patches import Patch, read_patch, touched_paths
@@ -141,14 +140,6 @@ def test_what_counts_as_a_compiled_input(path, compiled):
 def test_a_renamed_file_is_touched_under_both_names():
     diff = b"diff --git a/csrc/a.h b/docs/a b.md\nsimilarity index 100%\nrename from csrc/a.h\nrename to docs/a b.md\n"
     assert touched_paths(Patch("moves", diff)) == {"csrc/a.h", "docs/a b.md"}
-
-
-class Warnings(Reporter):
-    def __init__(self):
-        self.said = []
-
-    def warn(self, text):
-        self.said.append(text)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import json
 
 import pytest
 from packaging.requirements import Requirement
+from support import Warnings
 
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import BuildError
@@ -16,14 +17,6 @@ from vllm_kiln.toolchain import conda, pins
 GXX = "gxx_impl_linux-aarch64"
 OTHERS = ("sysroot_linux-aarch64 2.28", "python 3.12.13", "ccache 4.11", "patch 2.8")
 SPARK = resolve(find_profile("spark"), "0.35.0")
-
-
-class Warnings(Reporter):
-    def __init__(self):
-        self.said = []
-
-    def warn(self, text):
-        self.said.append(text)
 
 
 @pytest.fixture

@@ -166,8 +166,20 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
         )
         unit_costs = costs.estimate(plan.units, profile, cache, space.costs_name, target.vllm)
         unit_costs |= {unit.source: costs.EMPTIED for unit in emptied}
-        outcome = (supply.route, tuple(notes), reused, entry)
-        yield Planned(inputs.source, space, lock, plan, externals, check, unit_costs, request, *outcome)
+        yield Planned(
+            source=inputs.source,
+            workspace=space,
+            lock=lock,
+            plan=plan,
+            externals=externals,
+            check=check,
+            costs=unit_costs,
+            request=request,
+            route=supply.route,
+            notes=tuple(notes),
+            reused=reused,
+            libraries_entry=entry,
+        )
 
 
 def _compiled(ready: Planned, compilation: Compilation) -> tuple[Path, list[UnitCost]]:

@@ -106,9 +106,9 @@ def compile_wheel(
                 else "ran out of memory; compiling it again"
             )
             workspace.cache.reporter.warn(f"{event.unit} {what} alone.")
-            if (
-                again := attempt(["ninja", "-C", workspace.build, "-j1", f"{workspace.source / event.unit}^"])
-            ) is not None:
+            # By its source, since ninja does not know the object that a project's own script makes.
+            goal = f"{workspace.source / event.unit}^"
+            if (again := attempt(["ninja", "-C", workspace.build, "-j1", goal])) is not None:
                 raise _failure(workspace, again)
     _report_progress(workspace, costs, schedule.jobs, time.time())
     return next((workspace.root / _OUT).glob("*.whl"))

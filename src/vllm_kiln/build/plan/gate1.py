@@ -21,7 +21,7 @@ def _is_right(unit: Unit, family: Family, target: Target) -> bool:
 
 def _describe(unit: Unit) -> str:
     images = [*(arch.sm for arch in unit.sass), *(f"{arch.sm} PTX" for arch in unit.ptx)]
-    return f"{unit.source}: {', '.join(images) or 'no arch'}" + (" (unknown)" if unit.unknown else "")
+    return f"{unit.source}: {', '.join(images) or 'no arch'}"
 
 
 def plan_notes(plan: Plan, idle_patches: Sequence[str]) -> Iterator[Finding]:
@@ -34,7 +34,7 @@ def plan_notes(plan: Plan, idle_patches: Sequence[str]) -> Iterator[Finding]:
             severity="note",
             message=f"{len(unknown)} of the units are unknown to the policy. Each is held to the target's archs.",
             remedy="To give them a family, see docs/families.md.",
-            evidence=sample((_describe(unit).removesuffix(" (unknown)") for unit in unknown), 20),
+            evidence=sample(map(_describe, unknown), 20),
         )
 
 
@@ -63,5 +63,5 @@ def plan_findings(
                 severity="error",
                 message=f"{label}: {len(wrong)} of {len(units)} units would not be built as {wanted} SASS alone.",
                 remedy=_REMEDY,
-                evidence=sample(map(_describe, wrong)),
+                evidence=sample(_describe(unit) + (" (unknown)" if unit.unknown else "") for unit in wrong),
             )

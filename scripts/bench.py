@@ -22,6 +22,7 @@ from typer import Option, Typer
 from vllm_kiln.build import planning
 from vllm_kiln.build.compile import costs
 from vllm_kiln.build.compile.schedule import safe_flat_jobs, write_schedule
+from vllm_kiln.build.compile.turn_keeper import keeping_turns
 from vllm_kiln.build.inputs.request import Request, request_capacity
 from vllm_kiln.build.plan.cmake import configure
 from vllm_kiln.build.workspace.folder import Workspace
@@ -138,7 +139,8 @@ class Side:
 
     def make(self, goals: Iterable[str]) -> None:
         space, cpu, started = self.space, children_cpu_seconds(), time.monotonic()
-        command, env = ["ninja", f"-j{self.jobs}", *goals], {**space.environment(), **self.variables}
+        env = {**space.environment(), "MAX_JOBS": str(self.jobs), **self.variables}
+        command = ["ninja", f"-j{env['MAX_JOBS']}", *goals]
         with space.log.open("ab") as log:
             if supervise(command, log, log, env, space.build, self._sample):
                 raise BuildError(f"The build failed:\n{tail(space.log)}", f"The full log is {space.log}")
@@ -167,17 +169,19 @@ def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> di
     with cache.locked(f"bench/{request.profile.name}") as folder:
         shutil.rmtree(folder, ignore_errors=True)
         with planning.planned(request, ColdCache(cache.root, folder)) as ready, cache.locked("work/compile"):
-            ours = ready.workspace
+            ours, turns = ready.workspace, contextlib.ExitStack()
             try:
                 schedule, our_units = ready.schedule(), chosen_units(ready.plan, units, ready.plan)
                 stock, stock_plan = configure_stock(ready, folder / "stock")
                 write_schedule(ours.build / "build.ninja", ours.source, ready.costs, schedule)
-                kiln = Side(ours, schedule.jobs, {"CCACHE_DIR": str(cache.root / "ccache"), "CCACHE_RECACHE": "1"})
+                keeper = turns.enter_context(keeping_turns(ready.costs, schedule.turns_within))
+                caching = {"CCACHE_DIR": str(cache.root / "ccache"), "CCACHE_RECACHE": "1"}
+                kiln = Side(ours, schedule.jobs, {**caching, **keeper.variables})
                 theirs = Side(stock, flat_jobs(ready, stock_plan), {})
                 seconds = {unit: cost.cpu_seconds for unit, cost in ready.costs.items()}
-                turns = rounds(our_units, chosen_units(stock_plan, units, ready.plan), seconds)
-                for number, sources in enumerate(turns, 1):
-                    reporter().step(f"Round {number} of {len(turns)}; the logs are {ours.log} and {stock.log}")
+                shares = rounds(our_units, chosen_units(stock_plan, units, ready.plan), seconds)
+                for number, sources in enumerate(shares, 1):
+                    reporter().step(f"Round {number} of {len(shares)}; the logs are {ours.log} and {stock.log}")
                     for side, share in list(zip((kiln, theirs), sources, strict=True))[:: 1 if number % 2 else -1]:
                         side.compile(share)
                 if units is None:
@@ -191,6 +195,7 @@ def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> di
                 sides = {"stock": theirs.result(), "kiln": kiln.result() | measured}
                 fates = kernels_by_fate(theirs.kernels(), kiln.kernels())
             finally:
+                turns.close()
                 ours.forget()
         shutil.rmtree(folder)
     return {

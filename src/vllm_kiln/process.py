@@ -27,7 +27,9 @@ _INHERITED = re.compile(
 _TAIL_BYTES = 1 << 16
 # Compilers make millions of small allocations. Huge pages and a heap that grows in large steps spare them page faults.
 COMPILER_HEAP = {
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432:glibc.malloc.tcache_count=4096"
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432:glibc.malloc.tcache_count=4096",
+    # nvcc's device compiler brings jemalloc, which would pad each large block with a page.
+    "MALLOC_CONF": "cache_oblivious:false",
 }
 
 

@@ -7,8 +7,8 @@ import pytest
 from same_kernels import kernels
 from support import kiln, write_files
 
-from vllm_kiln.build.compile.costs import Cost, reference_costs
-from vllm_kiln.build.compile.schedule import choose_schedule
+from vllm_kiln.build.compile.costs import reference_costs
+from vllm_kiln.build.compile.turns import schedule_turns
 from vllm_kiln.errors import BuildError
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.kernels.elf import read_library
@@ -16,27 +16,35 @@ from vllm_kiln.records.plan import Unit
 from vllm_kiln.targets.profile import find_profile
 
 SOURCE = "csrc/quantization/w8a8/cutlass/c3x/scaled_mm_sm100_fp8.cu"
-HEADER = """
+ADAPTER = """
 #pragma once
 #include "mma.cuh"
 namespace cutlass {
-template <class K> __global__ void device_kernel(typename K::Params const to) { multiply(to.data); }
+enum class Status { kSuccess };
+template <class K> __global__ void device_kernel(typename K::Arguments const to) { multiply(to.data); }
+namespace gemm::device {
+template <class K> struct GemmUniversalAdapter {
+  using Arguments = typename K::Arguments;
+  static Status can_implement(Arguments const&) { return {}; }
+  static size_t get_workspace_size(Arguments const&) { return 0; }
+  Status initialize(Arguments const&, void*, cudaStream_t) { return {}; }
+  Status run(Arguments const& to, void*, cudaStream_t) { return device_kernel<K><<<1, 1>>>(to), Status(); }
+  void update() {}
+};
+}
 }
 """
-# The three ways in which CUTLASS names a kernel.
 GEMMS = """
-#include "cutlass/device_kernel.h"
-using cutlass::device_kernel;
+#include "cutlass/gemm/device/gemm_universal_adapter.h"
 template <int N> struct Int { static constexpr int value = N; };
 template <class...> struct Shape {};
-template <int M, int N> struct Gemm { struct Params { unsigned* data; }; using TileShape = Shape<Int<M>, Int<N>>; };
+template <int M, int N> struct Gemm { struct Arguments { unsigned* data; }; using TileShape = Shape<Int<M>, Int<N>>; };
 template <int M, int N> struct enable_sm100 : Gemm<M, N> {};
 namespace { struct hidden_enable_sm100 : Gemm<64, 64> {}; }
 template <class K> void run() {
-  typename K::Params params{};
-  cudaFuncSetAttribute(device_kernel<K>, cudaFuncAttributeMaxDynamicSharedMemorySize, 0);
-  cudaLaunchKernelEx(nullptr, &device_kernel<K>, params);
-  device_kernel<K><<<1, 1>>>(params);
+  cutlass::gemm::device::GemmUniversalAdapter<K> gemm;
+  gemm.can_implement({});
+  gemm.run({}, nullptr, nullptr);
 }
 void scaled_mm() {
   run<enable_sm100<128, 128>>();
@@ -49,38 +57,45 @@ void scaled_mm() {
 
 def gemms_by_container(wheel, folder):
     library = read_library("_C", folder / zipfile.ZipFile(wheel).extract("vllm/_C.abi3.so", folder))
-    assert [it.name for it in library.imports if "kiln_address" in it.name] == []
+    assert [it.name for it in library.imports if "kiln_call" in it.name] == []
     found = (set(kernels(replace(library, containers=(box,)))) for box in library.containers)
     return [held for held in found if any("device_kernel" in it.name for it in held)]
 
 
-def test_each_kernel_is_in_one_piece_with_the_same_code(profiles, arm_wheel, toy, tmp_path):
-    write_files(toy, {"csrc/cutlass/device_kernel.h": HEADER, SOURCE: GEMMS})
+@pytest.fixture
+def build(profiles, arm_wheel, toy, tmp_path):
+    write_files(toy, {"csrc/cutlass/gemm/device/gemm_universal_adapter.h": ADAPTER, SOURCE: GEMMS})
     with (toy / "CMakeLists.txt").open("a") as lists:
         lists.write(f"gencode({SOURCE} 11.0f)\ntarget_sources(_C PRIVATE {SOURCE})\n")
         lists.write("set_property(TARGET _C PROPERTY CUDA_STANDARD 17)\n")
     options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
 
-    def built(name, *more):
-        result = kiln("build", *options, *more, "--out", tmp_path / name, "--json")
+    def built(name):
+        result = kiln("build", *options, "--out", tmp_path / name, "--json")
         assert result.code == 0, result.err
-        return gemms_by_container(result.json["wheel"], tmp_path / name)
+        return result, gemms_by_container(result.json["wheel"], tmp_path / name)
 
-    [whole], pieces = built("whole"), built("pieces", "--with-patch", "split-large-gemms")
+    return built
+
+
+def test_each_kernel_is_in_one_piece_with_the_same_code_as_where_pieces_fail(build, toy, tmp_path):
+    _, pieces = build("pieces")
     assert list(map(len, pieces)) == [2, 1, 1]
+    write_files(toy, {SOURCE: GEMMS.replace("gemm.can_implement({})", "gemm.update()")})
+    result, [whole] = build("whole")
+    assert "The large GEMMs are compiled whole, since csrc/pieces/" in result.err
+    assert "split-large-gemms" not in (tmp_path / "whole/kiln.lock").read_text()
     assert set().union(*pieces) == whole
 
 
-def test_too_little_memory_names_the_patch_only_where_it_helps():
-    def remedy(costs, gib):
-        with pytest.raises(BuildError) as refused:
-            choose_schedule(costs, Capacity(2, gib * 1024))
-        return refused.value.remedy
+@pytest.mark.parametrize(("name", "count"), [("scaled_mm_sm100_fp8", 3), ("scaled_mm_blockwise_sm100_fp8", 2)])
+def test_only_the_pieces_fit_in_8_gib(name, count):
+    source = SOURCE.replace("scaled_mm_sm100_fp8", name)
 
-    def costs(source, *merges):
-        unit = Unit(source=source, library="_C", family="cutlass_fp8_sm100", cuda=True, merges=merges)
-        return reference_costs([unit], find_profile("thor"), "0.36.0")
+    def schedule(sources, merges=()):
+        units = (Unit(source=it, library="_C", family="cutlass_fp8_sm100", cuda=True, merges=merges) for it in sources)
+        return schedule_turns(reference_costs(units, find_profile("thor"), "0.36.0"), Capacity(2, 8 * 1024))
 
-    assert "--with-patch split-large-gemms" in remedy(costs(SOURCE), 8)
-    assert choose_schedule(costs("csrc/pieces/first.cu", SOURCE), Capacity(2, 8 * 1024)).jobs == 1
-    assert "patch" not in remedy({"router.cu": Cost(300, 3000)}, 2)
+    assert schedule([f"csrc/pieces/{number}.cu" for number in range(count)], (source,)).heavy_jobs == 1
+    with pytest.raises(BuildError, match="Too little memory"):
+        schedule([source])

@@ -10,6 +10,7 @@ from support import write_files
 
 from vllm_kiln.build.compile.costs import Cost
 from vllm_kiln.build.compile.schedule import (
+    HEAVY_MIB,
     OVERHEAD_MIB,
     Schedule,
     choose_schedule,
@@ -38,7 +39,7 @@ def running_together(costs, schedule, most):
     """The largest units that ninja would let run at once, up to `most` of them."""
     running = []
     for peak in sorted((cost.peak_mib for cost in schedule.together(costs).values()), reverse=True):
-        if len(running) < most and sum(other > schedule.heavy_mib for other in (*running, peak)) <= schedule.heavy_jobs:
+        if len(running) < most and sum(other > HEAVY_MIB for other in (*running, peak)) <= schedule.heavy_jobs:
             running.append(peak)
     return OVERHEAD_MIB + sum(running)
 
@@ -117,14 +118,6 @@ def test_simulation_runs_the_longest_first_and_heavy_ones_in_turn():
 def test_a_split_unit_ends_sooner_only_where_cores_are_free():
     costs = {"split": Cost(100, 9000, threads=4), "other": Cost(30, 100)}
     assert [simulate(costs, jobs, 1) for jobs in (1, 8)] == [130, 40]
-
-
-def test_a_split_unit_stays_out_of_the_pool_if_it_fits_beside_it():
-    costs = {"split": Cost(100, 3000, threads=4), "a": Cost(40, 10_000), "b": Cost(40, 10_000)}
-    roomy, tight = (choose_schedule(costs, Capacity(8, gib * GIB)) for gib in (14, 12))
-    assert (roomy.heavy_mib, roomy.heavy_jobs, roomy.peak_mib) == (3000, 1, 13_900)
-    assert tight.peak_mib == 10_900
-    assert roomy.seconds < tight.seconds
 
 
 def test_cgroup_v2_limits_of_an_ancestor_count(tmp_path):

@@ -1,11 +1,12 @@
 """The stages from a plan to the published wheel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_kiln.build.compile.run import MergeError
+from vllm_kiln.build.compile.run import MergeError, PieceError
 from vllm_kiln.build.compile.stage import compile_stage, reuse_stage
 from vllm_kiln.build.inputs.request import Request
 from vllm_kiln.build.plan.externals import merge
@@ -24,6 +25,7 @@ from vllm_kiln.records.manifest import Manifest, UnitCost
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.rehearse.gate3 import gate_3
 from vllm_kiln.rehearse.run import Setting
+from vllm_kiln.sources.patches import IN_PIECES
 from vllm_kiln.wheels.pack import require_torch
 
 
@@ -94,3 +96,8 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
                 for unit, reason in error.reasons.items():
                     reporter().warn(f"The sources of {unit} do not compile together, and so compile apart: {reason}")
                     (ready.workspace.source / unit).unlink()
+            except PieceError as error:
+                if request.locked or IN_PIECES in request.skip_patches:
+                    raise
+                reporter().warn(f"The large GEMMs are compiled whole, since {error.message}")
+                request = replace(request, skip_patches=(*request.skip_patches, IN_PIECES))

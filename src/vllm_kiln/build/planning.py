@@ -73,11 +73,14 @@ class Planned:
     seal: Seal | None = None
 
     def schedule(self) -> Schedule:
-        return pending_schedule(self.workspace, {} if self.reused else self.costs, self.request)
+        if self.reused:
+            return pending_schedule(self.workspace, {}, self.request)
+        return pending_schedule(self.workspace, self.costs, self.request, self.externals.rewrite.assemblies)
 
     def expected_seconds(self) -> float:
-        """An earlier build has also assembled the PTX."""
-        assembling = 0 if self.reused and self.reused.origin == "build" else self.externals.rewrite.cpu_seconds
+        """An earlier build has also assembled the PTX, and a compile on this machine has it in its schedule."""
+        apart = self.reused.origin == "release" if self.reused else self.request.distribute
+        assembling = self.externals.rewrite.cpu_seconds if apart else 0
         return self.schedule().seconds + assembling / request_capacity(self.request).cores
 
     def families(self) -> dict[str, FamilyPlan]:

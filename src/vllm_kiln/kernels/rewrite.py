@@ -45,6 +45,10 @@ class Edit:
         """What ptxas has to work through."""
         return 0 if self.left_out else self.image.raw_size
 
+    @property
+    def cpu_seconds(self) -> float:
+        return self.ptx_bytes / _PTX_BYTES_A_SECOND
+
     def stored(self) -> bytes:
         """A container with the image as it is."""
         with self.library.file.open("rb") as stream:
@@ -75,7 +79,7 @@ class Rewrite:
 
     @property
     def cpu_seconds(self) -> float:
-        return sum(edit.ptx_bytes for edit in self.assemblies) / _PTX_BYTES_A_SECOND
+        return sum(edit.cpu_seconds for edit in self.assemblies)
 
     @property
     def left_out(self) -> tuple[str, ...]:

@@ -22,6 +22,7 @@ MAX_PATCH_BYTES = 64 << 20
 _FROM_SOURCE = "externals-from-source"
 _SEVERAL_GPUS = "several-gpus"
 STAGES = "setup-stages"
+IN_PIECES = "split-large-gemms"
 _SAVE_AGAIN = "Write it with `git diff --no-color --output=FILE`, or save it again as plain UTF-8."
 # git would skip such a line as a comment, or blame the source.
 _SPOILED = {

@@ -23,7 +23,7 @@ from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import arch_sets
 from vllm_kiln.toolchain.assembler import Assembler, assembler_cuda, pin_assembler, provision_assembler
 
-_PTXAS_MIB = 1024
+PTXAS_MIB = 1024
 
 
 def plan_rewrite(
@@ -69,18 +69,27 @@ def _assembled(edit: Edit, arch: Arch, assembler: Assembler, in_place: bool) -> 
     )
 
 
+def _assembler(cache: Cache, rewrite: Rewrite) -> Assembler:
+    return replace(provision_assembler(cache, rewrite.assembler), lz4=rewrite.driver < ZSTD_SINCE)
+
+
+def assemble_ahead(cache: Cache, rewrite: Rewrite, edit: Edit) -> None:
+    """Into the cache, where `apply_rewrite` finds it."""
+    _assembled(edit, rewrite.result(edit), _assembler(cache, rewrite), not rewrite.several_gpus)
+
+
 def _containers(cache: Cache, rewrite: Rewrite, capacity: Capacity) -> Generator[tuple[Edit, bytes], None, None]:
     """Each edit with the container that it makes, as soon as that is ready."""
     yield from ((edit, edit.stored()) for edit in rewrite.edits if edit.action != "assemble")
     if not (assemblies := rewrite.assemblies):
         return
-    assembler = replace(provision_assembler(cache, rewrite.assembler), lz4=rewrite.driver < ZSTD_SINCE)
+    assembler = _assembler(cache, rewrite)
     archs = " and ".join(arch.sm for arch in sorted({edit.arch or rewrite.arch for edit in assemblies}))
     stand_ins = sum(bool(edit.left_out) for edit in assemblies)
     others = f", and stand-ins for {stand_ins} that are left out" if stand_ins else ""
     reporter().step(f"Assembling {len(assemblies) - stand_ins} PTX units for {archs}{others}")
     total, finished, started = sum(edit.ptx_bytes for edit in assemblies), 0, time.monotonic()
-    pool = ThreadPoolExecutor(max(1, min(capacity.cores, capacity.memory_mib // _PTXAS_MIB)))
+    pool = ThreadPoolExecutor(max(1, min(capacity.cores, capacity.memory_mib // PTXAS_MIB)))
     try:
         in_place = not rewrite.several_gpus
         jobs = {pool.submit(_assembled, it, rewrite.result(it), assembler, in_place): it for it in assemblies}

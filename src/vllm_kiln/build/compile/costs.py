@@ -23,6 +23,11 @@ class Cost:
     peak_mib: int
     threads: int = 1
 
+    @property
+    def cores(self) -> float:
+        """How many it keeps busy on average, if they are free."""
+        return 1 / (1 - _SPLIT_PART + _SPLIT_PART / self.threads)
+
     def pieces(self) -> list["Cost"]:
         """What each of its threads takes. The first also does all that is not split, and holds the memory."""
         share = self.cpu_seconds * _SPLIT_PART / self.threads
@@ -34,7 +39,7 @@ class Cost:
 
 # For a unit never measured: near the worst that is known of its kind, and for a GEMM no less.
 _UNKNOWN_GEMM = Cost(200, 10_420)
-_UNKNOWN = Cost(40, 1024)
+UNKNOWN = Cost(40, 1024)
 _FA2 = Cost(120, 4608)
 _SCRIPTED = Cost(100, 3072)
 # The tables are of units on torch's stable ABI. In these libraries of older releases, each also parses all of torch.
@@ -47,9 +52,9 @@ _MERGED_MIB_A_SECOND = 4
 # Of a unit's time, the part that nvcc can split, and the memory that each further thread takes.
 _SPLIT_PART = 0.8
 _THREAD_MIB = 512
-# Of a source's time and memory, the most that one of its pieces takes.
-_PIECE_TIME = 0.6
-_PIECE_MEMORY = 0.68
+# Of a source's time and memory, the most that a piece takes: of two pieces, and of more.
+_HALF = (0.7, 0.81)
+_THIRD = (0.55, 0.68)
 EMPTIED = Cost(2, 256)
 _TABLES = Path(__file__).with_name("tables")
 # Seconds or MiB: no unit comes near it.
@@ -104,12 +109,12 @@ def reference_costs(units: Iterable[Unit], profile: Profile, vllm: str) -> dict[
 def _by_tables(
     units: Iterable[Unit], profile: Profile, vllm: str | None, tables: Mapping[Arch, Mapping[str, Cost]]
 ) -> dict[str, Cost]:
-    families = profile.catalogue
+    families, units = profile.catalogue, list(units)
     on_all_of_torch = _OLDER_LIBRARIES if vllm and covers(_OLDER_RELEASES, vllm) else ()
 
     def apart(unit: Unit, source: str) -> Cost:
         family = families[unit.family]
-        guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else _UNKNOWN
+        guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else UNKNOWN
         guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
         guess = _SCRIPTED if unit.scripted else guess
         gpus = [gpu for gpu in tables if any(arch.sass_on(gpu) != Status.ABSENT for arch in unit.sass)]
@@ -123,7 +128,8 @@ def _by_tables(
     def shipped(unit: Unit) -> Cost:
         each = [apart(unit, source) for source in unit.sources]
         if unit.source.startswith(f"{PIECES}/"):
-            return Cost(each[0].cpu_seconds * _PIECE_TIME, round(each[0].peak_mib * _PIECE_MEMORY))
+            time, memory = _HALF if sum(it.merges == unit.merges for it in units) == 2 else _THIRD
+            return Cost(each[0].cpu_seconds * time, round(each[0].peak_mib * memory))
         if len(each) == 1:
             return Cost(each[0].cpu_seconds, each[0].peak_mib + (unit.threads - 1) * _THREAD_MIB, unit.threads)
         seconds = sum(it.cpu_seconds for it in each) * _MERGED_TIME

@@ -3,21 +3,24 @@
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from uv import find_uv_bin
 
 from vllm_kiln.build.compile.costs import Cost
 from vllm_kiln.build.compile.schedule import Schedule, write_schedule
+from vllm_kiln.build.compile.turn_keeper import Chore, TurnKeeper, keeping_turns
 from vllm_kiln.build.workspace.folder import Workspace
 from vllm_kiln.build.workspace.journal import Event, read_journal
 from vllm_kiln.build.workspace.launcher import DISTRIBUTOR, is_derived
 from vllm_kiln.distribute.daemon import Daemon
 from vllm_kiln.errors import BuildError
+from vllm_kiln.host.machine import Capacity
 from vllm_kiln.process import Command, tail
 from vllm_kiln.progress import reporter
-from vllm_kiln.records.plan import Plan
+from vllm_kiln.records.plan import PIECES, Plan
 
 _OUT = "wheel"
 _OUT_OF_MEMORY = re.compile(r"signal 9|\bKilled\b|out of memory|bad_alloc|cannot allocate memory", re.IGNORECASE)
@@ -31,6 +34,10 @@ class MergeError(BuildError):
         self.reasons = {event.unit: _first_errors(event.output, 1) for event in failed}
 
 
+class PieceError(BuildError):
+    """A source that we split has failed, and may well compile whole."""
+
+
 def _ran_out_of_memory(event: Event) -> bool:
     return event.status in (-9, 137) or bool(_OUT_OF_MEMORY.search(event.output))
 
@@ -41,7 +48,9 @@ def _first_errors(output: str, most: int = 20) -> str:
     return "\n".join(line[:400] for line in lines[first : first + most])
 
 
-def _report_progress(workspace: Workspace, costs: Mapping[str, Cost], jobs: int, started: float) -> None:
+def _report_progress(
+    workspace: Workspace, costs: Mapping[str, Cost], jobs: int, started: float, chore_seconds: float = 0
+) -> None:
     events = read_journal(workspace.journal)
     done = {unit: event for unit, event in events.items() if event.status == 0 and unit in costs}
     compiled = [event for event in done.values() if not event.cached]
@@ -51,7 +60,7 @@ def _report_progress(workspace: Workspace, costs: Mapping[str, Cost], jobs: int,
     )
     running = {unit: time.time() - it.start for unit, it in events.items() if not it.end and it.start >= started}
     left = [max(5, cost.cpu_seconds * pace - running.get(unit, 0)) for unit, cost in costs.items() if unit not in done]
-    reporter().advance("units", len(done), len(costs), sum(left) / max(1, min(jobs, len(left))))
+    reporter().advance("units", len(done), len(costs), sum(left) / max(1, min(jobs, len(left))) + chore_seconds / jobs)
 
 
 def _fresh_uv_build(workspace: Workspace, abi: str) -> Command:
@@ -81,27 +90,29 @@ def compile_wheel(
     schedule: Schedule,
     abi: str,
     daemon: Daemon | None = None,
+    chores: Sequence[Chore] = (),
 ) -> Path:
-    """The wheel as vLLM's own backend makes it, without the externals."""
+    """The wheel as vLLM's own backend makes it, without the externals. `chores` take turns with its units."""
     write_schedule(workspace.build / "build.ninja", workspace.source, costs, schedule)
     env = workspace.environment() | {"MAX_JOBS": str(schedule.jobs), "KILN_TARGETS": " ".join(plan.targets)}
     uv_build = _fresh_uv_build(workspace, abi)
 
-    def attempt(command: Command, through: Daemon | None = None) -> list[Event] | None:
+    def attempt(command: Command, through: Daemon | None = None, within: Capacity | None = None) -> list[Event] | None:
         """None if the command ends well; otherwise the units that failed."""
         started = time.time()
 
         def tick() -> None:
             if through:
                 through.require_alive()
-            _report_progress(workspace, costs, schedule.jobs, started)
+            _report_progress(workspace, costs, schedule.jobs, started, keeper.chore_seconds_left())
 
         workers = {DISTRIBUTOR: str(through.distributor)} if through else {}
-        if not workspace.run(command, env | workers, tick):
-            return None
+        with keeping_turns(costs, within, chores) if within else nullcontext(TurnKeeper({}, {})) as keeper:
+            if not workspace.run(command, {**env, **workers, **keeper.variables}, tick):
+                return None
         return [event for event in read_journal(workspace.journal, started).values() if event.status]
 
-    while (failed := attempt(uv_build, daemon)) is not None:
+    while (failed := attempt(uv_build, daemon, schedule.turns_within)) is not None:
         # A worker that runs out of memory says nothing, so only a local compile can tell whose fault it is.
         if (final := [it for it in failed if not it.distributed and not _ran_out_of_memory(it)]) or not failed:
             raise _failure(workspace, final)
@@ -124,8 +135,10 @@ def _failure(workspace: Workspace, failed: list[Event]) -> BuildError:
     remedy = f"The full log is {workspace.log}\nFinished units are kept: the same command resumes."
     if not failed:
         return BuildError(f"The build failed outside the compiler:\n{tail(workspace.log)}", remedy)
-    event = min(failed, key=lambda it: is_derived(workspace.source, it.unit))
+    event = min(failed, key=lambda it: (is_derived(workspace.source, it.unit), it.unit.startswith(f"{PIECES}/")))
     if _ran_out_of_memory(event):
         return BuildError(f"{event.unit} ran out of memory even alone.", f"Free memory or add swap. {remedy}")
     error = BuildError(f"{event.unit} failed to compile:\n{_first_errors(event.output)}", remedy)
+    if event.unit.startswith(f"{PIECES}/"):
+        return PieceError(error.message, remedy)
     return MergeError(error, failed) if is_derived(workspace.source, event.unit) else error

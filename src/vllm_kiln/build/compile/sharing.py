@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from vllm_kiln.build.compile.costs import Cost
-from vllm_kiln.build.compile.schedule import Schedule, choose_schedule, fitting_schedules, largest_unit, worst_peak
+from vllm_kiln.build.compile.schedule import Schedule, fitting_schedules, largest_unit, require_memory, worst_peak
 from vllm_kiln.distribute.client import Offer
 from vllm_kiln.errors import BuildError
 from vllm_kiln.host.machine import Capacity
@@ -26,7 +26,7 @@ class Sharing:
 
 def choose_sharing(costs: Mapping[str, Cost], here: Capacity, offer: Offer, most_jobs: int | None = None) -> Sharing:
     """The fastest whose worst case fits: all heavy units on one worker, or every worker gone."""
-    choose_schedule(costs, here)  # Any unit may fall back, so refuse what a local build refuses.
+    require_memory(costs, here)  # Any unit may fall back, so refuse what a local build refuses.
 
     def peak_here(units: Mapping[str, Cost], jobs: int, heavy_jobs: int, local_jobs: int) -> int:
         running = jobs if offer.shares_this_machine else local_jobs

@@ -1,13 +1,14 @@
 """Runs one compiler command for ninja: `launcher.py JOURNAL SOURCE_ROOT COMPILER ARGUMENTS...`.
 
-It adds the flags that make an object the same in any folder, goes through ccache, and appends the
-unit's start and its cost to the journal. It runs once a unit, so it imports only the standard library.
+It waits for the unit's turn, adds the flags that make an object the same in any folder, goes through ccache, and
+appends the unit's start and its cost to the journal. It runs once a unit, so it imports only the standard library.
 """
 
 import json
 import os
 import re
 import resource
+import socket
 import subprocess
 import sys
 import time
@@ -21,6 +22,8 @@ _IGNORE_CTIME = {"CCACHE_SLOPPINESS": "include_file_ctime"}
 _SOURCE_ERROR = re.compile(rb"\d\)?: error\b")
 # Names the program that hands a compiler command to the workers.
 DISTRIBUTOR = "KILN_DISTRIBUTOR"
+# Names the socket that gives out turns. It gets the unit's name, answers when that may start, and hears of a good end.
+TURNS = "KILN_TURNS"
 # The folder of the merged units, and the first line of those that we chose.
 MERGED = "csrc/merged"
 DERIVED = "// Grouped by vllm-kiln.\n"
@@ -65,8 +68,7 @@ def ccache(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes
     return os.waitstatus_to_exitcode(wait_status), printed, usage
 
 
-def main(journal: str, root: str, compiler: str, *arguments: str) -> int:
-    unit = os.path.relpath(arguments[arguments.index("-c") + 1], root)
+def compile_unit(unit: str, journal: str, root: str, compiler: str, *arguments: str) -> int:
     output = arguments[arguments.index("-o") + 1]
     stats = Path(output + ".ccache")
     start = time.time()
@@ -100,6 +102,21 @@ def main(journal: str, root: str, compiler: str, *arguments: str) -> int:
         output=printed[:_KEPT_OUTPUT_BYTES].decode(errors="replace") if status else "",
     )
     return 1 if status else 0
+
+
+def main(journal: str, root: str, compiler: str, *arguments: str) -> int:
+    unit = os.path.relpath(arguments[arguments.index("-c") + 1], root)
+    if TURNS not in os.environ:
+        return compile_unit(unit, journal, root, compiler, *arguments)
+    with socket.socket(socket.AF_UNIX) as keeper:
+        keeper.connect(f"\0{os.environ[TURNS]}")
+        keeper.sendall(os.fsencode(f"{unit}\n"))
+        if not keeper.recv(1):
+            sys.stdout.write("Not started, since the build is stopping.\n")
+            return 1
+        if not (status := compile_unit(unit, journal, root, compiler, *arguments)):
+            keeper.sendall(b"\n")
+        return status
 
 
 if __name__ == "__main__":

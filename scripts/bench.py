@@ -1,22 +1,20 @@
 """Build vLLM's own sources the stock way and ours, with one toolchain, and write dist/bench.json.
 
-Both sides compile and link from nothing, in turns. Neither builds an external project or packs a wheel.
+Both sides compile and link from nothing, in turns. Neither packs a wheel, and FlashAttention is only sampled.
 Our objects are left in the compiler cache, so that a build afterwards is warm.
 """
 
 import contextlib
 import json
 import re
-import resource
 import shutil
-import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
-import psutil
-from same_kernels import Kernel, kernels, kernels_by_fate
+from bench_attention import estimate_attention
+from bench_sides import Side, configure_stock
+from same_kernels import kernels_by_fate
 from typer import Option, Typer
 
 from vllm_kiln.build import planning
@@ -24,25 +22,21 @@ from vllm_kiln.build.compile import costs
 from vllm_kiln.build.compile.schedule import safe_flat_jobs, write_schedule
 from vllm_kiln.build.compile.turn_keeper import keeping_turns
 from vllm_kiln.build.inputs.request import Request, request_capacity
-from vllm_kiln.build.plan.cmake import configure
-from vllm_kiln.build.workspace.folder import Workspace
 from vllm_kiln.build.workspace.journal import read_journal
 from vllm_kiln.cache.store import Cache, ColdCache
 from vllm_kiln.cli import build as options
 from vllm_kiln.cli.main import main
 from vllm_kiln.cli.options import CacheDir, Jobs, Json, ProfileName
 from vllm_kiln.cli.output import print_json, print_table, reporting, say
-from vllm_kiln.errors import BuildError, InputError
+from vllm_kiln.errors import InputError
 from vllm_kiln.files import write_atomically
 from vllm_kiln.host.gpu import find_target
-from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.process import COMPILER_HEAP, supervise, tail
 from vllm_kiln.progress import reporter
 from vllm_kiln.records.plan import Plan, Unit
-from vllm_kiln.sources.patches import every_shipped_patch
 
 # The sides take turns, so that a change in the machine's speed falls on both.
 ROUNDS = 6
+SAMPLES = 4
 FATES = {
     "same": "with the same code",
     "changed": "with other code",
@@ -52,26 +46,6 @@ FATES = {
 }
 
 app = Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-class Stock(Workspace):
-    """vLLM with its own flags and no compiler cache. CMake is told only where the toolchain is."""
-
-    def cmake_settings(self) -> dict[str, object]:
-        return self.toolchain.cmake_settings()
-
-    def environment(self) -> dict[str, str]:
-        kept = {name: value for name, value in super().environment().items() if name not in COMPILER_HEAP}
-        return kept | {"CCACHE_DISABLE": "1"}
-
-
-def configure_stock(ready: planning.Planned, root: Path) -> tuple[Stock, Plan]:
-    ours = ready.workspace
-    stock = Stock(root, ours.cache, ours.target, ours.toolchain, ours.cutlass)
-    # This one patch changes no command: it lets setup.py stop after configuring.
-    stock.prepare(ready.source, [patch for patch in every_shipped_patch() if patch.name == "setup-stages"], "stock")
-    stock.empty(str(path) for path in stock.source.glob("cmake/external_projects/*.cmake"))
-    return stock, configure(stock)
 
 
 def flat_jobs(ready: planning.Planned, plan: Plan) -> int:
@@ -108,70 +82,16 @@ def rounds(ours: list[Unit], stock: list[Unit], seconds: Mapping[str, float]) ->
     return [(share(ours, number), share(stock, number)) for number in sorted({*place.values()})]
 
 
-def children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def unit_seconds(space: Workspace) -> dict[str, float]:
-    """Each unit's wall time, from ninja's log."""
-    edges = re.findall(
-        r"^(\d+)\t(\d+)\t\d+\t\S+?\.dir/(\S+)\.o\t", (space.build / ".ninja_log").read_text(), re.MULTILINE
-    )
-    return {source: round((int(end) - int(start)) / 1000, 1) for start, end, source in edges}
-
-
-@dataclass
-class Side:
-    space: Workspace
-    jobs: int
-    variables: Mapping[str, str]
-    cpu_seconds: float = 0
-    wall_seconds: float = 0
-    peak: int = 0
-
-    def _sample(self) -> None:
-        resident = 0
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                resident += process.memory_info().rss
-        self.peak = max(self.peak, resident)
-
-    def make(self, goals: Iterable[str]) -> None:
-        space, cpu, started = self.space, children_cpu_seconds(), time.monotonic()
-        env = {**space.environment(), "MAX_JOBS": str(self.jobs), **self.variables}
-        command = ["ninja", f"-j{env['MAX_JOBS']}", *goals]
-        with space.log.open("ab") as log:
-            if supervise(command, log, log, env, space.build, self._sample):
-                raise BuildError(f"The build failed:\n{tail(space.log)}", f"The full log is {space.log}")
-        self.cpu_seconds += children_cpu_seconds() - cpu
-        self.wall_seconds += time.monotonic() - started
-
-    def compile(self, sources: list[str]) -> None:
-        if sources:
-            self.make(f"{self.space.source / source}^" for source in sources)
-
-    def kernels(self) -> set[Kernel]:
-        objects = self.space.build.glob("CMakeFiles/*.dir/**/*.cu.o")
-        return {kernel for file in objects for kernel in kernels(read_library(file.name, file))}
-
-    def result(self) -> dict[str, object]:
-        return {
-            "cpu_seconds": round(self.cpu_seconds, 1),
-            "wall_seconds": round(self.wall_seconds, 1),
-            "peak_mib": self.peak >> 20,
-            "jobs": self.jobs,
-            "unit_seconds": unit_seconds(self.space),
-        }
-
-
-def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> dict[str, object]:
+def compare(
+    request: Request, cache: Cache, units: re.Pattern[str] | None, samples: int = 0, external: Sequence[str] = ()
+) -> dict[str, object]:
     with cache.locked(f"bench/{request.profile.name}") as folder:
         shutil.rmtree(folder, ignore_errors=True)
         with planning.planned(request, ColdCache(cache.root, folder)) as ready, cache.locked("work/compile"):
             ours, turns = ready.workspace, contextlib.ExitStack()
             try:
                 schedule, our_units = ready.schedule(), chosen_units(ready.plan, units, ready.plan)
+                attention = estimate_attention(ready, folder / "attention", samples, external) if samples else None
                 stock, stock_plan = configure_stock(ready, folder / "stock")
                 write_schedule(ours.build / "build.ninja", ours.source, ready.costs, schedule)
                 keeper = turns.enter_context(keeping_turns(ready.costs, schedule.turns_within))
@@ -198,6 +118,12 @@ def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> di
                 turns.close()
                 ours.forget()
         shutil.rmtree(folder)
+    whole = None
+    if attention and units is None:
+        whole = {
+            side: round(own["cpu_seconds"] + sum(it["cpu_seconds"] for it in attention[side].values()))
+            for side, own in sides.items()
+        }
     return {
         "profile": request.profile.name,
         "vllm": ready.lock.vllm,
@@ -205,6 +131,8 @@ def compare(request: Request, cache: Cache, units: re.Pattern[str] | None) -> di
         "units": units and units.pattern,
         **sides,
         "kernels": fates,
+        "attention_estimate": attention,
+        "whole_wheel_estimate": whole,
     }
 
 
@@ -213,13 +141,18 @@ def bench(
     profile: ProfileName = "thor",
     vllm: options.Vllm = None,
     units: Annotated[str | None, Option(metavar="REGEX", help="Compile only these sources, and link nothing.")] = None,
-    release_wheel: Annotated[Path | None, Option(help="The wheel to take bundled CUTLASS from.")] = None,
+    release_wheel: Annotated[Path | None, Option(help="The wheel to take bundled CUTLASS and FA2 from.")] = None,
     cutlass: options.Cutlass = None,
     out: Annotated[Path, Option(help="The folder for bench.json.")] = Path("dist"),
     jobs: Jobs = None,
     memory: options.Memory = None,
     cache_dir: CacheDir = None,
     json_: Json = False,
+    samples: Annotated[
+        int | None,
+        Option(min=0, help=f"Units to time of each FlashAttention library. Default: {SAMPLES}, or 0 with --units."),
+    ] = None,
+    external: options.ExternalSources = None,
 ) -> None:
     """Time vLLM's own sources, built the stock way and ours. It takes as long as three builds."""
     try:
@@ -237,7 +170,8 @@ def bench(
     )
     out.mkdir(parents=True, exist_ok=True)
     with reporting():
-        result = compare(request, Cache.at(cache_dir), pattern)
+        wanted = (0 if pattern else SAMPLES) if samples is None else samples
+        result = compare(request, Cache.at(cache_dir), pattern, wanted, external or ())
     write_atomically(out / "bench.json", json.dumps(result, indent=1) + "\n")
     if json_:
         print_json(result)
@@ -246,6 +180,11 @@ def bench(
     print_table(("", *columns), ((side, *(str(result[side][key]) for key in columns)) for side in ("stock", "kiln")))
     say(f"{result['stock']['cpu_seconds'] / result['kiln']['cpu_seconds']:.2f} times ours", label="Stock CPU time")
     say(", ".join(f"{len(names):,} {FATES[fate]}" for fate, names in result["kernels"].items()), label="Kernels")
+    for side, libraries in (result["attention_estimate"] or {}).items():
+        parts = (f"{it['cpu_seconds']:,} s for {it['units']} {name.upper()} units" for name, it in libraries.items())
+        say(" and ".join(parts) or "nothing to assemble", label=f"FlashAttention, {side} (an estimate)")
+    if whole := result["whole_wheel_estimate"]:
+        say(f"stock takes {whole['stock'] / whole['kiln']:.1f} times our CPU time", label="Whole wheel (an estimate)")
 
 
 if __name__ == "__main__":

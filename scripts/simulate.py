@@ -16,8 +16,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_kiln.build.compile.costs import Cost, unit_key
-from vllm_kiln.build.compile.schedule import Schedule, choose_schedule, safe_flat_jobs
+from vllm_kiln.build.compile.schedule import Schedule, safe_flat_jobs
 from vllm_kiln.build.compile.sharing import choose_sharing
+from vllm_kiln.build.compile.turns import schedule_turns
 from vllm_kiln.distribute.client import Offer
 from vllm_kiln.errors import KilnError
 from vllm_kiln.files import PACKAGE
@@ -84,7 +85,7 @@ def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capaci
     print("|---" * 7 + "|")
     for label, (flat, scheduled) in replays.items():
         jobs = safe_flat_jobs(flat, machine)
-        seconds, schedule = seconds_in_order(flat, jobs), choose_schedule(scheduled, machine)
+        seconds, schedule = seconds_in_order(flat, jobs), schedule_turns(scheduled, machine)
         print(f"| {label} | {jobs} | {seconds:,.0f} | {cells(schedule)} | {seconds / schedule.seconds:.2f} |")
     if unknown := len(ours.keys() - stock.keys()):
         print(f"\n{unknown} units are not in the stock table, and keep our costs in every row.")
@@ -93,7 +94,7 @@ def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capaci
 def on_workers(ours: dict[str, Cost], client: Capacity, worker: Capacity) -> None:
     print(f"\nEstimated, for a client of {name(client)}, and workers of {name(worker)}:\n")
     print("| Workers | Jobs | Worst MiB on the client | Seconds |\n|---|---|---|---|")
-    print(f"| none | {cells(choose_schedule(ours, client))} |")
+    print(f"| none | {cells(schedule_turns(ours, client))} |")
     for count in (2, 4, 8):
         offer = Offer(count, count * worker.cores, worker.memory_mib)
         print(f"| {count} | {cells(choose_sharing(ours, client, offer).schedule)} |")

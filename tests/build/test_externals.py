@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from support import TOY, commit, dumped_images, git, kiln, small_profile, write_files
 
+from vllm_kiln.build.compile.costs import Cost
+from vllm_kiln.build.compile.schedule import Schedule, write_schedule
 from vllm_kiln.build.plan.gate1 import plan_findings
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.process import host_cpu
@@ -70,6 +72,24 @@ def project(profiles, arm_wheel, tmp_path_factory):
         lists.writelines(f"include(cmake/external_projects/{name})\n" for name in unwanted)
     common = ["--profile", profiles["thor"], "--vllm", source, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
     return folder, pin, [*common, "--externals", "source", "--json"]
+
+
+def test_the_bench_estimates_the_whole_wheel_from_a_sample_of_flash_attention(project, tmp_path):
+    folder, _, options = project
+    checkout = shutil.copytree(folder / "checkout", tmp_path / "checkout")
+    lists = FLASH_ATTENTION["CMakeLists.txt"] + "target_sources(_vllm_fa3_C PRIVATE csrc/a.cu csrc/z.cu)\n"
+    write_files(
+        checkout, {"CMakeLists.txt": lists, "csrc/fa3.cu": "", "csrc/a.cu": "#error\n", "csrc/z.cu": "#error\n"}
+    )
+    sampling = ["--external", f"flash_attn={checkout}", "--samples", 1, "--json"]
+    result = kiln("bench", *options[:8], *sampling, cwd=tmp_path)
+    assert result.code == 0, result.err
+    found = result.json["attention_estimate"]
+    counts = {(side, name): (it["sampled"], it["units"]) for side in found for name, it in found[side].items()}
+    assert counts == {("stock", "fa2"): (1, 1), ("stock", "fa3"): (1, 3), ("kiln", "fa2"): (1, 1)}
+    added = sum(it["cpu_seconds"] for it in found["stock"].values())
+    assert result.json["whole_wheel_estimate"]["stock"] == round(result.json["stock"]["cpu_seconds"] + added)
+    assert added > 0
 
 
 def test_builds_fa2_native_at_the_pin_and_no_fa3(project, cuobjdump, tmp_path):
@@ -169,8 +189,11 @@ def test_deepgemms_own_script_is_a_scheduled_unit_and_its_library_is_portable(wi
     assert result.code == 0, result.err
     unit = "kiln-externals/deepgemm/csrc/python_api.cpp"
     assert unit in [it["source"] for it in result.json["manifest"]["units"] if it["peak_mib"]]
-    ninja = (cache.root / "work/rtx-blackwell-0.35.0/build/build.ninja").read_text()
-    assert re.search(r"(?m)^build deepgemm_C/.built .*\n(  .*\n)*  pool = kiln_heavy$", ninja)
+    # As a cluster has it, where no turns are taken.
+    work = cache.root / "work/rtx-blackwell-0.35.0"
+    ninja = shutil.copy(work / "build/build.ninja", tmp_path / "build.ninja")
+    write_schedule(ninja, work / "src", {unit: Cost(100, 3000)}, Schedule(2, 1, 0, 0))
+    assert re.search(r"(?m)^build deepgemm_C/.built .*\n(  .*\n)*  pool = kiln_heavy$", ninja.read_text())
     file = zipfile.ZipFile(result.json["wheel"]).extract("vllm/third_party/deep_gemm/_C.abi3.so", tmp_path)
     library = read_library("DeepGEMM", Path(file))
     assert (library.rpath, list(portability_findings([library]))) == ((), [])

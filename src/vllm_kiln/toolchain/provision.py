@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.files import text_sha256
-from vllm_kiln.process import run
+from vllm_kiln.process import run, side_by_side
 from vllm_kiln.progress import reporter
 from vllm_kiln.records.pins import ToolchainPins
 from vllm_kiln.toolchain import conda, pypi
@@ -112,28 +112,41 @@ def make_portable_link(toolchain: Toolchain, folder: Path) -> None:
         _compile(toolchain, IOSTREAM_MARKER, folder / "streams.o", "-c")
 
 
+def _download(cache: Cache, toolchain: Toolchain, nvcc: Path | None) -> None:
+    pins = toolchain.pins
+
+    def compilers_and_their_python() -> None:
+        conda.install(cache, pins.compilers, toolchain.compilers, pins.host_cpu)
+        conda.install(cache, pins.target_python, toolchain.target_python, pins.target_cpu)
+        _drop_builtin_rpath(toolchain)
+        pypi.install_in_venv(cache, pins.build_packages, toolchain.compilers / "bin/python", toolchain.venv)
+
+    def for_the_target() -> None:
+        if pins.target_packages:
+            pypi.install_in_folder(cache, pins.target_packages, pins.python, pins.target_cpu, toolchain.target_packages)
+
+    def cuda_compiler() -> None:
+        if nvcc:
+            pypi.install_in_folder(cache, pins.cuda_compiler, pins.python, pins.host_cpu, nvcc)
+
+    large = "torch, CUDA, CMake and ninja (several GB the first time)"
+    reporter().step(f"Installing GCC, Python and ccache from conda-forge, and {'the rest' if pins.own else large}")
+    side_by_side(compilers_and_their_python, for_the_target, cuda_compiler)
+
+
 def provision(cache: Cache, pins: ToolchainPins, own: Own | None = None) -> Toolchain:
     given = own or Own()
     require_pinned(given, pins.own, pins.target_cpu)
 
     def fill(root: Path) -> None:
         toolchain = Toolchain(root, pins)
-        reporter().step("Installing GCC, Python and ccache from conda-forge")
-        conda.install(cache, pins.compilers, toolchain.compilers, pins.host_cpu)
-        conda.install(cache, pins.target_python, toolchain.target_python, pins.target_cpu)
-        _drop_builtin_rpath(toolchain)
-        large = "torch, CUDA, CMake and ninja (several GB the first time)"
-        reporter().step(f"Installing {'the rest of the toolchain' if pins.own else large}")
-        pypi.install_in_venv(cache, pins.build_packages, toolchain.compilers / "bin/python", toolchain.venv)
-        if pins.target_packages:
-            pypi.install_in_folder(cache, pins.target_packages, pins.python, pins.target_cpu, toolchain.target_packages)
+        _download(cache, toolchain, nvcc=None if given.toolkit else root / "nvcc")
         if given.torch:
             given.torch.lay_out(toolchain)
             link_new_symbols_statically(toolchain)
         if given.toolkit:
             given.toolkit.lay_out(toolchain)
         else:
-            pypi.install_in_folder(cache, pins.cuda_compiler, pins.python, pins.host_cpu, root / "nvcc")
             _lay_out_cuda(toolchain, root / "nvcc")
         _add_usual_names(toolchain)
         _make_driver_stub(toolchain)

@@ -1,0 +1,75 @@
+"""What FlashAttention adds to each side of the benchmark, estimated from a sample of its real units.
+
+A stock build compiles FA2 and FA3, whatever the GPU. Ours assembles the official wheel's PTX.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from bench_sides import Side, children_cpu_seconds, configure_stock
+
+from vllm_kiln.build.inputs.release import release_wheel
+from vllm_kiln.build.plan.externals import survey_externals
+from vllm_kiln.build.planning import Planned
+from vllm_kiln.errors import BuildError
+from vllm_kiln.progress import reporter
+from vllm_kiln.sources.externals import declared_externals, fetch_external, parse_overrides
+from vllm_kiln.toolchain.assembler import provision_assembler
+from vllm_kiln.toolchain.assembling import assemble_ahead
+
+Item = TypeVar("Item")
+# By library: its `units`, how many were `sampled`, and the `cpu_seconds` of all.
+Estimate = dict[str, dict[str, int]]
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """The middle one of each of `count` equal stretches."""
+    count = min(count, len(items))
+    return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
+
+
+def _stock(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> Estimate:
+    declared = declared_externals(ready.source)
+    overrides, wanted = parse_overrides(external, declared), (it for it in declared if "flash_attn" in it.name)
+    stock, _ = configure_stock(ready, folder, *(fetch_external(ready.workspace.cache, it, overrides) for it in wanted))
+    # From ninja's file, since a plan has only what the GPU can use.
+    statements, estimate = (stock.build / "build.ninja").read_text(), {}
+    for name in ("fa2", "fa3"):
+        if objects := sorted(re.findall(rf"(?m)^build (\S*/_vllm_{name}_C\.dir/\S+\.cu\.o):", statements)):
+            side, sample = Side(stock, 1, {}), spread(objects, samples)
+            reporter().step(f"Compiling {len(sample)} of {len(objects)} {name.upper()} units; the log is {stock.log}")
+            side.make(sample)
+            seconds = side.cpu_seconds / len(sample) * len(objects)
+            estimate[name] = {"units": len(objects), "sampled": len(sample), "cpu_seconds": round(seconds)}
+    if not estimate:
+        raise BuildError("CMake would compile no unit of FlashAttention.", f"Its log is {stock.log}")
+    return estimate
+
+
+def _ours(ready: Planned, samples: int) -> Estimate:
+    space = ready.workspace
+    wheel = release_wheel(space.cache, ready.request.release_wheel, ready.source, space.target)
+    rewrite = survey_externals(space, wheel, ready.plan, ready.check).rewrite
+    if not (edits := [edit for edit in rewrite.assemblies if "fa2" in edit.families]):
+        return {}
+    provision_assembler(space.cache, rewrite.assembler)
+    sample, before = spread(edits, samples), children_cpu_seconds()
+    reporter().step(f"Assembling {len(sample)} of {len(edits)} FA2 units")
+    for edit in sample:
+        assemble_ahead(space.cache, rewrite, edit)
+    scale = sum(edit.ptx_bytes for edit in edits) / sum(edit.ptx_bytes for edit in sample)
+    seconds = (children_cpu_seconds() - before) * scale
+    return {"fa2": {"units": len(edits), "sampled": len(sample), "cpu_seconds": round(seconds)}}
+
+
+def estimate_attention(
+    ready: Planned, folder: Path, samples: int, external: Sequence[str]
+) -> dict[str, Estimate] | None:
+    """By side. None, with a warning, if FlashAttention cannot be fetched or compiled."""
+    try:
+        return {"stock": _stock(ready, folder, samples, external), "kiln": _ours(ready, samples)}
+    except BuildError as error:
+        reporter().warn(f"The whole wheel is not estimated. {error.message}\n{error.remedy}")
+        return None

@@ -9,15 +9,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from contextvars import copy_context
 from pathlib import Path
 from typing import IO
 
 from vllm_kiln.errors import BuildError
 from vllm_kiln.files import PACKAGE
 from vllm_kiln.redaction import redact
+from vllm_kiln.threads import stop_if_abandoned
 
 Command = Sequence[str | Path]
 
@@ -80,6 +79,7 @@ def supervise(
             try:
                 return guard.wait(timeout=0.5)
             except subprocess.TimeoutExpired:
+                stop_if_abandoned()
                 tick()
 
 
@@ -131,17 +131,6 @@ def run(
         output = "\n".join((result.stdout + result.stderr).strip().splitlines()[-25:])
         raise BuildError(f"{failure}:\n{output}", remedy)
     return result.stdout
-
-
-def side_by_side(*works: Callable[[], object]) -> None:
-    """Raises the first one's error, once all have ended. Each reports, and is offline, as its caller is."""
-    pool = ThreadPoolExecutor(len(works))
-    runs = [pool.submit(copy_context().run, work) for work in works]
-    # Not a `with` block, which would make Ctrl-C wait.
-    pool.shutdown(wait=False)
-    wait(runs)
-    for finished in runs:
-        finished.result()
 
 
 def host_cpu() -> str:

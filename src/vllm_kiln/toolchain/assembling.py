@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from contextlib import closing
 from dataclasses import replace
 
@@ -21,6 +21,7 @@ from vllm_kiln.progress import reporter
 from vllm_kiln.targets.arch import Arch, cuda_of_ptx
 from vllm_kiln.targets.profile import Profile
 from vllm_kiln.targets.resolve import arch_sets
+from vllm_kiln.threads import Threads
 from vllm_kiln.toolchain.assembler import Assembler, assembler_cuda, pin_assembler, provision_assembler
 
 PTXAS_MIB = 1024
@@ -89,8 +90,7 @@ def _containers(cache: Cache, rewrite: Rewrite, capacity: Capacity) -> Generator
     others = f", and stand-ins for {stand_ins} that are left out" if stand_ins else ""
     reporter().step(f"Assembling {len(assemblies) - stand_ins} PTX units for {archs}{others}")
     total, finished, started = sum(edit.ptx_bytes for edit in assemblies), 0, time.monotonic()
-    pool = ThreadPoolExecutor(max(1, min(capacity.cores, capacity.memory_mib // PTXAS_MIB)))
-    try:
+    with Threads(max(1, min(capacity.cores, capacity.memory_mib // PTXAS_MIB))) as pool:
         in_place = not rewrite.several_gpus
         jobs = {pool.submit(_assembled, it, rewrite.result(it), assembler, in_place): it for it in assemblies}
         for done, job in enumerate(as_completed(jobs), 1):
@@ -98,8 +98,6 @@ def _containers(cache: Cache, rewrite: Rewrite, capacity: Capacity) -> Generator
             finished += jobs[job].ptx_bytes
             left = (time.monotonic() - started) * (total - finished) / max(1, finished)
             reporter().advance("PTX units", done, len(assemblies), left)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _write_together(made: Iterable[tuple[Edit, bytes]]) -> None:

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from socketserver import StreamRequestHandler, ThreadingUnixStreamServer
@@ -12,6 +12,7 @@ from vllm_kiln.build.compile.costs import UNKNOWN, Cost
 from vllm_kiln.build.compile.turns import MOST_WAITING, starting
 from vllm_kiln.build.workspace.launcher import TURNS
 from vllm_kiln.host.machine import Capacity
+from vllm_kiln.threads import Threads
 
 # Units that ninja starts together arrive in any order, and the first must not take the memory of a longer one.
 _GATHERING_SECONDS = 0.2
@@ -98,15 +99,13 @@ def keeping_turns(costs: Mapping[str, Cost], capacity: Capacity, chores: Sequenc
     # An abstract address, since a socket's path must be shorter than a work folder's may be.
     name = f"vllm-kiln-{uuid.uuid4().hex}"
     # With more threads than cores, a chore is always waiting when a turn ends.
-    pool = ThreadPoolExecutor(capacity.cores + 1)
-    with Server(f"\0{name}", Launcher) as server:
+    with Threads(capacity.cores + 1) as pool, Server(f"\0{name}", Launcher) as server:
         Thread(target=server.serve_forever, args=(_GATHERING_SECONDS,), daemon=True).start()
         try:
             variables = {TURNS: name, "MAX_JOBS": str(capacity.cores + MOST_WAITING)}
             yield TurnKeeper(variables, {pool.submit(do, *chore): chore[0] for chore in chores})
         finally:
             turns.stop()
-            pool.shutdown(wait=False)
             server.shutdown()
-        # Not after Ctrl-C, which should not have to wait.
+        # Chores that have started are finished, unless an error or Ctrl-C ends the block.
         pool.shutdown()

@@ -1,0 +1,46 @@
+"""Work in several threads that an error or Ctrl-C does not have to wait for."""
+
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from threading import Event
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_ABANDONED: ContextVar[Event] = ContextVar("abandoned")
+
+
+def stop_if_abandoned() -> None:
+    """For whatever waits long in one of the threads."""
+    if _ABANDONED.get(Event()).is_set():
+        raise CancelledError
+
+
+class Threads(ThreadPoolExecutor):
+    """Each reports, and is offline, as its caller is. The end of the `with` block kills the tools that still run."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self._abandoned = Event()
+
+    def submit(
+        self, work: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Future[Result]:
+        context = copy_context()
+        context.run(_ABANDONED.set, self._abandoned)
+        return super().submit(lambda: context.run(work, *args, **kwargs))
+
+    def __exit__(self, *_: object) -> None:
+        self._abandoned.set()
+        self.shutdown(cancel_futures=True)
+
+
+def side_by_side(here: Callable[[], object], *beside: Callable[[], object]) -> None:
+    """Only the first runs in the caller's thread, so the others should spend their time in tools."""
+    with Threads(len(beside)) as threads:
+        runs = [threads.submit(work) for work in beside]
+        here()
+        for run in runs:
+            run.result()

@@ -1,8 +1,8 @@
 """Replays a build's measured units on machines that are not here: `simulate.py MANIFEST`. Every figure is an estimate.
 
 It compares our schedule with a stock build on one large machine, and gives the time on 2, 4 and 8 workers.
-The stock units are those of vLLM 0.35.0 for Thor, in the order of ninja's file.
-With --bench, both sides' seconds are those of that one run. MANIFEST is then optional, since it has our peaks too.
+The stock units are those of vLLM 0.35.0 for Thor, in the order of ninja's file. With --bench, both sides' units and
+seconds are those of that one run, of any release. MANIFEST is then optional, since the run has our peaks too.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_kiln.build.compile.costs import Cost, unit_key
+from vllm_kiln.build.compile.costs import UNKNOWN, Cost, unit_key
 from vllm_kiln.build.compile.schedule import Schedule, safe_flat_jobs
 from vllm_kiln.build.compile.sharing import choose_sharing
 from vllm_kiln.build.compile.turns import schedule_turns
@@ -44,6 +44,13 @@ def retimed(costs: dict[str, Cost], seconds: dict[str, float]) -> dict[str, Cost
     return {unit: Cost(measured[unit], cost.peak_mib) for unit, cost in costs.items()}
 
 
+def stock_of_bench(known: dict[str, Cost], seconds: dict[str, float]) -> dict[str, Cost]:
+    """A unit that the table lacks comes last, and is taken to be small."""
+    measured = {unit_key(source): value for source, value in seconds.items()}
+    order = [unit for unit in known | measured if unit in measured]
+    return {unit: Cost(measured[unit], known.get(unit, UNKNOWN).peak_mib) for unit in order}
+
+
 def split_threads(unit: str) -> int | None:
     patch = next(it for it in every_shipped_patch() if it.name == "split-long-units").content.decode()
     sources, threads = re.search(r'(?s)REGEX "(.+?)".*--split-compile=(\d+)', patch).groups()
@@ -69,8 +76,8 @@ def seconds_in_order(costs: dict[str, Cost], jobs: int) -> float:
 
 
 def cells(schedule: Schedule) -> str:
-    jobs = f"{schedule.jobs} ({schedule.heavy_jobs} heavy, {len(schedule.alone)} alone first)"
-    return f"{jobs} | {schedule.peak_mib:,} | {schedule.seconds:,.0f}"
+    first = f", {len(schedule.alone)} alone first" if schedule.alone else ""
+    return f"{schedule.jobs} ({schedule.heavy_jobs} heavy{first}) | {schedule.peak_mib:,} | {schedule.seconds:,.0f}"
 
 
 def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capacity) -> None:
@@ -111,6 +118,8 @@ def main() -> None:
     parser.add_argument("--unsplit", action="store_true", help="For a build without the patch split-long-units.")
     arguments = parser.parse_args()
     stock, bench = table(STOCK), arguments.bench and json.loads(arguments.bench.read_bytes())
+    if bench and bench.get("units"):
+        sys.exit("That bench compiled only some units. Give a whole bench, made without --units.")
     if arguments.manifest:
         units = json.loads(arguments.manifest.read_bytes())["units"]
         if not units or any(unit.get("cached") or unit.get("distributed") for unit in units):
@@ -126,7 +135,7 @@ def main() -> None:
     if bench:
         # A split unit's wall time is less than its CPU time.
         our_seconds = bench["kiln"].get("unit_cpu_seconds") or bench["kiln"]["unit_seconds"]
-        ours, stock = retimed(ours, our_seconds), retimed(stock, bench["stock"]["unit_seconds"])
+        ours, stock = retimed(ours, our_seconds), stock_of_bench(stock, bench["stock"]["unit_seconds"])
     if not arguments.unsplit:
         ours |= {
             unit: replace(cost, threads=threads) for unit, cost in ours.items() if (threads := split_threads(unit))

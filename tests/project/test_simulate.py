@@ -14,8 +14,8 @@ STOCK = list(csv.DictReader((SCRIPTS / "data/stock-thor-units.tsv").read_text().
 UNIT = STOCK[0]["source"]
 
 
-def simulate(folder, stock_seconds, manifest=("manifest.json",)):
-    bench = {"stock": {"unit_seconds": stock_seconds}, "kiln": {"unit_seconds": {UNIT: 5}}}
+def simulate(folder, stock_seconds, manifest=("manifest.json",), units=None):
+    bench = {"units": units, "stock": {"unit_seconds": stock_seconds}, "kiln": {"unit_seconds": {UNIT: 5}}}
     (folder / "bench.json").write_text(json.dumps(bench))
     (folder / "manifest.json").write_text(json.dumps({"units": [{"source": UNIT, "cpu_seconds": 50, "peak_mib": 100}]}))
     command = [sys.executable, SCRIPTS / "simulate.py", *manifest, "--bench", "bench.json", "--machine", "1x32"]
@@ -33,7 +33,12 @@ def test_each_row_replays_the_seconds_that_it_names(tmp_path, manifest):
     }
 
 
+def test_a_bench_of_another_release_brings_its_own_units(tmp_path):
+    printed = simulate(tmp_path, {UNIT: 2, "csrc/new.cu": 7}).stdout
+    assert "| Each build's own | 1 | 9 |" in printed
+
+
 def test_a_bench_of_some_units_is_refused(tmp_path):
-    done = simulate(tmp_path, {UNIT: 2})
+    done = simulate(tmp_path, {UNIT: 2}, units="spinloop")
     assert done.returncode == 1
     assert "Give a whole bench" in done.stderr

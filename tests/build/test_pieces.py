@@ -7,8 +7,9 @@ import pytest
 from same_kernels import kernels
 from support import kiln, write_files
 
-from vllm_kiln.build.compile.costs import reference_costs
+from vllm_kiln.build.compile.costs import estimate
 from vllm_kiln.build.compile.turns import schedule_turns
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import BuildError
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.kernels.elf import read_library
@@ -88,14 +89,24 @@ def test_each_kernel_is_in_one_piece_with_the_same_code_as_where_pieces_fail(bui
     assert set().union(*pieces) == whole
 
 
-@pytest.mark.parametrize(("name", "count"), [("scaled_mm_sm100_fp8", 3), ("scaled_mm_blockwise_sm100_fp8", 2)])
-def test_only_the_pieces_fit_in_8_gib(name, count):
+@pytest.mark.parametrize(
+    ("profile", "name", "count"),
+    [
+        ("thor", "scaled_mm_sm100_fp8", 3),
+        ("thor", "scaled_mm_blockwise_sm100_fp8", 2),
+        ("rtx-blackwell", "scaled_mm_sm120_fp8", 2),
+        ("spark", "scaled_mm_blockwise_sm120_fp8", 2),
+    ],
+)
+def test_only_the_pieces_fit_in_8_gib(profile, name, count, tmp_path):
     source = SOURCE.replace("scaled_mm_sm100_fp8", name)
 
     def schedule(sources, merges=()):
         units = (Unit(source=it, library="_C", family="cutlass_fp8_sm100", cuda=True, merges=merges) for it in sources)
-        return schedule_turns(reference_costs(units, find_profile("thor"), "0.36.0"), Capacity(2, 8 * 1024))
+        return schedule_turns(
+            estimate(units, find_profile(profile), Cache(tmp_path), "none", "0.36.0"), Capacity(2, 8 * 1024)
+        )
 
-    assert schedule([f"csrc/pieces/{number}.cu" for number in range(count)], (source,)).heavy_jobs == 1
+    assert schedule([f"csrc/pieces/{name}_{number + 1}.cu" for number in range(count)], (source,)).heavy_jobs == 1
     with pytest.raises(BuildError, match="Too little memory"):
         schedule([source])

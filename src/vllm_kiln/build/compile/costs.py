@@ -52,7 +52,7 @@ _MERGED_MIB_A_SECOND = 4
 # Of a unit's time, the part that nvcc can split, and the memory that each further thread takes.
 _SPLIT_PART = 0.8
 _THREAD_MIB = 512
-# Of a source's time and memory, the most that a piece takes: of two pieces, and of more.
+# Of a source's time and memory, the most that a piece takes if no table lists it: of two pieces, and of more.
 _HALF = (0.7, 0.81)
 _THIRD = (0.55, 0.68)
 EMPTIED = Cost(2, 256)
@@ -112,13 +112,13 @@ def _by_tables(
     families, units = profile.catalogue, list(units)
     on_all_of_torch = _OLDER_LIBRARIES if vllm and covers(_OLDER_RELEASES, vllm) else ()
 
-    def apart(unit: Unit, source: str) -> Cost:
+    def apart(unit: Unit, source: str, unlisted: Cost | None = None) -> Cost:
         family = families[unit.family]
         guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else UNKNOWN
         guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
         guess = _SCRIPTED if unit.scripted else guess
         gpus = [gpu for gpu in tables if any(arch.sass_on(gpu) != Status.ABSENT for arch in unit.sass)]
-        each = [tables[gpu].get(unit_key(source), guess) for gpu in gpus or [profile.gpu]]
+        each = [tables[gpu].get(unit_key(source), unlisted or guess) for gpu in gpus or [profile.gpu]]
         # nvcc compiles for one arch after another.
         cost = Cost(sum(it.cpu_seconds for it in each), max(it.peak_mib for it in each))
         if unit.library.partition(".")[0] in on_all_of_torch:
@@ -129,7 +129,7 @@ def _by_tables(
         each = [apart(unit, source) for source in unit.sources]
         if unit.source.startswith(f"{PIECES}/"):
             time, memory = _HALF if sum(it.merges == unit.merges for it in units) == 2 else _THIRD
-            return Cost(each[0].cpu_seconds * time, round(each[0].peak_mib * memory))
+            return apart(unit, unit.source, Cost(each[0].cpu_seconds * time, round(each[0].peak_mib * memory)))
         if len(each) == 1:
             return Cost(each[0].cpu_seconds, each[0].peak_mib + (unit.threads - 1) * _THREAD_MIB, unit.threads)
         seconds = sum(it.cpu_seconds for it in each) * _MERGED_TIME

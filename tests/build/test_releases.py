@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 
 import pytest
 from support import ROOT, TOY, Result, git, kiln
@@ -58,8 +60,10 @@ def test_thor_plan(cache, request, source):
     planned = archs(result)
     assert planned["marlin"] == planned["marlin_moe"] == planned["hadacore"] == planned["fa2"] == ["sm_110"]
     assert planned["cutlass_fp8_sm100"] == planned["cutlass_mla"] == planned["nvfp4_sm100"] == ["sm_110f"]
-    sources = [source for unit in result.json["units"] for source in unit["merges"] or [unit["source"]]]
-    assert len(sources) == len(set(sources)) == 114
+    sources = Counter(source for unit in result.json["units"] for source in unit["merges"] or [unit["source"]])
+    assert len(sources) == 114
+    pieces = {Path(source).stem: count for source, count in sources.items() if count > 1}
+    assert pieces == {"scaled_mm_sm100_fp8": 3, "scaled_mm_blockwise_sm100_fp8": 2}
     assert len(result.json["units"]) < 80
     assert [unit["threads"] for unit in result.json["units"] if unit["threads"] > 1] == [4, 4]
     assert "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so" in result.json["externals"]["left_out"]

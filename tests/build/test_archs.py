@@ -63,8 +63,8 @@ def idle(result):
 
 
 def test_a_patch_that_changed_nothing_is_named_in_the_plan_and_in_gate_1s_failure(plan, toy):
-    # The toy asks for no tight compression, and has no long unit and none that parses torch's headers.
-    always = {"quick-compression", "merge-small-units", "split-long-units"}
+    # The toy asks for no tight compression, and has no long or large unit and none that parses torch's headers.
+    always = {"quick-compression", "merge-small-units", "split-long-units", "split-large-gemms"}
     assert idle(plan(TOY)) == always
     lists = toy / "CMakeLists.txt"
     lists.write_text(lists.read_text().replace('"8.0+PTX"', '"12.0a"').replace(".9+PTX", ".9"))

@@ -51,8 +51,8 @@ def stock_of_bench(known: dict[str, Cost], seconds: dict[str, float]) -> dict[st
     return {unit: Cost(measured[unit], known.get(unit, UNKNOWN).peak_mib) for unit in order}
 
 
-def split_threads(unit: str) -> int | None:
-    patch = next(it for it in every_shipped_patch() if it.name == "split-long-units").content.decode()
+def split_threads(unit: str, patch_name: str) -> int | None:
+    patch = next(it for it in every_shipped_patch() if it.name == patch_name).content.decode()
     sources, threads = re.search(r'(?s)REGEX "(.+?)".*--split-compile=(\d+)', patch).groups()
     return int(threads) if re.search(sources, unit) else None
 
@@ -116,6 +116,7 @@ def main() -> None:
     for option, default in (("--machine", "14x32"), ("--client", "4x32"), ("--worker", "4x32")):
         parser.add_argument(option, type=size, default=default, metavar="CORESxGIB", help=f"Default: {default}.")
     parser.add_argument("--unsplit", action="store_true", help="For a build without the patch split-long-units.")
+    parser.add_argument("--split-minimax", action="store_true", help="For a build with the patch split-minimax.")
     arguments = parser.parse_args()
     stock, bench = table(STOCK), arguments.bench and json.loads(arguments.bench.read_bytes())
     if bench and bench.get("units"):
@@ -136,9 +137,10 @@ def main() -> None:
         # A split unit's wall time is less than its CPU time.
         our_seconds = bench["kiln"].get("unit_cpu_seconds") or bench["kiln"]["unit_seconds"]
         ours, stock = retimed(ours, our_seconds), stock_of_bench(stock, bench["stock"]["unit_seconds"])
-    if not arguments.unsplit:
+    splitting = {"split-long-units": not arguments.unsplit, "split-minimax": arguments.split_minimax}
+    for patch in filter(splitting.get, splitting):
         ours |= {
-            unit: replace(cost, threads=threads) for unit, cost in ours.items() if (threads := split_threads(unit))
+            unit: replace(cost, threads=count) for unit, cost in ours.items() if (count := split_threads(unit, patch))
         }
     try:
         against_stock(ours, stock, arguments.machine)

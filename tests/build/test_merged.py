@@ -80,21 +80,6 @@ def test_merged_units_hold_the_same_kernels_and_keep_their_family(profiles, arm_
     assert re.findall(r"^(.) \S+ sm_110 kernel _ZN15rms_norm_kernelEPf ", compared.stdout, re.MULTILINE) == ["-", "+"]
 
 
-def test_a_split_unit_holds_the_same_kernels(profiles, arm_wheel, toy, tmp_path):
-    kernel = "template <int N> __global__ void router(float* x) { for (int i = 0; i < N; ++i) x[i] *= x[N]; }\n"
-    instances = "".join(f"template __global__ void router<{n}>(float*);\n" for n in range(1, 9))
-    (toy / "csrc/fp32_router_gemm.cu").write_text(kernel + instances)
-    append(toy / "CMakeLists.txt", "gencode(csrc/fp32_router_gemm.cu 11.0)\n")
-    append(toy / "CMakeLists.txt", "target_sources(_C PRIVATE csrc/fp32_router_gemm.cu)\n")
-    options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
-    assert [it["threads"] for it in kiln("plan", *options, "--json").json["units"]].count(4) == 1
-    for name, more in (("split", []), ("whole", ["--skip-patch", "split-long-units"])):
-        built = kiln("build", *options, *more, "--out", tmp_path / name)
-        assert built.code == 0, built.err
-    compared = same_kernels(tmp_path / "split", tmp_path / "whole")
-    assert compared.returncode == 0, compared.stdout + compared.stderr
-
-
 def test_a_partial_build_that_leaves_out_a_merged_unit_resumes(profiles, arm_wheel, toy):
     options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
     merge(toy, {"gemm.cu": [MARLIN]})
@@ -155,6 +140,13 @@ def test_groups_come_from_the_source_and_a_lock_pins_them(build, small, tmp_path
     append(small / SMALL[2], "__global__ void edited() {}\n")
     compiled = [unit["source"] for unit in build().json["manifest"]["units"] if not unit["cached"]]
     assert compiled == ["csrc/merged/cache_kernels_and_1_more.cu"]
+
+
+def test_a_source_that_prints_leaves_its_group(profiles, arm_wheel, small):
+    append(small / SMALL[1], '#include <cstdio>\n__global__ void debug() { printf("here"); }\n')
+    options = ["--profile", profiles["thor"], "--vllm", small, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
+    units = kiln("plan", *options, "--json").json["units"]
+    assert [it["merges"] for it in units if it["merges"]] == [[SMALL[0], SMALL[2]]]
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_each_kernel_is_in_one_piece_with_the_same_code_as_where_pieces_fail(bui
     assert list(map(len, pieces)) == [2, 1, 1]
     write_files(toy, {SOURCE: GEMMS.replace("gemm.can_implement({})", "gemm.update()")})
     result, [whole] = build("whole")
-    assert "The large GEMMs are compiled whole, since csrc/pieces/" in result.err
+    assert "The patch 'split-large-gemms' is left out, since csrc/pieces/" in result.err
     assert "split-large-gemms" not in (tmp_path / "whole/kiln.lock").read_text()
     assert set().union(*pieces) == whole
 

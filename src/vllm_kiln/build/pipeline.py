@@ -25,7 +25,6 @@ from vllm_kiln.records.manifest import Manifest, UnitCost
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.rehearse.gate3 import gate_3
 from vllm_kiln.rehearse.run import Setting
-from vllm_kiln.sources.patches import IN_PIECES
 from vllm_kiln.wheels.pack import require_torch
 
 
@@ -97,7 +96,7 @@ def build(request: Request, cache: Cache, out: Path) -> tuple[Path, Manifest]:
                     reporter().warn(f"The sources of {unit} do not compile together, and so compile apart: {reason}")
                     (ready.workspace.source / unit).unlink()
             except PieceError as error:
-                if request.locked or IN_PIECES in request.skip_patches:
+                if request.locked or error.patch in request.skip_patches:
                     raise
-                reporter().warn(f"The large GEMMs are compiled whole, since {error.message}")
-                request = replace(request, skip_patches=(*request.skip_patches, IN_PIECES))
+                reporter().warn(f"The patch '{error.patch}' is left out, since {error.message}")
+                request = replace(request, skip_patches=(*request.skip_patches, error.patch))

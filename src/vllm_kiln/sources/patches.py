@@ -22,7 +22,6 @@ MAX_PATCH_BYTES = 64 << 20
 _FROM_SOURCE = "externals-from-source"
 _SEVERAL_GPUS = "several-gpus"
 STAGES = "setup-stages"
-IN_PIECES = "split-large-gemms"
 _SAVE_AGAIN = "Write it with `git diff --no-color --output=FILE`, or save it again as plain UTF-8."
 # git would skip such a line as a comment, or blame the source.
 _SPOILED = {
@@ -51,7 +50,7 @@ class Patch:
     @property
     def effects(self) -> list[str]:
         """The names under which its CMake code reports a change."""
-        return [name.decode() for name in re.findall(rb"(?m)^\+\s*kiln_changed\(([\w.-]+)\)", self.content)]
+        return [name.decode() for name in re.findall(rb"(?m)^\+\s*kiln_(?:changed|split)\(([\w.-]+)[ )]", self.content)]
 
 
 def _plain_diff(path: Path) -> bytes:

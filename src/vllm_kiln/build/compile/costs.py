@@ -52,9 +52,11 @@ _MERGED_MIB_A_SECOND = 4
 # Of a unit's time, the part that nvcc can split, and the memory that each further thread takes.
 _SPLIT_PART = 0.8
 _THREAD_MIB = 512
-# Of a source's time and memory, the most that a piece takes if no table lists it: of two pieces, and of more.
+# Of a GEMM source's time and memory, the most that a piece takes if no table lists it: of two pieces, and of more.
 _HALF = (0.7, 0.81)
 _THIRD = (0.55, 0.68)
+# The pieces of any other source share its time evenly.
+_PIECE_MEMORY = 0.6
 EMPTIED = Cost(2, 256)
 _TABLES = Path(__file__).with_name("tables")
 # Seconds or MiB: no unit comes near it.
@@ -128,7 +130,9 @@ def _by_tables(
     def shipped(unit: Unit) -> Cost:
         each = [apart(unit, source) for source in unit.sources]
         if unit.source.startswith(f"{PIECES}/"):
-            time, memory = _HALF if sum(it.merges == unit.merges for it in units) == 2 else _THIRD
+            count = sum(it.merges == unit.merges for it in units)
+            of_gemm = _HALF if count == 2 else _THIRD
+            time, memory = of_gemm if families[unit.family].gemm else (1 / count, _PIECE_MEMORY)
             return apart(unit, unit.source, Cost(each[0].cpu_seconds * time, round(each[0].peak_mib * memory)))
         if len(each) == 1:
             return Cost(each[0].cpu_seconds, each[0].peak_mib + (unit.threads - 1) * _THREAD_MIB, unit.threads)

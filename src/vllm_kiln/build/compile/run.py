@@ -37,6 +37,11 @@ class MergeError(BuildError):
 class PieceError(BuildError):
     """A source that we split has failed, and may well compile whole."""
 
+    def __init__(self, error: BuildError, piece: Path) -> None:
+        super().__init__(error.message, error.remedy)
+        # Its first line names the patch that made it.
+        self.patch = piece.read_text().splitlines()[0].removeprefix("// ")
+
 
 def _ran_out_of_memory(event: Event) -> bool:
     return event.status in (-9, 137) or bool(_OUT_OF_MEMORY.search(event.output))
@@ -140,5 +145,5 @@ def _failure(workspace: Workspace, failed: list[Event]) -> BuildError:
         return BuildError(f"{event.unit} ran out of memory even alone.", f"Free memory or add swap. {remedy}")
     error = BuildError(f"{event.unit} failed to compile:\n{_first_errors(event.output)}", remedy)
     if event.unit.startswith(f"{PIECES}/"):
-        return PieceError(error.message, remedy)
+        return PieceError(error, workspace.source / event.unit)
     return MergeError(error, failed) if is_derived(workspace.source, event.unit) else error

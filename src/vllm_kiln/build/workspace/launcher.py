@@ -20,6 +20,7 @@ _KEPT_OUTPUT_BYTES = 1 << 16
 _IGNORE_CTIME = {"CCACHE_SLOPPINESS": "include_file_ctime"}
 # An error at a line of a source, as nvcc and GCC write it. A compiler that was killed reports none.
 _SOURCE_ERROR = re.compile(rb"\d\)?: error\b")
+_LEAN_FOLDER = re.compile(r"-I.*/lean-(cub|headers)")
 # Names the program that hands a compiler command to the workers.
 DISTRIBUTOR = "KILN_DISTRIBUTOR"
 # Names the socket that gives out turns. It gets the unit's name, answers when that may start, and hears of a good end.
@@ -68,6 +69,15 @@ def ccache(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes
     return os.waitstatus_to_exitcode(wait_status), printed, usage
 
 
+def lean_or_whole(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes, resource.struct_rusage]:
+    status, printed, usage = ccache(command, stats, **settings)
+    whole = [word for word in command if not _LEAN_FOLDER.fullmatch(word)]
+    if status and _SOURCE_ERROR.search(printed) and whole != command:
+        status, printed, usage = ccache(whole, stats, **settings)
+        printed = (b"" if status else b"Compiled again without the lean headers.\n") + printed
+    return status, printed, usage
+
+
 def compile_unit(unit: str, journal: str, root: str, compiler: str, *arguments: str) -> int:
     output = arguments[arguments.index("-o") + 1]
     stats = Path(output + ".ccache")
@@ -78,15 +88,12 @@ def compile_unit(unit: str, journal: str, root: str, compiler: str, *arguments: 
     check = f"{sys.executable} {Path(__file__).with_name('merge_check.py')} " if is_derived(Path(root), unit) else ""
     # With workers, the first try only looks among what local builds have cached: a miss runs `false`.
     first = {"CCACHE_READONLY": "1", "CCACHE_PREFIX": "false"} if distributor else {"CCACHE_PREFIX": check}
-    status, printed, usage = ccache(command, stats, **first)
-    with_all_of_cub = [word for word in command if not (word.startswith("-I") and word.endswith("/lean-cub"))]
-    if status and _SOURCE_ERROR.search(printed) and with_all_of_cub != command:
-        status, printed, usage = ccache(with_all_of_cub, stats, **first)
+    status, printed, usage = lean_or_whole(command, stats, **first)
     if distributed := bool(distributor and status):
         # sccache fails on this flag. What workers make is cached apart, where no local build looks.
         command = [word for word in command if word != "--objdir-as-tempdir"]
         prefix = check + distributor
-        status, printed, usage = ccache(command, stats, CCACHE_NAMESPACE="distributed", CCACHE_PREFIX=prefix)
+        status, printed, usage = lean_or_whole(command, stats, CCACHE_NAMESPACE="distributed", CCACHE_PREFIX=prefix)
     sys.stdout.buffer.write(printed)
     append(
         journal,

@@ -9,10 +9,8 @@ import argparse
 import csv
 import heapq
 import json
-import re
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from vllm_kiln.build.compile.costs import UNKNOWN, Cost, unit_key
@@ -23,7 +21,6 @@ from vllm_kiln.distribute.client import Offer
 from vllm_kiln.errors import KilnError
 from vllm_kiln.files import PACKAGE
 from vllm_kiln.host.machine import Capacity
-from vllm_kiln.sources.patches import every_shipped_patch
 
 STOCK = Path(__file__).parent / "data/stock-thor-units.tsv"
 SHIPPED = PACKAGE / "build/compile/tables/costs.tsv"
@@ -49,12 +46,6 @@ def stock_of_bench(known: dict[str, Cost], seconds: dict[str, float]) -> dict[st
     measured = {unit_key(source): value for source, value in seconds.items()}
     order = [unit for unit in known | measured if unit in measured]
     return {unit: Cost(measured[unit], known.get(unit, UNKNOWN).peak_mib) for unit in order}
-
-
-def split_threads(unit: str, patch_name: str) -> int | None:
-    patch = next(it for it in every_shipped_patch() if it.name == patch_name).content.decode()
-    sources, threads = re.search(r'(?s)REGEX "(.+?)".*--split-compile=(\d+)', patch).groups()
-    return int(threads) if re.search(sources, unit) else None
 
 
 def size(text: str) -> Capacity:
@@ -105,7 +96,7 @@ def on_workers(ours: dict[str, Cost], client: Capacity, worker: Capacity) -> Non
     for count in (2, 4, 8):
         offer = Offer(count, count * worker.cores, worker.memory_mib)
         print(f"| {count} | {cells(choose_sharing(ours, client, offer).schedule)} |")
-    seconds, longest = max((cost.pieces()[0].cpu_seconds, unit) for unit, cost in ours.items())
+    seconds, longest = max((cost.cpu_seconds, unit) for unit, cost in ours.items())
     print(f"\nNo cluster beats the longest unit: {seconds:,.0f} s, for {longest}.")
 
 
@@ -115,8 +106,6 @@ def main() -> None:
     parser.add_argument("--bench", type=Path, metavar="FILE", help="A bench.json for Thor.")
     for option, default in (("--machine", "14x32"), ("--client", "4x32"), ("--worker", "4x32")):
         parser.add_argument(option, type=size, default=default, metavar="CORESxGIB", help=f"Default: {default}.")
-    parser.add_argument("--unsplit", action="store_true", help="For a build without the patch split-long-units.")
-    parser.add_argument("--split-minimax", action="store_true", help="For a build with the patch split-minimax.")
     arguments = parser.parse_args()
     stock, bench = table(STOCK), arguments.bench and json.loads(arguments.bench.read_bytes())
     if bench and bench.get("units"):
@@ -134,14 +123,8 @@ def main() -> None:
     else:
         parser.error("give a manifest, --bench, or both")
     if bench:
-        # A split unit's wall time is less than its CPU time.
         our_seconds = bench["kiln"].get("unit_cpu_seconds") or bench["kiln"]["unit_seconds"]
         ours, stock = retimed(ours, our_seconds), stock_of_bench(stock, bench["stock"]["unit_seconds"])
-    splitting = {"split-long-units": not arguments.unsplit, "split-minimax": arguments.split_minimax}
-    for patch in filter(splitting.get, splitting):
-        ours |= {
-            unit: replace(cost, threads=count) for unit, cost in ours.items() if (count := split_threads(unit, patch))
-        }
     try:
         against_stock(ours, stock, arguments.machine)
         on_workers(ours, arguments.client, arguments.worker)

@@ -36,10 +36,13 @@ def test_a_first_build_expects_the_memory_of_its_generation_of_gpu(tmp_path, pro
     assert cost_of_the_longest(profile, Cache(tmp_path)).peak_mib == peak_mib
 
 
-def test_a_split_unit_is_given_the_memory_that_its_threads_were_seen_to_take(tmp_path):
-    unit = Unit(source=LONGEST, library="_C_stable_libtorch.abi3.so", family="core", cuda=True, threads=4)
-    [cost] = estimate([unit], find_profile("thor"), Cache(tmp_path), "build.tsv", "0.36.0").values()
-    assert (cost.threads, cost.peak_mib >= 2868) == (4, True)
+@pytest.mark.parametrize(("profile", "whole_seconds"), [("thor", 581), ("ampere", 1716.8)])
+def test_the_pieces_of_the_longest_unit_share_its_time_for_that_gpu(tmp_path, profile, whole_seconds):
+    names = (f"csrc/pieces/longest_{number}.cu" for number in range(4))
+    units = (Unit(source=it, library="_C", family="core", cuda=True, merges=(LONGEST,)) for it in names)
+    pieces = estimate(units, find_profile(profile), Cache(tmp_path), "build.tsv", "0.36.0").values()
+    assert [it.cpu_seconds for it in pieces] == [whole_seconds / 4] * 4
+    assert min(it.peak_mib for it in pieces) >= 639
 
 
 def test_a_merged_unit_costs_less_time_and_more_memory_than_its_sources(tmp_path):

@@ -167,11 +167,15 @@ def test_a_group_that_fails_is_compiled_apart(build, small, tmp_path, hidden, re
     assert set(SMALL) <= {unit["source"] for unit in result.json["manifest"]["units"]}
 
 
-def test_a_source_that_needs_all_of_cub_unseen_gets_it(build, small):
+def test_only_a_source_that_needs_the_real_headers_gets_them(build, small, cache):
     append(small / SMALL[0], "#include <cub/cub.cuh>\nusing namespace cub;\nint size = sizeof(DeviceScan);\n")
+    complex_numbers = "#include <thrust/complex.h>\nusing namespace thrust;\n"
+    append(small / "csrc/entry.cu", complex_numbers + "int pair_size = sizeof(complex<float>);\n")
+    append(small / "csrc/layernorm.cu", complex_numbers + "static_assert(CUB_VERSION && THRUST_VERSION);\n")
     append(small / "CMakeLists.txt", "set_property(TARGET _C PROPERTY CUDA_STANDARD 17)\n")
     result = build()
     assert result.code == 0, result.err
+    assert (cache.root / "work/thor-0.35.0/build.log").read_text().count("Compiled again without the lean") == 2
 
 
 @pytest.mark.parametrize("source", ["/etc/passwd.cu", "csrc/../../x.cu", 'csrc/a"\n#include "b.cu'])

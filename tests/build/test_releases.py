@@ -63,11 +63,13 @@ def test_thor_plan(cache, request, source):
     sources = Counter(source for unit in result.json["units"] for source in unit["merges"] or [unit["source"]])
     assert len(sources) == 114
     pieces = {Path(source).stem: count for source, count in sources.items() if count > 1}
-    assert pieces == {"scaled_mm_sm100_fp8": 3, "scaled_mm_blockwise_sm100_fp8": 2}
-    assert len(result.json["units"]) < 80
-    # Splitting the longest unit too would change its kernels.
-    split = {Path(unit["source"]).stem: unit["threads"] for unit in result.json["units"] if unit["threads"] > 1}
-    assert split == {"fp32_router_gemm": 4}
+    assert pieces == {
+        "scaled_mm_sm100_fp8": 3,
+        "scaled_mm_blockwise_sm100_fp8": 2,
+        "fused_minimax_m3_qknorm_rope_kv_insert_kernel": 4,
+        "fp32_router_gemm": 3,
+    }
+    assert len(result.json["units"]) < 90
     assert "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so" in result.json["externals"]["left_out"]
 
 

@@ -115,11 +115,6 @@ def test_simulation_runs_the_longest_first_and_heavy_ones_in_turn():
     )
 
 
-def test_a_split_unit_ends_sooner_only_where_cores_are_free():
-    costs = {"split": Cost(100, 9000, threads=4), "other": Cost(30, 100)}
-    assert [simulate(costs, jobs, 1) for jobs in (1, 8)] == [130, 40]
-
-
 def test_cgroup_v2_limits_of_an_ancestor_count(tmp_path):
     group = "sys/fs/cgroup/pod"
     files = {

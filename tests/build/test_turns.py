@@ -53,11 +53,6 @@ def test_light_units_take_the_memory_that_a_pool_would_keep_idle():
     assert schedule_turns(costs, machine).seconds < choose_schedule(costs, machine).seconds
 
 
-def test_a_split_unit_ends_sooner_only_where_cores_are_free():
-    costs = {"split": Cost(100, GIB, threads=4), "other": Cost(30, 100)}
-    assert [schedule_turns(costs, Capacity(cores, 8 * GIB)).seconds for cores in (1, 8)] == pytest.approx([130, 40])
-
-
 @pytest.fixture
 def ninja(arm, tmp_path):
     """Compiles each text as a C++ unit, and gives ninja's status and the journal."""

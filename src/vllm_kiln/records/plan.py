@@ -20,8 +20,6 @@ class Unit(Frozen):
     unknown: bool = False
     # An external project's own script compiles it. `library` is then CMake's target, since the script names the file.
     scripted: bool = False
-    # How many threads nvcc may give to its device code.
-    threads: int = 1
 
     @property
     def sources(self) -> tuple[str, ...]:

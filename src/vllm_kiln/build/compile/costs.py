@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from vllm_kiln.cache.store import Cache
@@ -21,20 +21,6 @@ from vllm_kiln.targets.profile import Profile
 class Cost:
     cpu_seconds: float
     peak_mib: int
-    threads: int = 1
-
-    @property
-    def cores(self) -> float:
-        """How many it keeps busy on average, if they are free."""
-        return 1 / (1 - _SPLIT_PART + _SPLIT_PART / self.threads)
-
-    def pieces(self) -> list["Cost"]:
-        """What each of its threads takes. The first also does all that is not split, and holds the memory."""
-        share = self.cpu_seconds * _SPLIT_PART / self.threads
-        return [
-            Cost(self.cpu_seconds - share * (self.threads - 1), self.peak_mib),
-            *[Cost(share, 0)] * (self.threads - 1),
-        ]
 
 
 # For a unit never measured: near the worst that is known of its kind, and for a GEMM no less.
@@ -49,9 +35,6 @@ _ALL_OF_TORCH = Cost(75, 2400)
 # A merged unit takes this part of its sources' times, and more memory than the largest of them the longer it runs.
 _MERGED_TIME = 0.55
 _MERGED_MIB_A_SECOND = 4
-# Of a unit's time, the part that nvcc can split, and the memory that each further thread takes.
-_SPLIT_PART = 0.8
-_THREAD_MIB = 512
 # Of a GEMM source's time and memory, the most that a piece takes if no table lists it: of two pieces, and of more.
 _HALF = (0.7, 0.81)
 _THIRD = (0.55, 0.68)
@@ -135,7 +118,7 @@ def _by_tables(
             time, memory = of_gemm if families[unit.family].gemm else (1 / count, _PIECE_MEMORY)
             return apart(unit, unit.source, Cost(each[0].cpu_seconds * time, round(each[0].peak_mib * memory)))
         if len(each) == 1:
-            return Cost(each[0].cpu_seconds, each[0].peak_mib + (unit.threads - 1) * _THREAD_MIB, unit.threads)
+            return each[0]
         seconds = sum(it.cpu_seconds for it in each) * _MERGED_TIME
         return Cost(seconds, max(it.peak_mib for it in each) + round(seconds * _MERGED_MIB_A_SECOND))
 
@@ -148,7 +131,7 @@ def estimate(
     measured_here = _measured(cache.root / "costs" / name)
     tables = {member.gpu: _shipped_table(member.gpu.capability) for member in profile.members}
     shipped = _by_tables(units, profile, vllm, tables).items()
-    return {unit: replace(measured_here.get(unit_key(unit), cost), threads=cost.threads) for unit, cost in shipped}
+    return {unit: measured_here.get(unit_key(unit), cost) for unit, cost in shipped}
 
 
 def remember(measured: Mapping[str, Cost], cache: Cache, name: str) -> None:

@@ -53,7 +53,7 @@ def safe_flat_jobs(costs: Mapping[str, Cost], capacity: Capacity) -> int:
 
 def simulate(costs: Mapping[str, Cost], jobs: int, heavy_jobs: int) -> float:
     """Seconds to the end, if each free slot takes the longest unit that is allowed to start."""
-    waiting = sorted((piece for cost in costs.values() for piece in cost.pieces()), key=lambda cost: -cost.cpu_seconds)
+    waiting = sorted(costs.values(), key=lambda cost: -cost.cpu_seconds)
     running: list[tuple[float, bool]] = []
     now = 0.0
     while waiting:

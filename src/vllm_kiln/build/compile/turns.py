@@ -30,21 +30,18 @@ def starting(waiting: Mapping[Key, Cost], running: Iterable[Cost], capacity: Cap
 
 
 def schedule_turns(costs: Mapping[str, Cost], capacity: Capacity) -> Schedule:
-    """By a replay of `starting`. Where split units bring more threads than there are cores, all slow down alike."""
+    """By a replay of `starting`."""
     require_memory(costs, capacity)
     waiting = {unit: costs[unit] for unit in _longest_first(costs)}
-    # The CPU seconds that each running unit still needs.
-    left: dict[str, float] = {}
+    ends: dict[str, float] = {}
     now, heavy_jobs = 0.0, 1
-    while waiting or left:
-        known_to_ninja = dict(islice(waiting.items(), capacity.cores + MOST_WAITING - len(left)))
-        for unit in starting(known_to_ninja, (costs[it] for it in left), capacity):
-            left[unit] = waiting.pop(unit).cpu_seconds
-        heavy_jobs = max(heavy_jobs, sum(costs[unit].peak_mib > HEAVY_MIB for unit in left))
-        share = min(1, capacity.cores / sum(costs[unit].cores for unit in left))
-        ends = {unit: seconds / (costs[unit].cores * share) for unit, seconds in left.items()}
-        now += (step := min(ends.values()))
-        left = {unit: left[unit] * (1 - step / end) for unit, end in ends.items() if end > step}
+    while waiting or ends:
+        known_to_ninja = dict(islice(waiting.items(), capacity.cores + MOST_WAITING - len(ends)))
+        for unit in starting(known_to_ninja, (costs[it] for it in ends), capacity):
+            ends[unit] = now + waiting.pop(unit).cpu_seconds
+        heavy_jobs = max(heavy_jobs, sum(costs[unit].peak_mib > HEAVY_MIB for unit in ends))
+        now = min(ends.values())
+        ends = {unit: end for unit, end in ends.items() if end > now}
     jobs = min(capacity.cores, len(costs) or 1)
     peak = min(capacity.memory_mib, worst_peak(costs, jobs, jobs) + _WAITING_MIB)
     return Schedule(jobs, heavy_jobs, peak, now, turns_within=capacity)

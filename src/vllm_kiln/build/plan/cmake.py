@@ -91,7 +91,6 @@ def read_plan(reply: Path, profile: Profile) -> Plan:
                     sass=_archs(flags, "sm"),
                     ptx=_archs(flags, "compute"),
                     merges=merges,
-                    threads=max([1, *map(int, re.findall(r"-split-compile=(\d+)", flags))]),
                     unknown=cuda and not catalogue.knows_source(library, known_by),
                 )
 

@@ -47,6 +47,12 @@ def pytest_configure(config):
     os.environ["VLLM_KILN_CACHE"] = str(root)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since a test often waits for a download or a process."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if "cache" in item.fixturenames:

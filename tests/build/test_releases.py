@@ -19,6 +19,8 @@ from vllm_kiln.sources.vllm import open_source
 
 pytestmark = pytest.mark.release
 COUNTS = json.loads((ROOT / "tests/data/release-wheel-images.json").read_text())
+# Merging takes a second run of CMake, and changes no arch.
+UNMERGED = ("--skip-patch", "merge-small-units")
 
 
 def plan(profile, *options):
@@ -74,7 +76,7 @@ def test_thor_plan(cache, request, source):
 
 
 def test_without_the_marlin_patch_gate_1_names_marlin(renamed):
-    result = plan("thor", "--vllm", renamed, "--skip-patch", "marlin-native")
+    result = plan("thor", "--vllm", renamed, "--skip-patch", "marlin-native", *UNMERGED)
     assert result.code == 1
     assert {finding["message"].partition(":")[0] for finding in result.errors("wrong-arch")} == {
         "Marlin (marlin)",
@@ -84,14 +86,14 @@ def test_without_the_marlin_patch_gate_1_names_marlin(renamed):
 
 
 def test_spark_plan_keeps_fp4_on_the_family_target(cache):
-    planned = archs(plan("spark"))
+    planned = archs(plan("spark", *UNMERGED))
     assert planned["fp4_quant"] == planned["nvfp4_sm120"] == planned["cutlass_fp8_sm120"] == ["sm_120f"]
     assert planned["marlin"] == planned["moe"] == ["sm_121"]
     assert planned["sm90_fused"] == ["sm_120f"]
 
 
 def test_orin_plan_is_sm_87_throughout(cache):
-    planned = archs(plan("orin"))
+    planned = archs(plan("orin", *UNMERGED))
     assert {arch for found in planned.values() for arch in found} == {"sm_87"}
     assert "gdn_decode" in planned
 

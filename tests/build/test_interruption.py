@@ -15,6 +15,7 @@ from uv import find_uv_bin
 from vllm_kiln.cache.store import Cache, require_disk
 from vllm_kiln.errors import BuildError
 from vllm_kiln.files import sha256
+from vllm_kiln.host.machine import capacity
 
 
 def is_gone(process):
@@ -33,7 +34,7 @@ class HeldBuild:
         os.mkfifo(self.header)
         (toy / "csrc/entry.cu").write_text(f'#include "{self.header}"\n')
         options = ["--profile", profiles["thor"], "--release-wheel", arm_wheel, "--cutlass", "bundled"]
-        self.command = [*KILN, "build", *map(str, [*options, "--vllm", toy, "--out", self.out, "--jobs", 1])]
+        self.command = [*KILN, "build", *map(str, [*options, "--vllm", toy, "--out", self.out, "--jobs", 2])]
         shutil.rmtree(self.work, ignore_errors=True)
 
     def start(self, *launcher):
@@ -53,6 +54,12 @@ class HeldBuild:
                 continue
         return None
 
+    def is_left_with_the_held_unit(self, build):
+        """The other units may start before it or after it."""
+        if not (compiler := self.held_compiler(build)):
+            return False
+        return len(next(it for it in compiler.parents() if it.name() == "ninja").children()) == 1
+
     def release(self):
         self.header.unlink()
         self.header.write_text("")
@@ -66,11 +73,12 @@ def held(toy, profiles, arm_wheel, cache):
     return HeldBuild(toy, profiles, arm_wheel, cache)
 
 
+@pytest.mark.skipif(capacity().cores < 2, reason="the held unit takes one core")
 def test_no_compiler_outlives_a_stop_and_no_finished_unit_compiles_again(held):
     uv_run = (find_uv_bin(), "run", "--no-project")
     for launcher, stop, status in (((), signal.SIGKILL, -9), ((), signal.SIGINT, 130), (uv_run, signal.SIGKILL, -9)):
         build = held.start(*launcher)
-        wait_for(lambda build=build: held.held_compiler(build))
+        wait_for(lambda build=build: held.is_left_with_the_held_unit(build))
         family = psutil.Process(build.pid).children(recursive=True)
         build.send_signal(stop)
         assert "Traceback" not in build.communicate(timeout=PATIENCE_SECONDS)[1]

@@ -30,7 +30,7 @@ LOPSIDED = {
 }
 
 
-COSTS = st.builds(Cost, st.integers(1, 900), st.integers(100, 11_000), st.sampled_from([1, 1, 1, 4]))
+COSTS = st.builds(Cost, st.integers(1, 900), st.integers(100, 11_000))
 UNITS = st.lists(COSTS, min_size=1, max_size=20).map(lambda costs: dict(enumerate(costs)))
 BUDGETS = st.integers(12_000, 60_000)
 

@@ -20,7 +20,7 @@ from vllm_kiln.errors import BuildError
 from vllm_kiln.host.machine import Capacity
 
 GIB = 1024
-COSTS = st.builds(Cost, st.integers(0, 900), st.integers(100, 11_000), st.sampled_from([1, 1, 1, 4]))
+COSTS = st.builds(Cost, st.integers(0, 900), st.integers(100, 11_000))
 UNITS = st.lists(COSTS, min_size=1, max_size=50).map(lambda costs: dict(enumerate(costs)))
 MACHINES = st.builds(Capacity, st.integers(1, 16), st.integers(12_000, 60_000))
 

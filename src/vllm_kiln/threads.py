@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextlib import suppress
+from contextvars import Context, ContextVar, copy_context
 from threading import Event
 from typing import ParamSpec, TypeVar
 
@@ -28,9 +29,18 @@ class Threads(ThreadPoolExecutor):
     def submit(
         self, work: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Future[Result]:
+        context = self.context()
+        return super().submit(lambda: context.run(work, *args, **kwargs))
+
+    def context(self) -> Context:
+        """The caller's, for work that is abandoned with these threads."""
         context = copy_context()
         context.run(_ABANDONED.set, self._abandoned)
-        return super().submit(lambda: context.run(work, *args, **kwargs))
+        return context
+
+    def abandon_if_failed(self, run: Future[object]) -> None:
+        if not run.cancelled() and run.exception():
+            self._abandoned.set()
 
     def __exit__(self, *_: object) -> None:
         self._abandoned.set()
@@ -41,6 +51,9 @@ def side_by_side(here: Callable[[], object], *beside: Callable[[], object]) -> N
     """Only the first runs in the caller's thread, so the others should spend their time in tools."""
     with Threads(len(beside)) as threads:
         runs = [threads.submit(work) for work in beside]
-        here()
         for run in runs:
-            run.result()
+            run.add_done_callback(threads.abandon_if_failed)
+        # The work that failed has the error to show, and not those that it stopped.
+        for finish in (lambda: threads.context().run(here), *(run.result for run in runs)):
+            with suppress(CancelledError):
+                finish()

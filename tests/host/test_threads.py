@@ -36,13 +36,18 @@ def test_offline_holds_in_every_thread():
         side_by_side(lambda: None, lambda: require_network("torch"))
 
 
-def test_an_error_kills_the_tools_beside_it():
+@pytest.mark.parametrize("place", range(3))
+def test_an_error_kills_the_tools_beside_it(place):
     def fail():
-        wait_for(sleepers)
+        wait_for(lambda: len(sleepers()) == 2)
         raise BuildError("No compiler.", "Try again.")
 
+    ended = []
+    works = [lambda: ended.append(capture(FOREVER))] * 2
+    works.insert(place, fail)
     with pytest.raises(BuildError, match="No compiler"):
-        side_by_side(fail, lambda: capture(FOREVER))
+        side_by_side(*works)
+    assert not ended
     assert not sleepers()
 
 

@@ -93,6 +93,12 @@ def test_several_models_keep_what_any_of_them_launches():
     assert (kept("experts", LLAMA), left_out()) == (set(), ())
 
 
+def test_latent_attention_is_left_out_only_for_a_model_known_to_have_none():
+    assert is_source_left_out(left_out(LLAMA), "cutlass_mla", "csrc/attention/mla/sm100_cutlass_mla_kernel.cu")
+    assert kept("latent_attention", LLAMA | {"kv_lora_rank": 512})
+    assert kept("latent_attention", LLAMA | {"architectures": ["DeepseekV2ForCausalLM"]})
+
+
 def test_what_a_config_need_not_show_is_kept():
     assert kept("experts", LLAMA | {"architectures": ["HfMoondream"]}) == {"experts"}
     assert kept("weights", LLAMA) == set()

@@ -25,11 +25,15 @@ class Part(Frozen):
     weights: str | None = None
     experts: bool = False
     mentions: re.Pattern[str] | None = None
+    latent_attention: bool = False
 
     def serves(self, shape: Shape, code: str | None) -> bool:
         """Whatever is not known of the model counts for the part."""
         if self.head_size:
             return not shape.head_sizes or self.head_size in map(_instance_for, shape.head_sizes)
+        if self.latent_attention:
+            # Only a model with plain attention has head sizes that are known.
+            return not shape.head_sizes
         if self.dtype:
             return shape.dtype in (None, self.dtype)
         if self.weights:

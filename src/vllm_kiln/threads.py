@@ -54,6 +54,8 @@ def side_by_side(here: Callable[[], object], *beside: Callable[[], object]) -> N
         for run in runs:
             run.add_done_callback(threads.abandon_if_failed)
         # The work that failed has the error to show, and not those that it stopped.
-        for finish in (lambda: threads.context().run(here), *(run.result for run in runs)):
+        with suppress(CancelledError):
+            threads.context().run(here)
+        for run in runs:
             with suppress(CancelledError):
-                finish()
+                run.result()

@@ -142,11 +142,11 @@ def test_groups_come_from_the_source_and_a_lock_pins_them(build, small, tmp_path
     assert compiled == ["csrc/merged/cache_kernels_and_1_more.cu"]
 
 
-def test_a_source_that_prints_leaves_its_group(profiles, arm_wheel, small):
+def test_a_printf_for_debugging_moves_no_source(profiles, arm_wheel, small):
     append(small / SMALL[1], '#include <cstdio>\n__global__ void debug() { printf("here"); }\n')
     options = ["--profile", profiles["thor"], "--vllm", small, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
     units = kiln("plan", *options, "--json").json["units"]
-    assert [it["merges"] for it in units if it["merges"]] == [[SMALL[0], SMALL[2]]]
+    assert [it["merges"] for it in units if it["merges"]] == [SMALL]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from itertools import filterfalse
 from pathlib import Path
 
 from vllm_kiln.build.compile.costs import Cost, unit_key
@@ -37,10 +36,6 @@ def choose_groups(source: Path, plan: Plan, flags: Mapping[str, Hashable], costs
         has_room = sum(costs[it].cpu_seconds for it in (name, *group)) <= _GROUP_SECONDS
         return has_room and not any(reaching(own, other) or reaching(other, own) for other in others)
 
-    def prints(name: str) -> bool:
-        """A kernel finds its format strings by their place in the unit, so neighbours would change its code."""
-        return "printf" in closures[name][(source / name).resolve()].mentioned
-
     for unit in sorted(plan.units, key=lambda unit: unit.source):
         name, cost = unit.source, costs[unit.source]
         small = cost.cpu_seconds <= _SMALL.cpu_seconds and cost.peak_mib <= _SMALL.peak_mib
@@ -54,9 +49,7 @@ def choose_groups(source: Path, plan: Plan, flags: Mapping[str, Hashable], costs
                 home.append(name)
             else:
                 alike.append([name])
-    # Last of all, so that a printf added for debugging moves no other source.
-    kept = (tuple(filterfalse(prints, group)) for alike in groups.values() for group in alike)
-    return sorted(group for group in kept if len(group) > 1)
+    return sorted(tuple(group) for alike in groups.values() for group in alike if len(group) > 1)
 
 
 def write_groups(source: Path, groups: Iterable[Group]) -> None:

@@ -9,6 +9,8 @@ from importlib import import_module
 import pytest
 from support import ROOT, TOY, kiln, write_files
 
+from vllm_kiln.build.workspace import launcher
+from vllm_kiln.build.workspace.journal import read_journal
 from vllm_kiln.records.lock import Lock
 from vllm_kiln.records.plan import Plan, Unit
 from vllm_kiln.sources.patches import Patch, superseded_patches
@@ -176,6 +178,15 @@ def test_only_a_source_that_needs_the_real_headers_gets_them(build, small, cache
     result = build()
     assert result.code == 0, result.err
     assert (cache.root / "work/thor-0.35.0/build.log").read_text().count("Compiled again without the lean") == 2
+
+
+def test_a_units_cost_counts_the_try_with_lean_headers(arm, tmp_path):
+    large = f"int numbers[] = {{{'1,' * 2_000_000}}};\n#error\n"
+    write_files(tmp_path, {"lean-headers/a.h": large, "whole/a.h": "", "unit.cpp": "#include <a.h>\n"})
+    journal, folders = tmp_path / "journal", [f"-I{tmp_path / name}" for name in ("lean-headers", "whole")]
+    command = [arm.toolchain.gnu("g++"), *folders, "-c", tmp_path / "unit.cpp", "-o", tmp_path / "unit.o"]
+    arm.run("env", "CCACHE_DISABLE=1", sys.executable, "-I", launcher.__file__, journal, tmp_path, *command)
+    assert read_journal(journal)["unit.cpp"].peak_mib > 100
 
 
 @pytest.mark.parametrize("source", ["/etc/passwd.cu", "csrc/../../x.cu", 'csrc/a"\n#include "b.cu'])

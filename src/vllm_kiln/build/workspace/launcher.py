@@ -69,13 +69,13 @@ def ccache(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes
     return os.waitstatus_to_exitcode(wait_status), printed, usage
 
 
-def lean_or_whole(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes, resource.struct_rusage]:
-    status, printed, usage = ccache(command, stats, **settings)
+def lean_or_whole(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes]:
+    status, printed, _ = ccache(command, stats, **settings)
     whole = [word for word in command if not _LEAN_FOLDER.fullmatch(word)]
     if status and _SOURCE_ERROR.search(printed) and whole != command:
-        status, printed, usage = ccache(whole, stats, **settings)
+        status, printed, _ = ccache(whole, stats, **settings)
         printed = (b"" if status else b"Compiled again without the lean headers.\n") + printed
-    return status, printed, usage
+    return status, printed
 
 
 def compile_unit(unit: str, journal: str, root: str, compiler: str, *arguments: str) -> int:
@@ -88,13 +88,15 @@ def compile_unit(unit: str, journal: str, root: str, compiler: str, *arguments: 
     check = f"{sys.executable} {Path(__file__).with_name('merge_check.py')} " if is_derived(Path(root), unit) else ""
     # With workers, the first try only looks among what local builds have cached: a miss runs `false`.
     first = {"CCACHE_READONLY": "1", "CCACHE_PREFIX": "false"} if distributor else {"CCACHE_PREFIX": check}
-    status, printed, usage = lean_or_whole(command, stats, **first)
+    status, printed = lean_or_whole(command, stats, **first)
     if distributed := bool(distributor and status):
         # sccache fails on this flag. What workers make is cached apart, where no local build looks.
         command = [word for word in command if word != "--objdir-as-tempdir"]
         prefix = check + distributor
-        status, printed, usage = lean_or_whole(command, stats, CCACHE_NAMESPACE="distributed", CCACHE_PREFIX=prefix)
+        status, printed = lean_or_whole(command, stats, CCACHE_NAMESPACE="distributed", CCACHE_PREFIX=prefix)
     sys.stdout.buffer.write(printed)
+    # Of all the tries, since the next build will make them again.
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     append(
         journal,
         unit=unit,

@@ -1,4 +1,4 @@
-"""The lint session's import contracts refuse what they are meant to."""
+"""What may import what: the lint session's contracts, and what a command loads as it starts."""
 
 import shutil
 import subprocess
@@ -31,3 +31,10 @@ def test_an_import_upward_sideways_or_of_a_later_stage_is_refused(tmp_path):
         "vllm_kiln.build.inputs.request -> vllm_kiln.build.compile.costs",
     ):
         assert refused in done.stdout, done.stdout + done.stderr
+
+
+def test_no_command_waits_for_the_http_client_to_import():
+    code = "import sys; from vllm_kiln.cli.main import application; application(); print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "vllm_kiln.sources.index" in modules
+    assert modules.isdisjoint({"requests", "pypi_simple"})

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
-import requests
-
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import CLIENT, client_token, read_cluster
 from vllm_kiln.distribute.programs import require_x86, sccache_folder
@@ -25,6 +23,8 @@ class Offer:
 
 
 def cluster_offer(folder: Path) -> Offer:
+    import requests  # Late, since it is slow to import and most builds have no workers.
+
     folder = user_path(folder)
     cluster, token = read_cluster(folder), client_token(folder)
     api = f"{cluster.url}/api/v1/scheduler"

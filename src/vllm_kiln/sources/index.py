@@ -1,4 +1,9 @@
-"""Release files from the package index, checked by hash and kept in the cache."""
+"""Release files from the package index, checked by hash and kept in the cache.
+
+The index's client is imported at its first use, since it would add a fifth to the start of every command.
+"""
+
+from __future__ import annotations
 
 import gzip
 import os
@@ -9,9 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import pypi_simple
-import requests
 from packaging.version import VERSION_PATTERN, InvalidVersion, Version
 
 from vllm_kiln.cache.checksums import condition, record_checksum
@@ -22,17 +26,10 @@ from vllm_kiln.network import OFFLINE, index_url, require_network
 from vllm_kiln.progress import reporter
 from vllm_kiln.wheels.archive import open_wheel, read_headers
 
+if TYPE_CHECKING:
+    import pypi_simple
+
 _TIMEOUT_SECONDS = 60
-_FAILURES = (
-    requests.RequestException,
-    pypi_simple.DigestMismatchError,
-    pypi_simple.NoDigestsError,
-    pypi_simple.NoSuchProjectError,
-    pypi_simple.UnsupportedContentTypeError,
-    pypi_simple.UnsupportedRepoVersionError,
-    # A page that is not an index's, or an address that is not a URL.
-    ValueError,
-)
 
 
 def _version(package: pypi_simple.DistributionPackage) -> Version | None:
@@ -43,6 +40,8 @@ def _version(package: pypi_simple.DistributionPackage) -> Version | None:
 
 
 def _is_named_for(path: Path, project: str, version: str) -> bool:
+    import pypi_simple
+
     try:
         return path.is_file() and Version(pypi_simple.parse_filename(path.name, project)[1]) == Version(version)
     except ValueError:
@@ -68,12 +67,24 @@ def _holds_release(path: Path, version: str) -> bool:
 
 @contextmanager
 def _client(action: str) -> Iterator[pypi_simple.PyPISimple]:
+    import pypi_simple
+    import requests
+
     session = requests.Session()
     session.verify = os.environ.get("SSL_CERT_FILE") or True
     try:
         with pypi_simple.PyPISimple(index_url(), session=session) as client:
             yield client
-    except _FAILURES as error:
+    except (
+        requests.RequestException,
+        pypi_simple.DigestMismatchError,
+        pypi_simple.NoDigestsError,
+        pypi_simple.NoSuchProjectError,
+        pypi_simple.UnsupportedContentTypeError,
+        pypi_simple.UnsupportedRepoVersionError,
+        # A page that is not an index's, or an address that is not a URL.
+        ValueError,
+    ) as error:
         remedy = "Check the network, the proxy and UV_DEFAULT_INDEX, then run the same command again."
         raise BuildError(f"Could not {action} from {index_url()}: {error}", remedy) from None
 

@@ -4,8 +4,6 @@ import os
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
-import requests
-
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import BuildError, InputError, refusing
 from vllm_kiln.files import sha256, text_sha256
@@ -18,6 +16,8 @@ _TIMEOUT_SECONDS = 60
 
 
 def _download(url: str, path: Path) -> None:
+    import requests  # Late, since it is slow to import and most commands fetch nothing.
+
     verify = os.environ.get("SSL_CERT_FILE") or True
     try:
         with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS, verify=verify) as reply, path.open("wb") as file:

@@ -55,7 +55,8 @@ for command in COMMANDS:
 def tests(session: nox.Session) -> None:
     """Run the tests; arguments go to pytest."""
     sync(session)
-    session.run(VENV / "bin/pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", *session.posargs)
+    in_parallel = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", "--no-loadscope-reorder")
+    session.run(VENV / "bin/pytest", *in_parallel, *session.posargs)
 
 
 @nox.session

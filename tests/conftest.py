@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from support import CUTLASS_FILES, TOY, Compiler, Warnings, official_wheel, small_profile, write_files
 
 from vllm_kiln.cache.store import Cache
+from vllm_kiln.host.machine import capacity
 from vllm_kiln.model import Minor
 from vllm_kiln.network import using_network
 from vllm_kiln.process import host_cpu
@@ -50,13 +51,16 @@ def pytest_configure(config):
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """One more than there are cores, since a test often waits for a download or a process."""
-    return len(os.sched_getaffinity(0)) + 1
+    return capacity().cores + 1
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if "cache" in item.fixturenames:
             item.add_marker(pytest.mark.toolchain)
+    # The quick files come last, so that the processes end together.
+    real, compiling = ({it.path for it in items if it.get_closest_marker(name)} for name in ("release", "toolchain"))
+    items.sort(key=lambda item: (item.path not in real, item.path not in compiling))
 
 
 @pytest.fixture
@@ -115,11 +119,16 @@ def profiles(tmp_path_factory):
 
 @pytest.fixture
 def toy(tmp_path):
+    """A copy to edit. Its unedited units may be in the compiler cache."""
+    return shutil.copytree(TOY, tmp_path / "toy")
+
+
+@pytest.fixture
+def unseen_toy(toy):
     """A copy of the toy that no earlier build has seen."""
-    copy = shutil.copytree(TOY, tmp_path / "toy")
-    for source in (copy / "csrc").rglob("*.c*"):
+    for source in (toy / "csrc").rglob("*.c*"):
         source.write_text(f"// {uuid.uuid4()}\n{source.read_text()}")
-    return copy
+    return toy
 
 
 @pytest.fixture(scope="session")

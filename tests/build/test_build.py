@@ -147,11 +147,12 @@ def test_debug_info_is_kept_on_request_and_reproduces_in_another_folder(built, t
     assert (result.code, result.json["findings"]) == (0, []), result.err
 
 
-def test_a_locked_build_stops_at_an_input_that_differs(built, arm_wheel, toy, tmp_path):
+def test_a_locked_build_stops_at_an_input_that_differs(built, arm_wheel, unseen_toy, tmp_path):
     def locked(*options, lock=built.dist / "kiln.lock"):
         return kiln("build", "--locked", lock, "--release-wheel", arm_wheel, "--json", *options, cwd=tmp_path)
 
-    assert [it["message"][:13] for it in locked("--vllm", toy).errors("differs-from-lock")] == ["The source is"]
+    [refusal] = locked("--vllm", unseen_toy).errors("differs-from-lock")
+    assert refusal["message"].startswith("The source is")
     (tmp_path / "extra.patch").write_text("--- a/x\n")
     assert "'extra'" in locked("--vllm", TOY, "--patch", "extra.patch").errors("differs-from-lock")[0]["message"]
     for result, cause in (

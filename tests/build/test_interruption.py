@@ -69,8 +69,8 @@ class HeldBuild:
 
 
 @pytest.fixture
-def held(toy, profiles, arm_wheel, cache):
-    return HeldBuild(toy, profiles, arm_wheel, cache)
+def held(unseen_toy, profiles, arm_wheel, cache):
+    return HeldBuild(unseen_toy, profiles, arm_wheel, cache)
 
 
 @pytest.mark.skipif(capacity().cores < 2, reason="the held unit takes one core")

@@ -68,7 +68,7 @@ def build(profiles, arm_wheel, toy, tmp_path):
     write_files(toy, {"csrc/cutlass/gemm/device/gemm_universal_adapter.h": ADAPTER, SOURCE: GEMMS})
     with (toy / "CMakeLists.txt").open("a") as lists:
         lists.write(f"gencode({SOURCE} 11.0f)\ntarget_sources(_C PRIVATE {SOURCE})\n")
-        lists.write("set_property(TARGET _C PROPERTY CUDA_STANDARD 17)\n")
+        lists.write(f"set_property(SOURCE {SOURCE} APPEND PROPERTY COMPILE_OPTIONS -std=c++17)\n")
     options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
 
     def built(name):

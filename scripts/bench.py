@@ -117,7 +117,9 @@ def compare(
             finally:
                 turns.close()
                 ours.forget()
-        shutil.rmtree(folder)
+        # An estimate that failed there has sent the user to its log.
+        if attention or not (folder / "attention").exists():
+            shutil.rmtree(folder)
     whole = None
     if attention and units is None:
         whole = {

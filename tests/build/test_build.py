@@ -201,6 +201,7 @@ def test_bench_measures_both_ways_and_warms_the_cache(thor, built, tmp_path):
     result = kiln("bench", *options, "--units", "topk|marlin", "--samples", 1, cwd=tmp_path)
     assert result.code == 0, result.err
     assert "The whole wheel is not estimated" in result.err
+    assert not (tmp_path / "cache/bench/thor").exists()
     assert json.loads((tmp_path / "dist/bench.json").read_text()) == result.json
     for side in ("stock", "kiln"):
         assert min(result.json[side][key] for key in ("cpu_seconds", "wall_seconds", "peak_mib")) > 0

@@ -53,7 +53,7 @@ def test_each_call_reaches_its_instance_which_has_the_same_code_as_where_pieces_
 ):
     with (toy / "CMakeLists.txt").open("a") as lists:
         lists.write(f'gencode("{ROUTER};{MINIMAX}" 8.6)\ntarget_sources(_C PRIVATE {ROUTER} {MINIMAX})\n')
-        lists.write("set_property(TARGET _C PROPERTY CUDA_STANDARD 17)\n")
+        lists.write(f"set_property(SOURCE {ROUTER} {MINIMAX} APPEND PROPERTY COMPILE_OPTIONS -std=c++17)\n")
     options = ["--profile", profiles["ampere"], "--vllm", toy, "--release-wheel", x86_wheel, "--cutlass", "bundled"]
 
     def built(name, sources):

@@ -1,7 +1,7 @@
 """The patches choose each unit's archs from its flags, however CMake came by them."""
 
 import pytest
-from support import TOY, kiln, write_files
+from support import ROOT, TOY, kiln, write_files
 
 # The flags that CMake gives a source, and what a Spark's plan has for it.
 FLAGS = {
@@ -56,6 +56,17 @@ def test_code_for_another_gpu_alone_is_never_retargeted(plan, toy):
         "csrc/new1.cu: sm_90a, sm_90a PTX (unknown)",
         "csrc/new2.cu: sm_120a (unknown)",
     ]
+
+
+def test_machetes_entry_point_is_given_hoppers_arch_and_no_other_source_is(plan, toy, tmp_path):
+    sources = ("csrc/quantization/machete/machete_pytorch.cu", "csrc/new.cu")
+    write_files(toy, dict.fromkeys(sources, ""))
+    add_units(toy, [], f"target_sources(_C PRIVATE {' '.join(sources)})\n")
+    # The toy calls itself a release that no longer needs the patch.
+    (shipped,) = ROOT.glob("patches/*-machete-entry-arch.patch")
+    (patch := tmp_path / "any-release.patch").write_text(shipped.read_text().replace(",<0.27", ""))
+    evidence = {line for it in plan(toy, "--patch", patch).errors("wrong-arch") for line in it["evidence"]}
+    assert evidence == {f"{sources[0]}: sm_90a", f"{sources[1]}: no arch (unknown)"}
 
 
 def idle(result):

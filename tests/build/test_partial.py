@@ -3,12 +3,14 @@
 import json
 import subprocess
 import zipfile
+from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 from support import kiln
 
 from vllm_kiln.errors import InputError
-from vllm_kiln.kernels.subject import Subject
+from vllm_kiln.kernels.subject import Subject, read_wheel
 from vllm_kiln.process import base_environment, host_cpu
 from vllm_kiln.progress import Reporter
 from vllm_kiln.smoke.host import Gpu, Host
@@ -88,6 +90,11 @@ def test_families_are_named_by_family_or_format():
     assert "Did you mean 'marlin'" in result.err
 
 
+def moe_containers(wheel, folder):
+    (library,) = (it for it in read_wheel(wheel, Path(mkdtemp(dir=folder))).libraries if "_moe_C" in it.name)
+    return len(library.containers)
+
+
 @pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
 def test_a_partial_wheel_loads_and_says_what_it_lacks(profiles, x86, x86_wheel, toy, tmp_path):
     with (toy / "csrc/entry.cu").open("a") as entry:
@@ -100,6 +107,10 @@ def test_a_partial_wheel_loads_and_says_what_it_lacks(profiles, x86, x86_wheel, 
     with (toy / "csrc/quantization/cutlass/scaled_mm_c2x.cu").open("a") as unit:
         unit.write("void int8_gemm() {}\n")
         unit.write('#if 0\nSTABLE_TORCH_LIBRARY_IMPL(toy, CPU, m) {\n  m.impl("gemm", 0);\n}\n#endif\n')
+    # As in vLLM, the MoE library is a Python module without its kernels too.
+    (toy / "csrc/moe/bindings.cpp").write_text('#include "ops.h"\nPYTHON_MODULE(_moe_C)\n')
+    with (toy / "CMakeLists.txt").open("a") as lists:
+        lists.write("target_sources(_moe_C PRIVATE csrc/moe/bindings.cpp)\n")
     (tmp_path / "config.json").write_text(json.dumps(DENSE | method("awq")))
     options = ["--profile", profiles["ampere"], "--vllm", toy, "--release-wheel", x86_wheel, "--cutlass", "bundled"]
     built = kiln("build", *options, "--for-model", tmp_path, "--out", tmp_path, "--json")
@@ -122,6 +133,14 @@ def test_a_partial_wheel_loads_and_says_what_it_lacks(profiles, x86, x86_wheel, 
     said = subprocess.run([x86.toolchain.python, "-c", call], env=base_environment(), capture_output=True, text=True)
     assert "was built without cutlass_int8_sm80" in said.stdout, said.stderr
     assert "RuntimeError: This vLLM wheel was built without cutlass_int8_sm80 and the kernels of" in said.stderr
+
+    # A left-out unit is compiled as plain C++, unless the lock is from before that and must give its old bytes.
+    lock = json.loads((tmp_path / "kiln.lock").read_text())
+    del lock["compilation"]["flags"]["language_left_out"]
+    (tmp_path / "old.lock").write_text(json.dumps(lock))
+    again = kiln("build", *options[2:6], "--locked", tmp_path / "old.lock", "--out", tmp_path / "old")
+    assert again.code == 0, again.err
+    assert [moe_containers(it, tmp_path) for it in (wheel, tmp_path / "old" / wheel.name)] == [0, 1]
 
 
 def test_smoke_does_not_fail_a_family_that_was_left_out(tmp_path):

@@ -16,7 +16,7 @@ from vllm_kiln.build.plan.cmake import configure, flag_sets, idle_patches
 from vllm_kiln.build.plan.externals import Externals, survey_externals
 from vllm_kiln.build.plan.gate1 import plan_findings, plan_notes
 from vllm_kiln.build.plan.reuse import libraries_entry, take_libraries
-from vllm_kiln.build.workspace.folder import Workspace, entry_name, stray_variables
+from vllm_kiln.build.workspace.folder import LANGUAGE_LEFT_OUT, Workspace, entry_name, stray_variables
 from vllm_kiln.build.workspace.launcher import is_derived
 from vllm_kiln.build.workspace.probe import probe, providers
 from vllm_kiln.build.workspace.seal import Seal, sealed
@@ -129,6 +129,15 @@ def _configured(space: Workspace, compilation: Compilation, locked: Lock | None)
         return configure(space) if groups else plan
 
 
+def _with_host_code_only(space: Workspace, plan: Plan, emptied: list[Unit]) -> Plan:
+    """An earlier lock names no language for the emptied units, and so they stay CUDA."""
+    if not (language := space.flags.get(LANGUAGE_LEFT_OUT)):
+        return plan
+    space.set_language((unit.source for unit in emptied), language)
+    units = (it.model_copy(update={"cuda": False, "sass": ()}) if it in emptied else it for it in plan.units)
+    return Plan(targets=plan.targets, units=tuple(units))
+
+
 def _reused(space: Workspace, inputs: Inputs, entry: str, request: Request) -> Reused | None:
     shutil.rmtree(space.prebuilt, ignore_errors=True)
     space.prebuilt.mkdir()
@@ -169,6 +178,7 @@ def planned(request: Request, cache: Cache) -> Iterator[Planned]:
         emptied = [unit for unit in plan.units if _is_emptied(unit, left_out)]
         # A merged unit keeps its list of sources, which CMake reads again when the build resumes.
         space.empty(source for unit in plan.units for source in emptied_sources(unit, left_out))
+        plan = _with_host_code_only(space, plan, emptied)
         seal.settle()
         reporter().step(
             f"Gate 1 passed: {len(plan.units)} units" + (f", {len(emptied)} of them left out" if emptied else "")

@@ -40,7 +40,7 @@ _HALF = (0.7, 0.81)
 _THIRD = (0.55, 0.68)
 # The pieces of any other source share its time evenly.
 _PIECE_MEMORY = 0.6
-EMPTIED = Cost(2, 256)
+EMPTIED = Cost(0.2, 256)
 _TABLES = Path(__file__).with_name("tables")
 # Seconds or MiB: no unit comes near it.
 _MOST_MEASURED = 1 << 20

@@ -16,7 +16,15 @@ from vllm_kiln.build.inputs.request import (
     require_no_compile_options,
 )
 from vllm_kiln.build.inputs.routes import Supply, supply_externals
-from vllm_kiln.build.workspace.folder import DEBUG_FLAGS, DISK_GIB, FLAGS, UNFINISHED, entry_name, require_plain_path
+from vllm_kiln.build.workspace.folder import (
+    DEBUG_FLAGS,
+    DISK_GIB,
+    FLAGS,
+    PARTIAL_FLAGS,
+    UNFINISHED,
+    entry_name,
+    require_plain_path,
+)
 from vllm_kiln.cache.store import Cache, require_disk
 from vllm_kiln.errors import InputError
 from vllm_kiln.files import holds, sha256, text_sha256
@@ -105,7 +113,7 @@ def gather(request: Request, cache: Cache) -> Inputs:
         cutlass=cutlass.pin,
         toolchain=pins,
         environment=_environment(target, left_out, request.reuse_release),
-        flags=DEBUG_FLAGS if request.debug_info else FLAGS,
+        flags=(DEBUG_FLAGS if request.debug_info else FLAGS) | (PARTIAL_FLAGS if left_out else {}),
         externals=tuple(project.pin for project in externals.projects),
         left_out=left_out,
         reuse_release=request.reuse_release,

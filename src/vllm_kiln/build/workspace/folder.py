@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_kiln.build.workspace.emptied import registrations_only
+from vllm_kiln.build.workspace.launcher import LANGUAGES
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.diagnose.explain import explain_file
 from vllm_kiln.errors import BuildError, InputError
@@ -34,6 +35,9 @@ UNFINISHED = "unfinished"
 # None of these reaches device code, which nvcc always optimises in full.
 FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s", "compile_cuda": "-Xcompiler=-O1 -DNDEBUG"}
 DEBUG_FLAGS = {"compile": "-O2 -g -DNDEBUG", "link": ""}
+# As CUDA, even an empty source takes two seconds, for the runtime's headers.
+LANGUAGE_LEFT_OUT = "language_left_out"
+PARTIAL_FLAGS = {LANGUAGE_LEFT_OUT: "c++"}
 EXTERNALS = "kiln-externals"
 _THIRD_PARTY = "vllm/third_party"
 _SCRIPTS = tuple(
@@ -167,6 +171,10 @@ class Workspace:
             if path.read_bytes() != rest:
                 path.unlink()
                 path.write_bytes(rest)
+
+    def set_language(self, units: Iterable[str], language: str) -> None:
+        """Have the launcher compile them as that, whatever CMake says."""
+        (self.root / LANGUAGES).write_text(json.dumps(dict.fromkeys(units, language)))
 
     def run(self, command: Command, env: Mapping[str, str], tick: Callable[[], None] = lambda: None) -> int:
         """The exit status of a command that runs in the source folder, and prints to the log."""

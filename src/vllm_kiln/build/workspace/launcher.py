@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 _KEPT_OUTPUT_BYTES = 1 << 16
@@ -28,6 +29,8 @@ TURNS = "KILN_TURNS"
 # The folder of the merged units, and the first line of those that we chose.
 MERGED = "csrc/merged"
 DERIVED = "// Grouped by vllm-kiln.\n"
+# Beside the journal: the language of each unit that is not compiled as the one that CMake names.
+LANGUAGES = "languages.json"
 
 
 def is_derived(root: Path, unit: str) -> bool:
@@ -47,6 +50,11 @@ def same_bytes_flags(compiler: str, unit: str) -> list[str]:
 def host_compiler_apart(arguments: tuple[str, ...]) -> list[str]:
     """ccache takes `-ccbin PATH` for a compiler, but hashes `-ccbin=PATH` as text, which misses in another folder."""
     return [part for word in arguments for part in (word.split("=", 1) if word.startswith("-ccbin=") else [word])]
+
+
+def other_language(unit: str, journal: str) -> str | None:
+    table = Path(journal).with_name(LANGUAGES)
+    return json.loads(table.read_bytes()).get(unit) if table.exists() else None
 
 
 def append(journal: str, **event: object) -> None:
@@ -85,6 +93,10 @@ def compile_unit(unit: str, journal: str, root: str, compiler: str, *arguments: 
     append(journal, unit=unit, object=output, start=start)
     command = [compiler, *same_bytes_flags(compiler, unit), *host_compiler_apart(arguments)]
     distributor = os.environ.get(DISTRIBUTOR, "")
+    if language := other_language(unit, journal):
+        command = [language if before == "-x" else word for before, word in pairwise(("", *command))]
+        # Such a unit is left out, and takes less time than sending it would.
+        distributor = ""
     check = f"{sys.executable} {Path(__file__).with_name('merge_check.py')} " if is_derived(Path(root), unit) else ""
     # With workers, the first try only looks among what local builds have cached: a miss runs `false`.
     first = {"CCACHE_READONLY": "1", "CCACHE_PREFIX": "false"} if distributor else {"CCACHE_PREFIX": check}

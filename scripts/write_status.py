@@ -22,7 +22,7 @@ All ran on x86-64, with bundled CUTLASS and the release externals.
 **No wheel has run on a GPU.**
 
 - planned: it passes gate 1.
-- built: compiled, and through gate 2. "In part" is a build with `--families`.
+- built: compiled, and through gate 2. "In part" is a build with `--families` or `--for-model`.
 - rehearsed: built, and vLLM's engine [starts with it](rehearsing.md) on a simulated GPU.
 - refused: the pair is impossible, and vllm-kiln says why. For `orin-jp6`, see [Your own toolchain](own-toolchain.md).
 - fails: gate 1 stops it.

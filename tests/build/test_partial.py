@@ -3,8 +3,6 @@
 import json
 import subprocess
 import zipfile
-from pathlib import Path
-from tempfile import mkdtemp
 
 import pytest
 from support import kiln
@@ -90,8 +88,8 @@ def test_families_are_named_by_family_or_format():
     assert "Did you mean 'marlin'" in result.err
 
 
-def moe_containers(wheel, folder):
-    (library,) = (it for it in read_wheel(wheel, Path(mkdtemp(dir=folder))).libraries if "_moe_C" in it.name)
+def moe_containers(wheel):
+    (library,) = (it for it in read_wheel(wheel, wheel.parent / "tree").libraries if "_moe_C" in it.name)
     return len(library.containers)
 
 
@@ -140,7 +138,7 @@ def test_a_partial_wheel_loads_and_says_what_it_lacks(profiles, x86, x86_wheel, 
     (tmp_path / "old.lock").write_text(json.dumps(lock))
     again = kiln("build", *options[2:6], "--locked", tmp_path / "old.lock", "--out", tmp_path / "old")
     assert again.code == 0, again.err
-    assert [moe_containers(it, tmp_path) for it in (wheel, tmp_path / "old" / wheel.name)] == [0, 1]
+    assert [moe_containers(it) for it in (wheel, tmp_path / "old" / wheel.name)] == [0, 1]
 
 
 def test_smoke_does_not_fail_a_family_that_was_left_out(tmp_path):

@@ -82,6 +82,14 @@ def rounds(ours: list[Unit], stock: list[Unit], seconds: Mapping[str, float]) ->
     return [(share(ours, number), share(stock, number)) for number in sorted({*place.values()})]
 
 
+def remove_all_but(folder: Path, file: Path | None) -> None:
+    kept = {file: file.read_bytes()} if file and file.exists() else {}
+    shutil.rmtree(folder)
+    for path, content in kept.items():
+        path.parent.mkdir(parents=True)
+        path.write_bytes(content)
+
+
 def compare(
     request: Request, cache: Cache, units: re.Pattern[str] | None, samples: int = 0, external: Sequence[str] = ()
 ) -> dict[str, object]:
@@ -117,13 +125,13 @@ def compare(
             finally:
                 turns.close()
                 ours.forget()
-        # An estimate that failed there has sent the user to its log.
-        if attention or not (folder / "attention").exists():
-            shutil.rmtree(folder)
+        estimated = attention is not None and attention.is_whole
+        # An estimate that failed has sent the user to its log.
+        remove_all_but(folder, None if estimated else folder / "attention/build.log")
     whole = None
-    if attention and units is None:
+    if estimated and units is None:
         whole = {
-            side: round(own["cpu_seconds"] + sum(it["cpu_seconds"] for it in attention[side].values()))
+            side: round(own["cpu_seconds"] + sum(it["cpu_seconds"] for it in attention.estimates[side].values()))
             for side, own in sides.items()
         }
     return {
@@ -133,7 +141,7 @@ def compare(
         "units": units and units.pattern,
         **sides,
         "kernels": fates,
-        "attention_estimate": attention,
+        "attention_estimate": attention and attention.estimates,
         "whole_wheel_estimate": whole,
     }
 

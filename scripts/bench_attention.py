@@ -5,6 +5,7 @@ A stock build compiles FA2 and FA3, whatever the GPU. Ours assembles the officia
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,28 +25,46 @@ Item = TypeVar("Item")
 Estimate = dict[str, dict[str, int]]
 
 
+@dataclass(frozen=True)
+class Attention:
+    # By side.
+    estimates: dict[str, Estimate]
+    # Without a library that stock compiles, a total would understate its time.
+    is_whole: bool
+
+
 def spread(items: Sequence[Item], count: int) -> list[Item]:
     """The middle one of each of `count` equal stretches."""
     count = min(count, len(items))
     return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
 
 
-def _stock(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> Estimate:
+def _warn(what: str, error: BuildError) -> None:
+    reporter().warn(f"{what} not estimated. {error.message}\n{error.remedy}")
+
+
+def _stock(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> tuple[Estimate, bool]:
+    """The libraries whose samples compile, and whether those are all."""
     declared = declared_externals(ready.source)
     overrides, wanted = parse_overrides(external, declared), (it for it in declared if "flash_attn" in it.name)
     stock, _ = configure_stock(ready, folder, *(fetch_external(ready.workspace.cache, it, overrides) for it in wanted))
     # From ninja's file, since a plan has only what the GPU can use.
-    statements, estimate = (stock.build / "build.ninja").read_text(), {}
+    statements, estimate, is_whole = (stock.build / "build.ninja").read_text(), {}, True
     for name in ("fa2", "fa3"):
         if objects := sorted(re.findall(rf"(?m)^build (\S*/_vllm_{name}_C\.dir/\S+\.cu\.o):", statements)):
             side, sample = Side(stock, 1, {}), spread(objects, samples)
             reporter().step(f"Compiling {len(sample)} of {len(objects)} {name.upper()} units; the log is {stock.log}")
-            side.make(sample)
+            try:
+                side.make(sample)
+            except BuildError as error:
+                _warn(f"{name.upper()} and the whole wheel are", error)
+                is_whole = False
+                continue
             seconds = side.cpu_seconds / len(sample) * len(objects)
             estimate[name] = {"units": len(objects), "sampled": len(sample), "cpu_seconds": round(seconds)}
     if not estimate:
-        raise BuildError("CMake would compile no unit of FlashAttention.", f"Its log is {stock.log}")
-    return estimate
+        raise BuildError("No unit of FlashAttention was compiled.", f"The log is {stock.log}")
+    return estimate, is_whole
 
 
 def _ours(ready: Planned, samples: int) -> Estimate:
@@ -64,12 +83,11 @@ def _ours(ready: Planned, samples: int) -> Estimate:
     return {"fa2": {"units": len(edits), "sampled": len(sample), "cpu_seconds": round(seconds)}}
 
 
-def estimate_attention(
-    ready: Planned, folder: Path, samples: int, external: Sequence[str]
-) -> dict[str, Estimate] | None:
-    """By side. None, with a warning, if FlashAttention cannot be fetched or compiled."""
+def estimate_attention(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> Attention | None:
+    """None, with a warning, if nothing of FlashAttention can be fetched and compiled."""
     try:
-        return {"stock": _stock(ready, folder, samples, external), "kiln": _ours(ready, samples)}
+        stock, is_whole = _stock(ready, folder, samples, external)
+        return Attention({"stock": stock, "kiln": _ours(ready, samples)}, is_whole)
     except BuildError as error:
-        reporter().warn(f"The whole wheel is not estimated. {error.message}\n{error.remedy}")
+        _warn("The whole wheel is", error)
         return None

@@ -92,14 +92,20 @@ def test_the_bench_estimates_the_whole_wheel_from_a_sample_of_flash_attention(pr
     assert added > 0
 
 
-def test_a_sample_that_fails_to_compile_leaves_the_log_that_the_bench_names(project, cache, tmp_path):
+def test_a_sample_that_fails_leaves_the_other_estimates_and_the_log_that_the_bench_names(project, cache, tmp_path):
     folder, _, options = project
-    sampling = ["--external", f"flash_attn={folder / 'checkout'}", "--samples", 1, "--units", "topk", "--json"]
+    sampling = ["--external", f"flash_attn={folder / 'checkout'}", "--samples", 1, "--json"]
     result = kiln("bench", *options[:8], *sampling, cwd=tmp_path)
     log = cache.root / "bench/thor/attention/build.log"
-    assert (result.code, result.json["attention_estimate"]) == (0, None)
+    assert (result.code, result.json["whole_wheel_estimate"]) == (0, None)
+    assert {side: [*it] for side, it in result.json["attention_estimate"].items()} == {
+        "stock": ["fa2"],
+        "kiln": ["fa2"],
+    }
+    assert "FA3 and the whole wheel are not estimated" in result.err
     assert f"The full log is {log}" in result.err
     assert "FA3 is for Hopper" in log.read_text()
+    assert list((cache.root / "bench/thor").rglob("*")) == [log.parent, log]
 
 
 def test_builds_fa2_native_at_the_pin_and_no_fa3(project, cuobjdump, tmp_path):

@@ -45,6 +45,14 @@ def test_the_pieces_of_the_longest_unit_share_its_time_for_that_gpu(tmp_path, pr
     assert min(it.peak_mib for it in pieces) >= 639
 
 
+@pytest.mark.parametrize("profile", ["ampere", "rtx-blackwell"])
+def test_the_tables_that_one_estimate_mixes_are_of_machines_of_like_speed(tmp_path, profile):
+    source = "csrc/moe/grouped_topk_kernels.cu"
+    unit = Unit(source=source, library="_moe_C_stable_libtorch.abi3.so", family="moe", cuda=True)
+    own, thors = (estimate([unit], find_profile(it), Cache(tmp_path), "none")[source] for it in (profile, "thor"))
+    assert 0.5 < own.cpu_seconds / thors.cpu_seconds < 1.3
+
+
 def test_a_merged_unit_costs_less_time_and_more_memory_than_its_sources(tmp_path):
     sources = ("csrc/layernorm_kernels.cu", "csrc/cache_kernels.cu")
     apart = [Unit(source=it, library="_C_stable_libtorch.abi3.so", family="core", cuda=True) for it in sources]

@@ -80,6 +80,12 @@ def test_a_gpu_that_runs_a_lower_minors_code_tells_cub_which_code_that_is(x86_wh
     assert {it["status"] for it in result["kernels"] if "DeviceScan" in it["name"]} == {"compatible"}
 
 
+def test_a_computed_value_reads_as_zero_and_not_as_the_tensor_that_was_there_before(x86_wheel, rtx, tmp_path):
+    [result] = rehearse(x86_wheel, rtx, model(tmp_path, "sizes", toy_reads_back=64)).json["models"].values()
+    in_the_freed_place, computed, copied = True, {0}, {7}
+    assert result["error"] == f"ValueError: {in_the_freed_place, computed, copied}"
+
+
 def test_a_hung_engine_is_stopped_with_all_that_it_started(x86_wheel, rtx, tmp_path):
     nap, mark = f"600.{os.getpid()}", tmp_path / "napping"
     hung = model(tmp_path, "hung", toy_runs=["sh", "-c", f"touch {mark}; setsid sleep {nap}"])

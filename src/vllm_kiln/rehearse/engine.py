@@ -1,5 +1,6 @@
 """Runs in vLLM's Python, on the simulated GPU: `engine.py REQUEST ANSWER`. It needs nothing of vllm-kiln's."""
 
+import ctypes
 import importlib
 import importlib.util
 import json
@@ -18,6 +19,8 @@ _BATCHES: tuple[tuple[list[int], dict[str, Any]], ...] = (
     ([_BATCH_TOKENS + 1], {"repetition_penalty": 1.1, "logprobs": 2}),
 )
 _STEPS = 3
+# torch gives no tensor less. It holds the sizes and counts that a host reads back.
+_SMALLEST_BLOCK_BYTES = 512
 
 
 class Uncompiled(int):
@@ -77,6 +80,13 @@ def compare_scalars_for_real(torch: Any) -> object:
     return library
 
 
+def clear_new_tensors(torch: Any) -> None:
+    """No kernel writes its result, so the host would read a freed tensor's bytes, and might take them for a size."""
+    trace = importlib.import_module("torch.cuda._gpu_trace")
+    trace.register_callback_for_memory_allocation(lambda at: at and ctypes.memset(at, 0, _SMALLEST_BLOCK_BYTES))
+    torch._C._activate_gpu_trace()
+
+
 def serve(vllm: Any, engine: Any) -> None:
     """No token is ever sampled, so no request would end by itself."""
     for batch, (lengths, sampling) in enumerate(_BATCHES):
@@ -93,7 +103,8 @@ def rehearse(request: dict[str, Any], answer: dict[str, Any]) -> None:
     # cuDNN reaches the driver through its private tables. Without it, FlashInfer chooses among its other back ends.
     sys.modules["cudnn"] = None  # type: ignore[assignment]
     vllm = importlib.import_module("vllm")
-    _overrides = compare_scalars_for_real(importlib.import_module("torch"))
+    _overrides = compare_scalars_for_real(torch := importlib.import_module("torch"))
+    clear_new_tensors(torch)
     note_flashinfer_builds(answer["flashinfer"], answer["recipes"] if request["recipes"] else None)
     llm = vllm.LLM(
         request["model"],

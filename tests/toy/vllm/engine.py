@@ -20,6 +20,11 @@ class LLM:
             subprocess.run(command)
         if call := self.config.get("toy_calls"):
             getattr(ctypes.CDLL("libcuda.so.1"), call)()
+        if count := self.config.get("toy_reads_back"):
+            lengths = torch.full((count,), 7).cuda()
+            freed = torch.full((count,), 1 << 40).cuda().data_ptr()
+            computed = lengths + 1
+            raise ValueError(computed.data_ptr() == freed, set(computed.tolist()), set(lengths.tolist()))
 
     def step(self):
         self.kernels.norm_rows(self.config.get("toy_shared_bytes", 0))

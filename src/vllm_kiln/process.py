@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from vllm_kiln.errors import BuildError
 from vllm_kiln.files import PACKAGE
 from vllm_kiln.redaction import redact
@@ -66,6 +68,17 @@ def supervise(
     tick: Callable[[], None] = lambda: None,
 ) -> int:
     """Run `command` under the guard, calling `tick` twice a second, and give its exit status."""
+    return _supervise(command, stdout, stderr, env, cwd, lambda _guard: tick())
+
+
+def _supervise(
+    command: Command,
+    stdout: IO[bytes],
+    stderr: IO[bytes],
+    env: Mapping[str, str] | None,
+    cwd: Path | None,
+    watch: Callable[[int], None],
+) -> int:
     with subprocess.Popen(
         [sys.executable, "-I", "-S", PACKAGE / "guard.py", *command],
         stdin=subprocess.PIPE,
@@ -80,25 +93,45 @@ def supervise(
                 return guard.wait(timeout=0.5)
             except subprocess.TimeoutExpired:
                 stop_if_abandoned()
-                tick()
+                watch(guard.pid)
 
 
 class _OverdueError(Exception):
     pass
 
 
+class OutgrownError(Exception):
+    """A process was stopped for the memory that it took."""
+
+
+def _largest_mib(guard: int) -> int:
+    """Not their sum, which would count a process twice while it starts another."""
+    largest = 0
+    for process in psutil.Process(guard).children(recursive=True):
+        with suppress(psutil.Error):
+            largest = max(largest, process.memory_info().rss >> 20)
+    return largest
+
+
 def supervise_within(
-    seconds: float, command: Command, log: IO[bytes], env: Mapping[str, str], cwd: Path | None = None
+    seconds: float,
+    command: Command,
+    log: IO[bytes],
+    env: Mapping[str, str],
+    cwd: Path | None = None,
+    memory_mib: int | None = None,
 ) -> int | None:
-    """None if it had to be stopped, with all that it started."""
+    """None if it ran out of time, and OutgrownError if out of memory. All that it started is then stopped."""
     deadline = time.monotonic() + seconds
 
-    def watch_clock() -> None:
+    def watch(guard: int) -> None:
         if time.monotonic() > deadline:
             raise _OverdueError
+        if memory_mib is not None and _largest_mib(guard) > memory_mib:
+            raise OutgrownError
 
     with suppress(_OverdueError):
-        return supervise(command, log, log, env, cwd, watch_clock)
+        return _supervise(command, log, log, env, cwd, watch)
     return None
 
 

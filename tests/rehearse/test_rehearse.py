@@ -3,12 +3,14 @@
 import json
 import os
 import runpy
+import sys
 import zipfile
 
 import psutil
 import pytest
 from support import ROOT, TOY, kiln, small_profile
 
+from vllm_kiln.api import rehearsing
 from vllm_kiln.process import host_cpu
 from vllm_kiln.rehearse.models import samples
 from vllm_kiln.targets.model_fit import left_out_with_parts
@@ -96,6 +98,17 @@ def test_a_hung_engine_is_stopped_with_all_that_it_started(x86_wheel, rtx, tmp_p
     assert f"did not end within {limit} s" in result.errors("engine-stopped")[0]["message"]
     assert mark.exists()
     assert [it for it in psutil.process_iter(["cmdline"]) if nap in (it.info["cmdline"] or ())] == []
+
+
+def test_an_engine_that_fills_the_memory_is_stopped_and_the_next_model_starts(x86_wheel, rtx, tmp_path, monkeypatch):
+    fill = f"import time; held = b'x' * (1900 << 20); time.sleep(60.{os.getpid()})"
+    greedy = model(tmp_path, "greedy", toy_runs=[sys.executable, "-I", "-c", fill])
+    [stopped] = rehearse(x86_wheel, rtx, greedy, options=["--memory", "1.5"]).errors("engine-stopped")
+    assert "took more than the 1.5 GiB of memory" in stopped["message"]
+    assert [it for it in psutil.process_iter(["cmdline"]) if fill in (it.info["cmdline"] or ())] == []
+    monkeypatch.setattr("vllm_kiln.host.machine.cgroup_memory_mib", lambda: 2048)
+    first, second = rehearsing.rehearse(x86_wheel, rtx, [greedy, "sample:dense"]).models.values()
+    assert (first.started, "the 1.8 GiB of memory" in first.error, second.started) == (False, True, True)
 
 
 def test_gate_3_records_what_started_and_the_index_shows_it(x86_wheel, rtx, tmp_path):

@@ -20,12 +20,14 @@ def rehearse(
     driver_cuda: str | None = None,
     eager: bool = False,
     timeout: int | None = None,
+    memory_mib: int | None = None,
     cache_dir: Path | None = None,
     reporter: Reporter | None = None,
 ) -> Rehearsal:
     """Start each model in a wheel, an environment or `vllm==X`, on a simulated GPU. A failure is in the report."""
     target = as_profile(profile)
-    setting = run.Setting(target, minor("--driver-cuda", driver_cuda) or target.platform.driver_cuda, eager, timeout)
+    driver = minor("--driver-cuda", driver_cuda) or target.platform.driver_cuda
+    setting = run.Setting(target, driver, eager, timeout, memory_mib)
     with working(cache_dir, reporter) as cache:
         opened = open_models(models)
         return run.rehearse(cache, locate(subject, target.cpu, cache), setting, opened)

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from vllm_kiln.api import rehearsing
+from vllm_kiln.cli.build import memory_mib
 from vllm_kiln.cli.options import CacheDir, DriverCuda, Json, ProfileName
 from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say, styled
 from vllm_kiln.records.rehearsal import Rehearsal
@@ -49,6 +50,10 @@ def rehearse(
     ] = None,
     cache_dir: CacheDir = None,
     json: Json = False,
+    memory: Annotated[
+        float | None,
+        Option(metavar="GIB", min=0.5, max=1e6, help="The engine's memory limit. Default: 90% of what is available."),
+    ] = None,
 ) -> None:
     """Start the real engine on a simulated GPU, and see whether every launch finds its code."""
     with reporting() as reporter:
@@ -59,6 +64,7 @@ def rehearse(
             driver_cuda=driver_cuda,
             eager=eager,
             timeout=timeout,
+            memory_mib=memory_mib(memory),
             cache_dir=cache_dir,
             reporter=reporter,
         )

@@ -11,10 +11,11 @@ from pathlib import Path
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.errors import InputError
 from vllm_kiln.findings import Finding, gravest_first, has_errors, sample
+from vllm_kiln.host.machine import capacity
 from vllm_kiln.kernels.subject import Subject, open_subject
 from vllm_kiln.kernels.wholeness import wholeness_findings
 from vllm_kiln.model import Minor
-from vllm_kiln.process import Command, base_environment, ending_of, supervise_within
+from vllm_kiln.process import Command, OutgrownError, base_environment, ending_of, supervise_within
 from vllm_kiln.progress import reporter
 from vllm_kiln.records.rehearsal import ModelResult, Recipe, Rehearsal
 from vllm_kiln.rehearse.gpu import Gpu, answering
@@ -26,6 +27,8 @@ from vllm_kiln.targets.profile import Profile
 
 LIMIT_SECONDS = 900
 EMULATED_LIMIT_SECONDS = 7200
+# Of the available memory. An engine that runs away is stopped before the system kills some other program.
+_MEMORY_SHARE = 0.9
 _SETTINGS = {
     # One process, which asks nothing of the network.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -45,9 +48,20 @@ class Setting:
     # Without torch.compile and CUDA graphs, which vLLM uses by default.
     eager: bool = False
     limit_seconds: int | None = None
+    memory_mib: int | None = None
 
     def for_each_gpu(self) -> list["Setting"]:
         return [replace(self, profile=member) for member in self.profile.members]
+
+
+def _start(command: Command, log: Path, variables: dict[str, str], cwd: Path, seconds: int, mib: int | None) -> str:
+    """How the engine ended, in case it leaves no answer."""
+    mib = mib or int(capacity(jobs=1).memory_mib * _MEMORY_SHARE)
+    with log.open("wb") as stream:
+        try:
+            return ending_of(supervise_within(seconds, command, stream, variables, cwd, mib), seconds)
+        except OutgrownError:
+            return f"took more than the {mib / 1024:.1f} GiB of memory that it may have, and was stopped"
 
 
 def _take(cache: Cache, stage: Stage, subject: Subject, setting: Setting, model: Model, recipes: bool = False) -> Take:
@@ -68,11 +82,11 @@ def _take(cache: Cache, stage: Stage, subject: Subject, setting: Setting, model:
         variables = base_environment() | stage.variables | _SETTINGS | {"HOME": str(home), "TMPDIR": name}
         variables |= {"KILN_DEVICE_SOCKET": str(socket), "KILN_DEVICE_NAME": profile.simulated_device().name}
         variables |= {"TRITON_LIBCUDA_PATH": str(stage.simulator), "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor")}
-        with answering(gpu, socket), log.open("wb") as stream:
+        with answering(gpu, socket):
             command: Command = [python, "-P", Path(__file__).with_name("engine.py"), question, answer]
-            status = supervise_within(limit, command, stream, variables, Path(name))
+            ending = _start(command, log, variables, Path(name), limit, setting.memory_mib)
         said = json.loads(answer.read_bytes()) if answer.exists() else {}
-    ending, lacking = ending_of(status, limit), model.lacks(profile, subject)
+    lacking = model.lacks(profile, subject)
     return Take(model.name, profile, setting.driver, subject.vllm, gpu, layers, log, said, ending, lacking)
 
 

@@ -78,6 +78,27 @@ def test_a_gemm_never_measured_gets_the_room_of_the_largest_known(tmp_path):
     assert expected.peak_mib >= max(int(row["peak_mib"]) for row in rows)
 
 
+@pytest.mark.parametrize("family", ["fa2", "fa3"])
+def test_the_host_code_of_flash_attention_does_not_count_as_a_heavy_kernel(tmp_path, family):
+    units = [
+        Unit(source=source, library=f"_vllm_{family}_C.abi3.so", family=family, cuda=source.endswith(".cu"))
+        for source in ("flash_api.cpp", "flash_fwd_hdim64_bf16_sm80.cu")
+    ]
+    host, kernel = estimate(units, find_profile("hopper"), Cache(tmp_path), "none").values()
+    assert host.cpu_seconds < kernel.cpu_seconds and host.peak_mib < kernel.peak_mib
+
+
+def test_the_longest_units_of_flash_attention_are_expected_to_be_so(tmp_path):
+    measured = {"hdim64_bf16": 95, "hdim64_bf16_causal": 70, "split_hdim64_bf16": 312, "split_align_hdim64_bf16": 213}
+    units = [
+        Unit(source=f"src/flash_fwd_{name}_sm80.cu", library="_vllm_fa2_C.abi3.so", family="fa2", cuda=True)
+        for name in measured
+    ]
+    expected = estimate(units, find_profile("ampere"), Cache(tmp_path), "none").values()
+    for cost, seconds in zip(expected, measured.values(), strict=True):
+        assert seconds / 1.5 < cost.cpu_seconds < seconds * 2
+
+
 @pytest.mark.parametrize("profile", ["ampere", "orin"])
 @pytest.mark.parametrize(("source", "library", "family", "peak_mib"), OLDER_UNITS)
 def test_a_first_build_of_an_older_release_leaves_room_for_torch(tmp_path, profile, source, library, family, peak_mib):

@@ -13,7 +13,7 @@ from vllm_kiln.model import Minor
 from vllm_kiln.progress import reporter
 from vllm_kiln.records.plan import PIECES, Unit
 from vllm_kiln.targets.arch import Arch, Status
-from vllm_kiln.targets.family import covers
+from vllm_kiln.targets.family import Family, covers
 from vllm_kiln.targets.profile import Profile
 
 
@@ -27,6 +27,8 @@ class Cost:
 _UNKNOWN_GEMM = Cost(200, 10_420)
 UNKNOWN = Cost(40, 1024)
 _FA2 = Cost(120, 4608)
+# Those that split the keys hold more instances, and must start first.
+_FA2_SPLIT = Cost(240, 4608)
 _SCRIPTED = Cost(100, 3072)
 # The tables are of units on torch's stable ABI. In these libraries of older releases, each also parses all of torch.
 _OLDER_RELEASES = "<0.27"
@@ -86,6 +88,16 @@ def _shipped_table(gpu: Minor) -> dict[str, Cost]:
     return known
 
 
+def _guess(unit: Unit, family: Family) -> Cost:
+    if unit.scripted:
+        return _SCRIPTED
+    if family.external and not unit.cuda:
+        return _ALL_OF_TORCH
+    if family.name == "fa2":
+        return _FA2_SPLIT if "_split_" in PurePosixPath(unit.source).name else _FA2
+    return _UNKNOWN_GEMM if family.external or (family.gemm and family.arch_set == "cutlass") else UNKNOWN
+
+
 def reference_costs(units: Iterable[Unit], profile: Profile, vllm: str) -> dict[str, Cost]:
     """By one table, and so the same on every machine and for every GPU."""
     return _by_tables(units, profile, vllm, {profile.gpu: _read(_TABLES / "costs.tsv")})
@@ -98,10 +110,7 @@ def _by_tables(
     on_all_of_torch = _OLDER_LIBRARIES if vllm and covers(_OLDER_RELEASES, vllm) else ()
 
     def apart(unit: Unit, source: str, unlisted: Cost | None = None) -> Cost:
-        family = families[unit.family]
-        guess = _UNKNOWN_GEMM if family.gemm and family.arch_set == "cutlass" else UNKNOWN
-        guess = _FA2 if family.name == "fa2" else _UNKNOWN_GEMM if family.external else guess
-        guess = _SCRIPTED if unit.scripted else guess
+        guess = _guess(unit, families[unit.family])
         gpus = [gpu for gpu in tables if any(arch.sass_on(gpu) != Status.ABSENT for arch in unit.sass)]
         each = [tables[gpu].get(unit_key(source), unlisted or guess) for gpu in gpus or [profile.gpu]]
         # nvcc compiles for one arch after another.

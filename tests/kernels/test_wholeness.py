@@ -129,6 +129,21 @@ def test_a_module_that_start_up_does_not_need_is_a_warning(judged, strict, sever
     assert found(judged(Damage({"vllm/models/helper.py": None}), strict)) == {"module-missing": (severity, evidence)}
 
 
+@pytest.mark.parametrize(
+    ("gpu", "files", "expected"),
+    [
+        ("ampere", {}, ("project-not-built", "note")),
+        ("hopper", {}, ("module-missing", "error")),
+        ("ampere", {"vllm/third_party/deep_gemm/__init__.py": b""}, ("module-missing", "error")),
+    ],
+)
+def test_a_project_that_is_not_built_for_the_gpu_is_no_damage(victim, tmp_path, gpu, files, expected):
+    importer = {"vllm/models/rare.py": b"from vllm.third_party.deep_gemm.utils import cast\n"}
+    with open_subject(victim.write(Damage(importer | files), tmp_path), tmp_path) as subject:
+        findings = verify(subject, Check(find_profile(gpu), Minor(13, 0), strict=True)).findings
+    assert [(it.id, it.severity) for it in findings if "vllm.models.rare" in str(it.evidence)] == [expected]
+
+
 def test_python_files_as_windows_saves_them_give_the_same_verdict(judged):
     saved = {name: text.replace("\n", "\r\n").encode("utf-8-sig") for name, text in PYTHON.items()}
     assert found(judged(Damage(saved), strict=True)) == {}

@@ -12,6 +12,7 @@ from vllm_kiln.wheels.imports import Import, module_name
 
 _REMEDY = "Download, build or install it again."
 _EXTENSION = re.compile(r"\.(abi3|cpython-[\w-]+)\.so$")
+_THIRD_PARTY = re.compile(r"vllm\.third_party\.(\w+)")
 
 
 def _finding(severity: Severity, id_: str, message: str, evidence: Iterable[str]) -> Iterator[Finding]:
@@ -37,6 +38,14 @@ def _tag_findings(contents: Contents, profile: Profile) -> Iterator[Finding]:
         yield Finding.warning("other-python", message, "`vllm-kiln install` brings the Python that it needs.")
 
 
+def _is_of_unused_project(missing: Import, subject: Subject, contents: Contents, profile: Profile) -> bool:
+    """A build from source has no part of a project that vLLM does not use on its GPU."""
+    if not (match := _THIRD_PARTY.match(missing.whole)) or match[0] in contents.package.modules:
+        return False
+    names = (it.name for it in profile.catalogue.project if it.name.replace("_", "") == match[1].replace("_", ""))
+    return any(subject.vllm and not profile.uses_project(name, subject.vllm) for name in names)
+
+
 def _import_findings(subject: Subject, contents: Contents, profile: Profile, doubtful: Severity) -> Iterator[Finding]:
     package, policy = contents.package, module_policy()
     roots = {*policy.roots, *contents.scripts}
@@ -50,14 +59,20 @@ def _import_findings(subject: Subject, contents: Contents, profile: Profile, dou
             return "error" if family in needed else None
         if missing.importer in roots or (missing.unconditional and missing.importer in at_start):
             return "error"
-        return doubtful if missing.unconditional and missing.whole not in policy.stale else None
+        if not missing.unconditional or missing.whole in policy.stale:
+            return None
+        return "note" if _is_of_unused_project(missing, subject, contents, profile) else doubtful
 
-    lines: dict[Severity | None, list[str]] = {"error": [], "warning": [], None: []}
+    lines: dict[Severity | None, list[str]] = {"error": [], "warning": [], "note": [], None: []}
     lines["error"] += (f"{name} is missing" for name in sorted(required) if not package.modules.get(name))
     for missing in package.unresolved:
         lines[severity(missing)].append(f"{missing.whole} is missing, and {missing.importer} imports it")
     yield from _finding("error", "module-missing", "vLLM imports what is not there.", lines["error"])
     yield from _finding("warning", "module-missing", "Parts of vLLM import what is not there.", lines["warning"])
+    if unbuilt := sample(lines["note"]):
+        message = f"Parts of vLLM import a project that is not built for {profile.name}, and so will not load."
+        remedy = "If your model needs them, build with --externals release, which takes it from the official wheel."
+        yield Finding.note("project-not-built", message, remedy, unbuilt)
 
 
 def _has_init(library: Library) -> bool:

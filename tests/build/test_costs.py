@@ -53,6 +53,19 @@ def test_the_tables_that_one_estimate_mixes_are_of_machines_of_like_speed(tmp_pa
     assert 0.5 < own.cpu_seconds / thors.cpu_seconds < 1.3
 
 
+@pytest.mark.parametrize("profile", ["hopper", "gh200"])
+@pytest.mark.parametrize(
+    ("source", "family", "peak_mib"),
+    [
+        ("csrc/quantization/cutlass_w4a8/w4a8_mm_entry.cu", "w4a8", 11318),
+        ("csrc/quantization/machete/generated/machete_prepack.cu", "machete", 1540),
+    ],
+)
+def test_a_first_build_for_hopper_expects_the_memory_of_its_own_gemms(tmp_path, profile, source, family, peak_mib):
+    unit = Unit(source=source, library="_C_stable_libtorch.abi3.so", family=family, cuda=True)
+    assert estimate([unit], find_profile(profile), Cache(tmp_path), "none")[source].peak_mib == peak_mib
+
+
 def test_a_merged_unit_costs_less_time_and_more_memory_than_its_sources(tmp_path):
     sources = ("csrc/layernorm_kernels.cu", "csrc/cache_kernels.cu")
     apart = [Unit(source=it, library="_C_stable_libtorch.abi3.so", family="core", cuda=True) for it in sources]

@@ -24,7 +24,7 @@ class Cost:
 
 
 # For a unit never measured: near the worst that is known of its kind, and for a GEMM no less.
-_UNKNOWN_GEMM = Cost(200, 10_420)
+_UNKNOWN_GEMM = Cost(200, 11_318)
 UNKNOWN = Cost(40, 1024)
 _FA2 = Cost(120, 4608)
 # Those that split the keys hold more instances, and must start first.
@@ -83,6 +83,8 @@ def _shipped_table(gpu: Minor) -> dict[str, Cost]:
     # The longest unit converts to FP8, and takes nearly twice the memory for a GPU that has no FP8 instructions.
     if gpu < _FIRST_WITH_FP8:
         known |= _read(_TABLES / "costs-ampere.tsv")
+    elif gpu.major == 9:
+        known |= _read(_TABLES / "costs-hopper.tsv")
     elif gpu.major == 12:
         known |= _read(_TABLES / "costs-sm120.tsv")
     return known

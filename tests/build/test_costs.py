@@ -92,7 +92,7 @@ def test_a_gemm_never_measured_gets_the_room_of_the_largest_known(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["fa2", "fa3"])
-def test_the_host_code_of_flash_attention_does_not_count_as_a_heavy_kernel(tmp_path, family):
+def test_the_host_code_of_flash_attention_is_expected_to_cost_less_than_a_kernel(tmp_path, family):
     units = [
         Unit(source=source, library=f"_vllm_{family}_C.abi3.so", family=family, cuda=source.endswith(".cu"))
         for source in ("flash_api.cpp", "flash_fwd_hdim64_bf16_sm80.cu")

@@ -15,9 +15,11 @@ _EXTENSION = re.compile(r"\.(abi3|cpython-[\w-]+)\.so$")
 _THIRD_PARTY = re.compile(r"vllm\.third_party\.(\w+)")
 
 
-def _finding(severity: Severity, id_: str, message: str, evidence: Iterable[str]) -> Iterator[Finding]:
+def _finding(
+    severity: Severity, id_: str, message: str, evidence: Iterable[str], remedy: str = _REMEDY
+) -> Iterator[Finding]:
     if lines := sample(evidence):
-        yield Finding.of(severity, id_, message, _REMEDY, lines)
+        yield Finding.of(severity, id_, message, remedy, lines)
 
 
 def _record_findings(contents: Contents, doubtful: Severity) -> Iterator[Finding]:
@@ -69,10 +71,9 @@ def _import_findings(subject: Subject, contents: Contents, profile: Profile, dou
         lines[severity(missing)].append(f"{missing.whole} is missing, and {missing.importer} imports it")
     yield from _finding("error", "module-missing", "vLLM imports what is not there.", lines["error"])
     yield from _finding("warning", "module-missing", "Parts of vLLM import what is not there.", lines["warning"])
-    if unbuilt := sample(lines["note"]):
-        message = f"Parts of vLLM import a project that is not built for {profile.name}, and so will not load."
-        remedy = "If your model needs them, build with --externals release, which takes it from the official wheel."
-        yield Finding.note("project-not-built", message, remedy, unbuilt)
+    message = f"Parts of vLLM import a project that is not built for {profile.name}, and so will not load."
+    remedy = "If your model needs them, build with --externals release, which takes it from the official wheel."
+    yield from _finding("note", "project-not-built", message, lines["note"], remedy)
 
 
 def _has_init(library: Library) -> bool:

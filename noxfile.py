@@ -61,9 +61,11 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code, and mypy and import-linter on the source."""
+    """Run ruff on all Python, mypy and import-linter on the source, and gersemi and clang-format on the patches."""
     sync(session)
     session.run(VENV / "bin/ruff", "check")
     session.run(VENV / "bin/ruff", "format", "--check")
     session.run(VENV / "bin/mypy")
     session.run(VENV / "bin/lint-imports", "--no-cache")
+    session.run(VENV / "bin/gersemi", "--check", "--warnings-as-errors", "--no-cache", "patches")
+    session.run(VENV / "bin/clang-format", "--dry-run", "--Werror", *sorted(Path("patches").rglob("*.h")))

@@ -14,21 +14,21 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from vllm_kiln.build import planning
-from vllm_kiln.build.inputs.request import Request
-from vllm_kiln.build.workspace.folder import Workspace
-from vllm_kiln.build.workspace.journal import read_journal
-from vllm_kiln.build.workspace.launcher import DISTRIBUTOR
+from vllm_kiln.base.files import sha256
+from vllm_kiln.base.process import run, supervise
+from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.output import reporting
 from vllm_kiln.distribute.config import Address, Cluster, write_cluster
 from vllm_kiln.distribute.trial import tried_workers
-from vllm_kiln.files import sha256
+from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.cubin import cubin_kernels
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.process import run, supervise
-from vllm_kiln.progress import reporter
-from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.pipeline import planning
+from vllm_kiln.pipeline.request import Request
+from vllm_kiln.pipeline.workspace.folder import Workspace
+from vllm_kiln.pipeline.workspace.journal import read_journal
+from vllm_kiln.pipeline.workspace.launcher import DISTRIBUTOR
 
 # The end of each unit's path, and a kernel that its source defines.
 UNITS = {

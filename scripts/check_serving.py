@@ -12,9 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.profile import Profile, builtin_profiles
 from vllm_kiln.host.variables import flashinfer_arch
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.targets.profile import Profile, builtin_profiles, find_profile
 
 FLASHINFER = """\
 import importlib, sys

@@ -22,13 +22,14 @@ from pathlib import Path
 
 import zstandard
 
-from vllm_kiln.errors import InputError
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.coverage import Kernel, library_kernels
 from vllm_kiln.kernels.cubin import cubin_kernels
 from vllm_kiln.kernels.fatbin import pack
 from vllm_kiln.kernels.subject import open_subject, read_wheel
 from vllm_kiln.kernels.verify import Check, verify
-from vllm_kiln.targets.profile import Profile, find_profile
 from vllm_kiln.wheels.record import record_hash
 
 START = ("vllm", "vllm.platforms.cuda", "vllm.v1.worker.gpu_worker", "vllm.vllm_flash_attn")

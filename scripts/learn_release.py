@@ -12,12 +12,12 @@ from pathlib import Path, PurePosixPath
 import tomli_w
 
 from vllm_kiln.cache.store import Cache
+from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.coverage import Kernel, library_kernels
 from vllm_kiln.kernels.subject import open_subject
-from vllm_kiln.targets.arch import Status
-from vllm_kiln.targets.family import builtin_families
-from vllm_kiln.targets.known import KNOWN_FILE, known, plain_name
-from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.policy.arch import Status
+from vllm_kiln.policy.families import builtin_families
+from vllm_kiln.policy.known import KNOWN_FILE, known, plain_name
 
 HEAD = "# The names of core and moe, from vLLM's releases. scripts/learn_release.py writes this file.\n"
 # The oldest and the newest GPU that every official wheel serves.

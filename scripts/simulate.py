@@ -13,17 +13,15 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from vllm_kiln.build.compile.costs import UNKNOWN, Cost, unit_key
-from vllm_kiln.build.compile.schedule import Schedule, safe_flat_jobs
-from vllm_kiln.build.compile.sharing import choose_sharing
-from vllm_kiln.build.compile.turns import schedule_turns
+from vllm_kiln.base.errors import KilnError
 from vllm_kiln.distribute.client import Offer
-from vllm_kiln.errors import KilnError
-from vllm_kiln.files import PACKAGE
 from vllm_kiln.host.machine import Capacity
+from vllm_kiln.pipeline.compile.budgets import LocalBudget
+from vllm_kiln.pipeline.compile.costs import REFERENCE, UNKNOWN, Cost, unit_key
+from vllm_kiln.pipeline.compile.schedule import Schedule, replay_turns, schedule_on_cluster
+from vllm_kiln.workflows.bench.sides import count_safe_jobs
 
 STOCK = Path(__file__).parent / "data/stock-thor-units.tsv"
-SHIPPED = PACKAGE / "build/compile/tables/costs.tsv"
 
 
 def costs_of(rows: Iterable[dict[str, str]]) -> dict[str, Cost]:
@@ -67,8 +65,7 @@ def seconds_in_order(costs: dict[str, Cost], jobs: int) -> float:
 
 
 def cells(schedule: Schedule) -> str:
-    first = f", {len(schedule.alone)} alone first" if schedule.alone else ""
-    return f"{schedule.jobs} ({schedule.heavy_jobs} heavy{first}) | {schedule.peak_mib:,} | {schedule.seconds:,.0f}"
+    return f"{schedule.jobs} ({schedule.heavy_jobs} heavy) | {schedule.peak_mib:,} | {schedule.seconds:,.0f}"
 
 
 def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capacity) -> None:
@@ -82,8 +79,8 @@ def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capaci
     print("| Units | MAX_JOBS | Stock seconds | Our jobs | Worst MiB | Our seconds | Times sooner |")
     print("|---" * 7 + "|")
     for label, (flat, scheduled) in replays.items():
-        jobs = safe_flat_jobs(flat, machine)
-        seconds, schedule = seconds_in_order(flat, jobs), schedule_turns(scheduled, machine)
+        jobs = count_safe_jobs(flat, machine)
+        seconds, schedule = seconds_in_order(flat, jobs), replay_turns(scheduled, LocalBudget(machine))
         print(f"| {label} | {jobs} | {seconds:,.0f} | {cells(schedule)} | {seconds / schedule.seconds:.2f} |")
     if unknown := len(ours.keys() - stock.keys()):
         print(f"\n{unknown} units are not in the stock table, and keep our costs in every row.")
@@ -92,10 +89,10 @@ def against_stock(ours: dict[str, Cost], stock: dict[str, Cost], machine: Capaci
 def on_workers(ours: dict[str, Cost], client: Capacity, worker: Capacity) -> None:
     print(f"\nEstimated, for a client of {name(client)}, and workers of {name(worker)}:\n")
     print("| Workers | Jobs | Worst MiB on the client | Seconds |\n|---|---|---|---|")
-    print(f"| none | {cells(schedule_turns(ours, client))} |")
+    print(f"| none | {cells(replay_turns(ours, LocalBudget(client)))} |")
     for count in (2, 4, 8):
         offer = Offer(count, count * worker.cores, worker.memory_mib)
-        print(f"| {count} | {cells(choose_sharing(ours, client, offer).schedule)} |")
+        print(f"| {count} | {cells(schedule_on_cluster(ours, client, offer))} |")
     seconds, longest = max((cost.cpu_seconds, unit) for unit, cost in ours.items())
     print(f"\nNo cluster beats the longest unit: {seconds:,.0f} s, for {longest}.")
 
@@ -117,7 +114,7 @@ def main() -> None:
         ours = costs_of(units)
     elif bench:
         measured = bench["kiln"].get("unit_peak_mib", {})
-        ours, known = {}, table(SHIPPED) | {unit_key(unit): Cost(0, peak) for unit, peak in measured.items()}
+        ours, known = {}, table(REFERENCE) | {unit_key(unit): Cost(0, peak) for unit, peak in measured.items()}
         for unit in map(unit_key, bench["kiln"]["unit_seconds"]):
             ours[unit] = known.get(unit) or parser.error(f"{unit} is not in the shipped table; give a manifest too")
     else:

@@ -8,9 +8,10 @@ import sys
 from pathlib import Path
 
 from vllm_kiln.cache.store import Cache
+from vllm_kiln.gpus.profile import builtin_profiles
 from vllm_kiln.kernels.subject import open_subject
-from vllm_kiln.kernels.verify import Check, Report, verify
-from vllm_kiln.targets.profile import builtin_profiles
+from vllm_kiln.kernels.verify import Check, verify
+from vllm_kiln.records.report import Report
 
 
 def summary(report: Report) -> str:

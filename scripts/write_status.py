@@ -11,7 +11,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_kiln.targets.profile import builtin_profiles
+from vllm_kiln.gpus.profile import builtin_profiles
 
 PAGE = Path(__file__).parent.parent / "docs/status.md"
 HEAD = """\

@@ -4,7 +4,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from vllm_kiln.diagnose.logfacts import Facts
+from vllm_kiln.diagnose.logfacts import LogFacts
 from vllm_kiln.diagnose.remedies import blanks, filled
 from vllm_kiln.diagnose.signatures import UNKNOWN, Signature, load_catalogue
 
@@ -18,7 +18,7 @@ Run [`vllm-kiln explain LOG`](explain.md), or search this page for the earliest 
 The commands are written for the machine with the GPU, with vLLM's environment active; elsewhere, put a name from
 `vllm-kiln profiles` in the place of `auto`. No remedy here has been tried on a GPU.
 """
-BLANKS = blanks(Facts(), None)
+BLANKS = blanks(LogFacts(), None)
 
 
 def wrapped(text: str) -> str:

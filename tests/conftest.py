@@ -12,14 +12,14 @@ from hypothesis import settings
 from packaging.requirements import Requirement
 from support import CUTLASS_FILES, TOY, Compiler, Warnings, official_wheel, small_profile, write_files
 
+from vllm_kiln.base.network import using_network
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.progress import reporting_to
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.target import resolve
 from vllm_kiln.host.machine import capacity
-from vllm_kiln.model import Minor
-from vllm_kiln.network import using_network
-from vllm_kiln.process import host_cpu
-from vllm_kiln.progress import reporting_to
-from vllm_kiln.targets.profile import find_profile
-from vllm_kiln.targets.resolve import resolve
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.toolchain.pins import pin_toolchain
 from vllm_kiln.toolchain.provision import provision

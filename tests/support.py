@@ -12,8 +12,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.process import base_environment
-from vllm_kiln.progress import Reporter
+from vllm_kiln.base.process import base_environment
+from vllm_kiln.base.progress import Reporter
 from vllm_kiln.wheels.pack import write_wheel
 
 ROOT = Path(__file__).parent.parent

@@ -58,7 +58,7 @@ def test_every_exported_name_is_there():
 def test_verify_does_not_wait_for_the_modules_of_a_build():
     loaded = python("import sys; from vllm_kiln import verify; print(*sys.modules)").stdout.split()
     assert "vllm_kiln.kernels.verify" in loaded
-    assert [name for name in loaded if name.startswith(("vllm_kiln.build.", "vllm_kiln.toolchain"))] == []
+    assert [name for name in loaded if name.startswith(("vllm_kiln.pipeline.", "vllm_kiln.toolchain"))] == []
 
 
 def test_every_released_name_imports_from_its_old_place():
@@ -70,20 +70,20 @@ def test_every_released_name_imports_from_its_old_place():
 
 def test_a_moved_name_is_the_same_object_and_a_wrong_one_is_an_import_error():
     done = python(
-        "import vllm_kiln.build.request, vllm_kiln.build.pipeline\n"
-        "from vllm_kiln.build import workspace\n"
+        "import vllm_kiln.pipeline.request, vllm_kiln.pipeline.build\n"
+        "from vllm_kiln.pipeline import workspace\n"
         "from vllm_kiln.cache import *; from vllm_kiln.machine import *; Cache, host_cpu, capacity\n"
-        "print(vllm_kiln.build.request.Request is vllm_kiln.Request, workspace.Workspace.__module__)\n"
+        "print(vllm_kiln.pipeline.request.Request is vllm_kiln.Request, workspace.Workspace.__module__)\n"
         "from vllm_kiln.machine import nothing"
     )
-    assert done.stdout == "True vllm_kiln.build.workspace.folder\n"
+    assert done.stdout == "True vllm_kiln.pipeline.workspace.folder\n"
     assert "ImportError: cannot import name 'nothing'" in done.stderr
 
 
 def test_each_released_cache_keeps_its_own_reporter_and_offline_switch(tmp_path):
     done = python(
-        "from pathlib import Path; from vllm_kiln.cache import Cache; from vllm_kiln.progress import Reporter\n"
-        "from vllm_kiln.sources.remote import fetch_source; from vllm_kiln.errors import KilnError\n"
+        "from pathlib import Path; from vllm_kiln.cache import Cache; from vllm_kiln.base.progress import Reporter\n"
+        "from vllm_kiln.sources.remote import fetch_source; from vllm_kiln.base.errors import KilnError\n"
         "class Loud(Reporter):\n    def step(self, text): print(text.split()[0])\n"
         f"root = Path({str(tmp_path)!r}); offline, online = Cache(root, Reporter(), True), Cache.open(root, Loud())\n"
         "for cache in (offline, online, offline):\n"

@@ -11,11 +11,11 @@ import pytest
 from support import kiln, write_files
 from typer.testing import CliRunner
 
+from vllm_kiln.base.errors import InputError
 from vllm_kiln.cache import prune
 from vllm_kiln.cache.ownership import TAG
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.main import application
-from vllm_kiln.errors import InputError
 
 MIB = 1 << 20
 CUBIN = f"cubins/{'0' * 64}.fatbin"

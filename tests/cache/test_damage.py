@@ -11,21 +11,21 @@ import pytest
 from pydantic import TypeAdapter
 from support import CUTLASS_FILES, TOY, commit, git, make_wheel, write_files
 
-from vllm_kiln.build.compile import costs
-from vllm_kiln.build.compile.schedule import Schedule, write_schedule
+from vllm_kiln.base.errors import BuildError, InputError
+from vllm_kiln.base.files import sha256
+from vllm_kiln.base.network import using_network
 from vllm_kiln.cache.checksums import checksum_file, fingerprints
 from vllm_kiln.cache.once import pin_once
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError, InputError
-from vllm_kiln.files import sha256
-from vllm_kiln.network import using_network
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.pipeline.compile import costs
+from vllm_kiln.pipeline.compile.schedule import Schedule, write_schedule
 from vllm_kiln.records.plan import Unit
 from vllm_kiln.sources.cutlass import fetch_cutlass
 from vllm_kiln.sources.externals import Declared, fetch_external
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.remote import fetch_source
 from vllm_kiln.sources.vllm import open_source
-from vllm_kiln.targets.profile import find_profile
 
 
 def flip(path):

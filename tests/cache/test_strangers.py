@@ -15,20 +15,20 @@ from support import write_files
 from test_clean import printed
 from test_index import built
 
-from vllm_kiln.build.workspace.folder import entry_name
+from vllm_kiln.base.errors import InputError
 from vllm_kiln.cache.kinds import BORROWED, KINDS
 from vllm_kiln.cache.ownership import SUBFOLDER, TAG
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import Cluster, write_cluster
-from vllm_kiln.errors import InputError
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.target import resolve
 from vllm_kiln.host.cuda_packages import STUB, Mend
-from vllm_kiln.matrix.outcome import Outcome
-from vllm_kiln.matrix.state import State, write_state
-from vllm_kiln.matrix.tidy import tidy
+from vllm_kiln.pipeline.workspace.folder import entry_name
 from vllm_kiln.serve.mend import apply_mend
-from vllm_kiln.site.publish import publish_index
-from vllm_kiln.targets.profile import find_profile
-from vllm_kiln.targets.resolve import resolve
+from vllm_kiln.workflows.index.publish import publish_index
+from vllm_kiln.workflows.matrix.outcome import CellOutcome
+from vllm_kiln.workflows.matrix.state import State, write_state
+from vllm_kiln.workflows.matrix.tidy import tidy
 
 HASH = "0123456789abcdef"
 THOR = resolve(find_profile("thor"), "0.35.0")
@@ -195,7 +195,7 @@ def test_no_command_touches_a_stranger_among_its_results(results, data):
         text = data.draw(st.sampled_from(CONTENTS))
         everywhere = [*LOOK_ALIKES[:1], *LOOK_ALIKES[5:8], *((name,) for name in blocking)]
         placed = place(folders, [(number, it, text) for number in range(len(folders)) for it in everywhere])
-        cache, outcome = Cache(top / "cache"), Outcome(name="cell", profile="thor", vllm="", status="built")
+        cache, outcome = Cache(top / "cache"), CellOutcome(name="cell", profile="thor", vllm="", status="built")
         use(cache)
         for command in (
             lambda: built(root / "out"),

@@ -10,20 +10,21 @@ import pytest
 from support import KILN, ROOT, TOY
 from test_index import built
 
-from vllm_kiln.build.inputs.locked import locked_patches
-from vllm_kiln.build.inputs.request import Request, request_patches
+from vllm_kiln.base.errors import InputError, as_kiln_error
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import InputError, as_kiln_error
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.profile import read_profile
 from vllm_kiln.host.machine import requested_jobs
+from vllm_kiln.models.config import read_needs
+from vllm_kiln.pipeline.inputs.locked import locked_patches
+from vllm_kiln.pipeline.request import Request, request_patches
+from vllm_kiln.policy.releases import parse_release
 from vllm_kiln.records.lock import Pinned
 from vllm_kiln.records.stored import read_published
 from vllm_kiln.sources.patches import read_patch
 from vllm_kiln.sources.patching import apply_patch
 from vllm_kiln.sources.remote import fetch_source
 from vllm_kiln.sources.vllm import open_source
-from vllm_kiln.targets.model_config import read_needs
-from vllm_kiln.targets.profile import find_profile, read_profile
-from vllm_kiln.targets.resolve import parse_release
 
 RENAME = (
     "diff --git a/vllm/tuning.json b/vllm/renamed.json\nsimilarity index 100%\n"

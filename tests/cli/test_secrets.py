@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, Warnings, kiln
 
-from vllm_kiln.errors import InputError
-from vllm_kiln.findings import Finding, sample
-from vllm_kiln.progress import reporter, reporting_to
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.findings import Finding, sample
+from vllm_kiln.base.progress import reporter, reporting_to
+from vllm_kiln.base.redaction import redact, with_quoted_login
 from vllm_kiln.records.lock import Lock
-from vllm_kiln.redaction import redact, with_quoted_login
 from vllm_kiln.sources.remote import split_url
 
 SECRET = "hunter2"

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from support import KILN, kiln, write_files
 from test_detect import RTX_3090, RTX_5090, write_program, write_smi
 
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.arch_variables import arch_fault
 from vllm_kiln.host.compiler import glibc_clashes
 from vllm_kiln.host.toolkits import Toolkit
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.targets.arch import Arch
+from vllm_kiln.policy.arch import Arch
 from vllm_kiln.toolchain import conda, pypi
 
 TOOLKIT = "cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]==13.0.3"

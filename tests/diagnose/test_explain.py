@@ -14,12 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import KILN, ROOT, kiln
 
+from vllm_kiln.base.errors import InputError
 from vllm_kiln.cli.explain import explain as explain_command
 from vllm_kiln.diagnose.explain import explain_file, explain_stream
 from vllm_kiln.diagnose.logtext import BLOCK_BYTES, MARGIN
 from vllm_kiln.diagnose.signature_phrases import Phrase
 from vllm_kiln.diagnose.signatures import load_catalogue
-from vllm_kiln.errors import InputError
 
 LOGS = ROOT / "tests/logs"
 CATALOGUE = load_catalogue()

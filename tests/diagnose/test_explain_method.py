@@ -10,10 +10,10 @@ from typer.main import get_command
 
 from vllm_kiln.cli.main import application
 from vllm_kiln.diagnose.explain import explain_file, explain_stream
-from vllm_kiln.diagnose.logfacts import Facts
+from vllm_kiln.diagnose.logfacts import LogFacts
 from vllm_kiln.diagnose.remedies import blanks, filled
 from vllm_kiln.diagnose.signatures import load_catalogue
-from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.gpus.matching import find_profile
 
 CATALOGUE = load_catalogue()
 COMMANDS = get_command(application()).commands
@@ -210,7 +210,7 @@ def test_other_braces_in_a_remedy_stay():
 
 @pytest.mark.parametrize("profile", [None, "spark"])
 def test_every_command_in_a_remedy_is_whole_and_parses(profile):
-    values = blanks(Facts(), profile and find_profile(profile))
+    values = blanks(LogFacts(), profile and find_profile(profile))
     remedies = " ".join(filled(it.remedy, values) for it in CATALOGUE.signature)
     commands = re.findall(r"`vllm-kiln ([^`]+)`", remedies)
     assert len(commands) == remedies.count("vllm-kiln ") > 50

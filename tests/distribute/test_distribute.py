@@ -16,11 +16,9 @@ import psutil
 import pytest
 from support import KILN, TOY, kiln, wait_for
 
-from vllm_kiln.build import planning
-from vllm_kiln.build.compile.stage import compile_stage
-from vllm_kiln.build.inputs.request import Request
-from vllm_kiln.build.workspace.journal import read_journal
-from vllm_kiln.build.workspace.launcher import DISTRIBUTOR
+from vllm_kiln.base.errors import BuildError, InputError, KilnError
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.client import cluster_offer, probe_cluster
 from vllm_kiln.distribute.config import Address, Cluster, read_cluster, write_cluster
@@ -28,10 +26,12 @@ from vllm_kiln.distribute.daemon import running_daemon
 from vllm_kiln.distribute.member import require_sandbox
 from vllm_kiln.distribute.programs import require_readable_nvcc
 from vllm_kiln.distribute.trial import tried_workers
-from vllm_kiln.errors import BuildError, InputError, KilnError
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.pipeline import planning
+from vllm_kiln.pipeline.compile.stage import compile_stage
+from vllm_kiln.pipeline.request import Request
+from vllm_kiln.pipeline.workspace.journal import read_journal
+from vllm_kiln.pipeline.workspace.launcher import DISTRIBUTOR
 
 PATIENCE_SECONDS = 900
 PATH_DEPENDENT = """

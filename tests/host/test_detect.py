@@ -6,10 +6,10 @@ import shlex
 import pytest
 from support import write_files
 
-from vllm_kiln.errors import InputError
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.process import host_cpu
 from vllm_kiln.host import gpu as detect
 from vllm_kiln.host.gpu import detect_hardware, find_target, match_profile
-from vllm_kiln.process import host_cpu
 
 RTX_5090, RTX_3090 = "NVIDIA GeForce RTX 5090, 12.0", "NVIDIA GeForce RTX 3090, 8.6"
 

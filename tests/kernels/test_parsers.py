@@ -15,15 +15,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import dumped_images
 
-from vllm_kiln.errors import InputError
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.coverage import library_kernels
 from vllm_kiln.kernels.cubin import PtxModule, cubin_kernels, ptx_kernels, sass_has_mma
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.fatbin import MAX_IMAGES, CorruptError, UnreadError, pack, read_containers
 from vllm_kiln.kernels.verify import image_counts
-from vllm_kiln.targets.arch import Arch
-from vllm_kiln.targets.known import plain_name
-from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.policy.arch import Arch
+from vllm_kiln.policy.known import plain_name
 from vllm_kiln.wheels.archive import member_blocks, open_wheel
 
 SOURCE = """

@@ -6,14 +6,14 @@ import zipfile
 import pytest
 from support import kiln, make_wheel, write_files
 
-from vllm_kiln.build.workspace.probe import providers
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.linkage import system_findings
 from vllm_kiln.kernels.subject import Subject, open_subject
 from vllm_kiln.kernels.verify import Check, verify
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.pipeline.workspace.probe import providers
 from vllm_kiln.wheels.pack import write_wheel
 
 KERNEL = "__global__ void rms_norm_kernel(float* x) { x[0] = 1; }"

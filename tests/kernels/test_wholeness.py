@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 from support import ROOT, kiln, make_wheel, small_profile
 
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.subject import open_subject
 from vllm_kiln.kernels.verify import Check, verify
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.publish.gate2 import portability_findings
-from vllm_kiln.targets.known import may_be_kernel
-from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.pipeline.finish.gate2 import portability_findings
+from vllm_kiln.policy.known import may_be_kernel
 
 DAMAGES = runpy.run_path(ROOT / "scripts/damage_wheel.py")
 Damage = DAMAGES["Damage"]

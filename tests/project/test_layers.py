@@ -10,7 +10,7 @@ from support import ROOT
 WRONG = {
     "kernels/elf.py": "def late():\n    from vllm_kiln.records import lock\n",
     "sources/index.py": "from vllm_kiln.toolchain import pypi\n",
-    "build/inputs/request.py": "from vllm_kiln.build.compile import costs\n",
+    "build/inputs/request.py": "from vllm_kiln.pipeline.compile import costs\n",
 }
 
 
@@ -28,7 +28,7 @@ def test_an_import_upward_sideways_or_of_a_later_stage_is_refused(tmp_path):
     for refused in (
         "vllm_kiln.kernels.elf -> vllm_kiln.records.lock",
         "vllm_kiln.sources.index -> vllm_kiln.toolchain.pypi",
-        "vllm_kiln.build.inputs.request -> vllm_kiln.build.compile.costs",
+        "vllm_kiln.pipeline.request -> vllm_kiln.pipeline.compile.costs",
     ):
         assert refused in done.stdout, done.stdout + done.stderr
 

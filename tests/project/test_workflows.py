@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 from support import ROOT, write_files
 
-from vllm_kiln.process import host_cpu
-from vllm_kiln.site.catalogue import CATALOGUE, folder_of
+from vllm_kiln.base.process import host_cpu
 from vllm_kiln.toolchain import conda
+from vllm_kiln.workflows.index.catalogue import CATALOGUE, folder_of
 
 WORKFLOWS = sorted((ROOT / ".github/workflows").glob("*.yml"))
 WHEEL = "vllm-0.35.0+thor.cu130-cp311-abi3-manylinux_2_28_aarch64.whl"

@@ -5,14 +5,14 @@ import json
 import pytest
 from support import ROOT
 
-from vllm_kiln.documents import read_toml
-from vllm_kiln.matrix.cells import read_cells
+from vllm_kiln.base.documents import read_toml
+from vllm_kiln.gpus.profile import read_profile
 from vllm_kiln.records.lock import Lock
 from vllm_kiln.records.manifest import Manifest
-from vllm_kiln.site.catalogue import read_catalogue
-from vllm_kiln.site.pages import pages
 from vllm_kiln.sources.patches import every_shipped_patch, superseded_patches
-from vllm_kiln.targets.profile import read_profile
+from vllm_kiln.workflows.index.catalogue import read_catalogue
+from vllm_kiln.workflows.index.pages import pages
+from vllm_kiln.workflows.matrix.cells import read_cells
 
 SAMPLES = ROOT / "tests/data/formats"
 

@@ -5,12 +5,12 @@ from support import Warnings
 from test_doctor import add, make_venv
 from test_serve import write_zip
 
+from vllm_kiln.base.progress import reporting_to
 from vllm_kiln.host.environment import open_environment
 from vllm_kiln.host.machine import Capacity
-from vllm_kiln.progress import reporting_to
+from vllm_kiln.policy.arch import Arch
 from vllm_kiln.records.rehearsal import Recipe
 from vllm_kiln.serve.flashinfer import compile_ahead, install_prebuilt, jobs_for
-from vllm_kiln.targets.arch import Arch
 from vllm_kiln.toolchain import pypi
 
 

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from support import kiln, make_wheel, small_profile
 from test_doctor import add, build_kernel, cuda_home, doctor, found, ids, make_venv, plain_machine  # noqa: F401
 
-from vllm_kiln.errors import InputError
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import open_environment
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.host.variables import Variables, safe_jobs
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
 from vllm_kiln.serve.cuda12 import provide_cuda12
 from vllm_kiln.serve.formats import Format, render
 from vllm_kiln.serve.wheel import read_wheel_needs

@@ -13,15 +13,15 @@ import psutil
 import pytest
 from support import kiln, write_files
 
-from vllm_kiln.files import PACKAGE
-from vllm_kiln.process import base_environment
+from vllm_kiln.base.files import PACKAGE
+from vllm_kiln.base.process import base_environment
+from vllm_kiln.gpus.profile import builtin_profiles
+from vllm_kiln.policy.families import builtin_families
+from vllm_kiln.policy.known import plain_name
 from vllm_kiln.smoke.child import Reply
-from vllm_kiln.smoke.host import Gpu, choose_profile
+from vllm_kiln.smoke.host import TorchGpu, choose_profile
 from vllm_kiln.smoke.suite import judge
 from vllm_kiln.sources.index import Index
-from vllm_kiln.targets.family import builtin_families
-from vllm_kiln.targets.known import plain_name
-from vllm_kiln.targets.profile import builtin_profiles
 from vllm_kiln.wheels.archive import is_binary
 
 # Device memory is host memory, and a launch is printed and does nothing, except for one kernel.
@@ -378,7 +378,7 @@ def test_bad_input_names_its_cause(on_hollow_torch, arguments, setting, words):
     [("8.7", "12.6", "orin-jp6"), ("8.7", "13.2", "orin"), ("10.1", "12.9", "thor"), ("12.1", "13.0", "spark")],
 )
 def test_the_gpu_picks_the_profile(capability, cuda, profile):
-    assert choose_profile(Gpu(name="", capability=capability, torch="", torch_cuda=cuda), None).name == profile
+    assert choose_profile(TorchGpu(name="", capability=capability, torch="", torch_cuda=cuda), None).name == profile
 
 
 def test_the_child_is_python_3_10_and_imports_only_the_standard_library():

@@ -10,9 +10,9 @@ from functools import partial
 import pytest
 from support import CUTLASS_FILES, TOY, commit, git
 
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.network import using_network
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError
-from vllm_kiln.network import using_network
 from vllm_kiln.sources.cutlass import fetch_cutlass
 from vllm_kiln.sources.externals import Declared, fetch_external
 from vllm_kiln.sources.vllm import open_source

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TOY, commit, git, write_files
 
-from vllm_kiln.errors import BuildError, InputError
+from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.sources.hunks import read_hunks
 from vllm_kiln.sources.patches import read_patch, require_diff
 from vllm_kiln.sources.patching import apply_patch, patch_source

@@ -10,9 +10,9 @@ from functools import partial
 import pytest
 from support import TOY, commit, git, write_files
 
+from vllm_kiln.base.errors import BuildError, InputError
+from vllm_kiln.base.network import using_network
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError, InputError
-from vllm_kiln.network import using_network
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.patches import read_patch, shipped_patches
 from vllm_kiln.sources.patching import apply_patch

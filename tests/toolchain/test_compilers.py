@@ -6,19 +6,20 @@ import pytest
 from packaging.specifiers import SpecifierSet
 from support import TOY, Warnings, commit, git, kiln, write_files
 
-from vllm_kiln.build.inputs.gathering import gather
-from vllm_kiln.build.inputs.request import Request
-from vllm_kiln.build.workspace.probe import probe
-from vllm_kiln.model import Minor
-from vllm_kiln.progress import reporting_to
+from vllm_kiln.base.progress import reporting_to
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.profile import builtin_profiles
+from vllm_kiln.gpus.target import resolve
+from vllm_kiln.native.assembler import pin_assembler, pin_exact_assembler, warn_of_ptxas
+from vllm_kiln.pipeline.inputs.gathering import gather
+from vllm_kiln.pipeline.request import Request
+from vllm_kiln.pipeline.workspace.probe import probe
+from vllm_kiln.policy.arch import Arch
+from vllm_kiln.policy.compilers import compiler_faults, sound_versions, upstream_series
 from vllm_kiln.records.lock import Lock
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import open_source
-from vllm_kiln.targets.arch import Arch
-from vllm_kiln.targets.compilers import compiler_faults, sound_versions, upstream_series
-from vllm_kiln.targets.profile import builtin_profiles, find_profile
-from vllm_kiln.targets.resolve import resolve
-from vllm_kiln.toolchain.assembler import pin_assembler, pin_exact_assembler, warn_of_ptxas
 from vllm_kiln.toolchain.pins import pin_toolchain
 from vllm_kiln.toolchain.provision import provision
 

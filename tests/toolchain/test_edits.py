@@ -6,10 +6,10 @@ import pytest
 from support import Warnings
 from test_doctor import make_venv
 
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.progress import reporting_to
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.progress import reporting_to
 from vllm_kiln.toolchain import conda, pypi
 
 PYTHON = Minor(*sys.version_info[:2])

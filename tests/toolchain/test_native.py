@@ -6,10 +6,10 @@ import json
 import pytest
 from packaging.requirements import Requirement
 
+from vllm_kiln.base.errors import BuildError
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError
-from vllm_kiln.targets.profile import find_profile
-from vllm_kiln.targets.resolve import resolve
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.target import resolve
 from vllm_kiln.toolchain import conda, pins
 
 GXX = "gxx_impl_linux-aarch64"

@@ -12,15 +12,15 @@ import pytest
 from packaging.requirements import Requirement
 from support import TOY, Compiler, kiln, write_files
 
-from vllm_kiln.errors import InputError
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.target import resolve
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.publish.gate2 import portability_findings
+from vllm_kiln.pipeline.finish.gate2 import portability_findings
 from vllm_kiln.records.lock import Lock
 from vllm_kiln.records.pins import ToolchainPins
-from vllm_kiln.targets.profile import find_profile
-from vllm_kiln.targets.resolve import resolve
 from vllm_kiln.toolchain.own import Own, own_versions
 from vllm_kiln.toolchain.pins import require_buildable
 from vllm_kiln.toolchain.provision import provision

@@ -1,33 +1,22 @@
 """What the API's functions have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
+from vllm_kiln.base.network import using_network
+from vllm_kiln.base.progress import Reporter, reporting_to
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.gpu import find_target
-from vllm_kiln.network import using_network
-from vllm_kiln.progress import Reporter, reporting_to
-from vllm_kiln.records.manifest import Manifest
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.gpus.profile import Profile
 
 # A name, `auto`, the path of a TOML file, or the profile itself.
 ProfileLike = str | Path | Profile
-
-
-class Published(NamedTuple):
-    """A wheel that has passed gate 2. Its lock and its manifest lie beside it."""
-
-    wheel: Path
-    manifest: Manifest
-
-
-def as_profile(profile: ProfileLike) -> Profile:
-    return profile if isinstance(profile, Profile) else find_target(str(profile))
+PathLike = str | Path
+# One model or several, each by its name or its path.
+Models = PathLike | Sequence[PathLike]
 
 
 @contextmanager
-def working(cache_dir: Path | None, reporter: Reporter | None, offline: bool = False) -> Iterator[Cache]:
+def working(cache_dir: PathLike | None, reporter: Reporter | None, offline: bool = False) -> Iterator[Cache]:
     with reporting_to(reporter), using_network(not offline):
         yield Cache.at(cache_dir)

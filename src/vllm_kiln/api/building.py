@@ -1,23 +1,27 @@
 """`plan` and `build`."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from vllm_kiln.api.arguments import ProfileLike, Published, as_profile, working
-from vllm_kiln.build import pipeline, planning
-from vllm_kiln.build.inputs.request import ExternalsRoute, Request
-from vllm_kiln.build.planning import FamilyPlan
-from vllm_kiln.findings import Finding
-from vllm_kiln.model import Frozen
-from vllm_kiln.progress import Reporter
+from vllm_kiln.api.arguments import PathLike, ProfileLike, working
+from vllm_kiln.base.files import user_path
+from vllm_kiln.base.findings import Finding
+from vllm_kiln.base.progress import Reporter
+from vllm_kiln.base.values import Frozen
+from vllm_kiln.host.gpu import find_target
+from vllm_kiln.pipeline.build import build_wheel
+from vllm_kiln.pipeline.finish.stage import Published
+from vllm_kiln.pipeline.planned import FamilyPlan
+from vllm_kiln.pipeline.planning import planning
+from vllm_kiln.pipeline.request import Request
 from vllm_kiln.records.manifest import Reused
-from vllm_kiln.records.pins import CutlassPin, ExternalPin
+from vllm_kiln.records.pins import CutlassPin, ExternalPin, ExternalsRoute
 from vllm_kiln.records.plan import Unit
 
 
 class ExternalsPlan(Frozen):
     route: ExternalsRoute
     wheel: str | None
+    # The official wheel's libraries that are for other GPUs.
     left_out: tuple[str, ...]
     projects: tuple[ExternalPin, ...]
 
@@ -42,38 +46,37 @@ class BuildPlan(Frozen):
 
 
 def _as_request(wanted: Request | ProfileLike) -> Request:
-    if isinstance(wanted, Request):
-        return replace(wanted, profile=as_profile(wanted.profile))
-    return Request(as_profile(wanted))
+    return wanted if isinstance(wanted, Request) else Request(find_target(wanted))
 
 
 def plan(
     request: Request | ProfileLike,
     *,
-    cache_dir: Path | None = None,
+    cache_dir: PathLike | None = None,
     offline: bool = False,
     reporter: Reporter | None = None,
 ) -> BuildPlan:
     """Fetch everything and go as far as gate 1. A profile alone asks for its default build."""
-    with working(cache_dir, reporter, offline) as cache, planning.planned(_as_request(request), cache) as ready:
-        schedule, externals, compilation = ready.schedule(), ready.externals, ready.lock.compilation
-        assert compilation
+    with working(cache_dir, reporter, offline) as cache, planning(_as_request(request), cache) as ready:
+        schedule = ready.schedule()
+        externals = ready.inputs.externals
+        compilation = ready.lock.compilation
         return BuildPlan(
             profile=ready.lock.profile.name,
             vllm=ready.lock.vllm,
             toolchain=compilation.toolchain.versions(),
             cutlass=compilation.cutlass,
             externals=ExternalsPlan(
-                route=ready.route,
+                route=externals.route,
                 wheel=externals.wheel.name if externals.wheel else None,
-                left_out=externals.left_out,
+                left_out=ready.supply.dropped,
                 projects=compilation.externals,
             ),
-            families=ready.families(),
+            families=ready.describe_families(),
             units=ready.plan.units,
             jobs=schedule.jobs,
             heavy_jobs=schedule.heavy_jobs,
-            expected_seconds=round(ready.expected_seconds()),
+            expected_seconds=round(ready.estimate_seconds()),
             expected_peak_mib=schedule.peak_mib,
             reused=ready.reused,
             findings=ready.notes,
@@ -82,13 +85,13 @@ def plan(
 
 def build(
     request: Request | ProfileLike,
-    out: Path | None = None,
+    out: PathLike | None = None,
     *,
-    cache_dir: Path | None = None,
+    cache_dir: PathLike | None = None,
     offline: bool = False,
     reporter: Reporter | None = None,
 ) -> Published:
     """Compile vLLM, and publish the wheel in `out`, or in dist/PROFILE, if it passes gate 2."""
     request = _as_request(request)
     with working(cache_dir, reporter, offline) as cache:
-        return Published(*pipeline.build(request, cache, out or Path("dist", request.profile.name)))
+        return build_wheel(request, cache, user_path(out or Path("dist", request.profile.name)))

@@ -1,21 +1,22 @@
 """`resolve`."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
-from vllm_kiln.api.arguments import ProfileLike, as_profile
-from vllm_kiln.documents import minor
-from vllm_kiln.findings import Finding
-from vllm_kiln.sources.models import read_models
-from vllm_kiln.targets import resolve as targets
-from vllm_kiln.targets.model_fit import left_out_for
-from vllm_kiln.targets.resolve import Target
+from vllm_kiln.api.arguments import Models, ProfileLike
+from vllm_kiln.base.documents import parse_minor
+from vllm_kiln.base.findings import Finding
+from vllm_kiln.base.values import as_list
+from vllm_kiln.gpus import target as targets
+from vllm_kiln.gpus.target import Target
+from vllm_kiln.host.gpu import find_target
+from vllm_kiln.models.fit import choose_families, choose_parts
+from vllm_kiln.models.hub import read_models
 
 
 class Resolved(Target):
-    """A target, the families that a build for certain models leaves out, and what was assumed about them."""
+    """A target, what a build for certain models leaves out, and what was assumed about them."""
 
+    # Whole families, and the parts of others that need no look at the source.
     left_out: tuple[str, ...] = ()
+    left_out_parts: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
 
 
@@ -25,10 +26,11 @@ def resolve(
     vllm: str | None = None,
     cuda: str | None = None,
     python: str | None = None,
-    for_model: str | Path | Sequence[str | Path] = (),
+    for_model: Models = (),
 ) -> Resolved:
     """A profile's versions, arch sets and build variables. Only the config of a model that is named is fetched."""
-    target = targets.resolve(as_profile(profile), vllm, minor("--cuda", cuda), minor("--python", python))
-    models = read_models([for_model] if isinstance(for_model, str | Path) else for_model)
-    left_out, findings = left_out_for(models, target.profile, vllm=target.vllm) if models else ((), [])
-    return Resolved(**dict(target), left_out=left_out, findings=tuple(findings))
+    target = targets.resolve(find_target(profile), vllm, parse_minor("--cuda", cuda), parse_minor("--python", python))
+    models = read_models(as_list(for_model))
+    left_out, findings = choose_families(models, target.profile, vllm=target.vllm)
+    parts = tuple(part.name for part in choose_parts(models, target.profile, left_out).parts)
+    return Resolved(**dict(target), left_out=left_out.families, left_out_parts=parts, findings=tuple(findings))

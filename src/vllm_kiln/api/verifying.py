@@ -3,23 +3,24 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_kiln.api.arguments import ProfileLike, as_profile, working
+from vllm_kiln.api.arguments import PathLike, ProfileLike, working
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import user_path
+from vllm_kiln.base.progress import Reporter
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.documents import minor
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import user_path
 from vllm_kiln.host.environment import python_of
+from vllm_kiln.host.gpu import choose_driver, find_target
 from vllm_kiln.kernels import verify as judging
 from vllm_kiln.kernels.linkage import Providers
 from vllm_kiln.kernels.subject import Subject, find_site_packages, open_subject
-from vllm_kiln.kernels.verify import Check, Report
-from vllm_kiln.progress import Reporter
+from vllm_kiln.kernels.verify import Check
+from vllm_kiln.policy.releases import parse_release
+from vllm_kiln.records.report import Report
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.links import fetch_wheel
-from vllm_kiln.targets.resolve import parse_release
 
 
-def locate(wanted: str | Path, cpu: str, cache: Cache) -> Path:
+def locate(wanted: PathLike, cpu: str, cache: Cache) -> Path:
     """A path as it is, a URL as its download, or `vllm==X` as the index's wheel for that CPU."""
     spelled = str(wanted).replace(" ", "").lower()
     if spelled.startswith(("http://", "https://")):
@@ -45,40 +46,41 @@ def _torch_at_hand(subject: Subject, python: Path | None, load: bool) -> tuple[P
 
 
 def verify_each(
-    subject: str | Path,
+    subject: PathLike,
     profiles: Sequence[ProfileLike],
     *,
     driver_cuda: str | None = None,
     strict: bool = False,
-    python: Path | None = None,
+    python: PathLike | None = None,
     load: bool = False,
-    cache_dir: Path | None = None,
+    cache_dir: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> list[Report]:
     """A report for each profile, in their order. Each wheel is unpacked once."""
-    targets, driver = list(map(as_profile, profiles)), minor("--driver-cuda", driver_cuda)
+    targets = list(map(find_target, profiles))
+    drivers = [choose_driver(profile, driver_cuda) for profile in targets]
     with working(cache_dir, reporter) as cache:
         paths = [locate(subject, profile.cpu, cache) for profile in targets]
     reports = {}
     for path in dict.fromkeys(paths):
         with cache.scratch() as scratch, open_subject(path, scratch) as opened:
-            providers, interpreter = _torch_at_hand(opened, python, load)
+            providers, interpreter = _torch_at_hand(opened, user_path(python) if python else None, load)
             for number, profile in enumerate(targets):
                 if paths[number] == path:
-                    check = Check(profile, driver or profile.platform.driver_cuda, strict, providers, interpreter)
+                    check = Check(profile, drivers[number], strict, providers, interpreter)
                     reports[number] = judging.verify(opened, check)
     return [reports[number] for number in sorted(reports)]
 
 
 def verify(
-    subject: str | Path,
+    subject: PathLike,
     profile: ProfileLike,
     *,
     driver_cuda: str | None = None,
     strict: bool = False,
-    python: Path | None = None,
+    python: PathLike | None = None,
     load: bool = False,
-    cache_dir: Path | None = None,
+    cache_dir: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> Report:
     """What a wheel, a library, an environment or `vllm==X` will do on a GPU. A failure is in the report."""

@@ -4,14 +4,11 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal
 
 from isal import isal_zlib
 
-from vllm_kiln.files import sha256, write_atomically
+from vllm_kiln.base.files import sha256, write_atomically
 
-# Earlier versions recorded nothing.
-Condition = Literal["sound", "damaged", "unrecorded"]
 _BLOCK = 1 << 20
 
 
@@ -33,10 +30,9 @@ def record_checksum(path: Path) -> None:
     write_atomically(checksum_file(path), _line(path))
 
 
-def condition(path: Path) -> Condition:
-    if not checksum_file(path).is_file():
-        return "unrecorded"
-    return "sound" if path.is_file() and checksum_file(path).read_bytes() == _line(path).encode() else "damaged"
+def is_sound(path: Path) -> bool:
+    record = checksum_file(path)
+    return path.is_file() and record.is_file() and record.read_bytes() == _line(path).encode()
 
 
 def _fingerprint(path: str) -> str:

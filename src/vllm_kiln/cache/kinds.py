@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.files import PARTIAL
+from vllm_kiln.base.files import PARTIAL
 
 COMPLETE = ".complete"
 # The folder in an entry for what is learnt after it was made, which its checksum leaves out.
@@ -65,11 +65,11 @@ _FORMS = {
     "assemblers": (_Form(r"\d+\.\d+\.\d+(-[\d.]+)?", ("nvidia",)),),
     "tools": (_Form(r"sccache-[\d.]+|bubblewrap", ("bin", "conda-meta")),),
     "downloads": (_Form(r"(vllm|flashinfer-python)-\d.*"),),
-    "pins": (_Form(rf"({_HASH}|ptxas-\d+\.\d+)\.json"),),
+    "pins": (_Form(rf"{_HASH}\.json"),),
     "costs": (_Form(r".+-\d+\.\d+.*\.tsv"),),
     "cubins": (_Form(r"[0-9a-f]{64}\.fatbin", locked=False), _Form(_TEMPORARY, ("unit.ptx",), locked=False)),
     "ptx": (_Form(r"[0-9a-f]{64}\.zip", locked=False),),
-    "scratch": (_Form(r"kiln-[0-9a-f]{32}", locked=False), _Form(_TEMPORARY, ("vllm", "*.so"), locked=False)),
+    "scratch": (_Form(r"kiln-[0-9a-f]{32}", locked=False),),
 }
 
 
@@ -107,19 +107,6 @@ def is_ours(kind: str, path: Path) -> bool:
     return any(_looks_like(it, path) and (not it.locked or is_lock(lock_of(path))) for it in _FORMS.get(kind, ()))
 
 
-def may_write(kind: str, path: Path) -> bool:
-    """For a name that we chose ourselves. The lock is made first, so even half an entry has one."""
-    if not path.exists() or is_lock(lock_of(path)) or is_signed(path):
-        return True
-    return any(_looks_like(form, path) for form in _FORMS.get(kind, ()))
-
-
-def shows_our_use(kind: str, path: Path) -> bool:
-    """Whether this is something that only a run of vllm-kiln leaves. Locks do, and they outlive `clean`."""
-    if kind == "conda":
-        return path.name == "repodata" and any(path.glob("*.shards-cache-v1")) and (path.parent / "packages").is_dir()
-    if not is_lock(path):
-        return False
-    entry = path.with_suffix("")
-    telling = (form for form in _FORMS.get(kind, ()) if not form.holds)
-    return any(re.fullmatch(form.name, entry.name) for form in telling) or is_ours(kind, entry)
+def may_write(path: Path) -> bool:
+    """Say whether a name that we chose is free or ours. The lock is made first, so even half an entry has one."""
+    return not path.exists() or is_lock(lock_of(path)) or is_signed(path)

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from vllm_kiln.cache.checksums import checksum_file, condition, record_checksum
+from vllm_kiln.base.files import write_atomically
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.files import write_atomically
-from vllm_kiln.progress import reporter
 
 Pinned = TypeVar("Pinned")
 
@@ -18,14 +18,10 @@ def pin_once(cache: Cache, name: str, shape: TypeAdapter[Pinned], choose: Callab
     with cache.locked(f"pins/{name}.json") as path:
         if path.exists():
             with suppress(ValidationError):
-                if (state := condition(path)) != "damaged":
-                    pinned = shape.validate_json(path.read_bytes())
-                    if state == "unrecorded":
-                        record_checksum(path)
-                    return pinned
+                if is_sound(path):
+                    return shape.validate_json(path.read_bytes())
             reporter().warn(f"{path} is damaged, so the versions are chosen again.")
         text = shape.dump_json(choose()).decode()
-        checksum_file(path).unlink(missing_ok=True)
         write_atomically(path, text)
         record_checksum(path)
         return shape.validate_json(text)

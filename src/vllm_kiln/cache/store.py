@@ -11,14 +11,12 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import text_sha256, user_path
+from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.checksums import fingerprints
 from vllm_kiln.cache.kinds import COMPLETE, NOTES, SIGNATURE, lock_of, may_write
-from vllm_kiln.cache.ownership import claim, default_root, root_in
-from vllm_kiln.errors import BuildError, InputError
-from vllm_kiln.files import text_sha256, user_path
-from vllm_kiln.progress import reporter
-
-GIB = 1 << 30
+from vllm_kiln.cache.ownership import claim, default_root, find_root
 
 
 def _record(folder: Path, read: bool = True) -> bytes:
@@ -34,29 +32,14 @@ def _fill_anew(folder: Path, fill: Callable[[Path], None]) -> None:
     fill(folder)
 
 
-def _renew_unrecorded(folder: Path, fill: Callable[[Path], None]) -> None:
-    """An earlier version's entry is held against a fresh one. It stays if it is the same, since a build may read it."""
-    fresh = folder.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        _fill_anew(fresh, fill)
-        if (record := _record(fresh)) != _record(folder):
-            shutil.rmtree(folder)
-            fresh.rename(folder)
-        (folder / COMPLETE).write_bytes(record)
-    except BuildError:
-        reporter().warn(f"{folder} has no checksum and cannot be fetched again now, so it is used unchecked.")
-    finally:
-        shutil.rmtree(fresh, ignore_errors=True)
-
-
 @dataclass(frozen=True)
 class Cache:
     root: Path
 
     @classmethod
-    def at(cls, root: Path | None) -> Self:
+    def at(cls, root: str | Path | None) -> Self:
         """A folder that holds the user's own things gets the cache in a subfolder."""
-        return cls(root_in(user_path(root or os.environ.get("VLLM_KILN_CACHE") or default_root()).resolve()))
+        return cls(find_root(user_path(root or os.environ.get("VLLM_KILN_CACHE") or default_root()).resolve()))
 
     def place(self, name: str) -> Path:
         """The path of `name`, for whoever is about to write there."""
@@ -87,7 +70,7 @@ class Cache:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A folder of the cache may be a link to a shared one, and environments remember the path that made them.
         path = path.parent.resolve() / path.name
-        if not may_write(name.partition("/")[0], path):
+        if not may_write(path):
             raise InputError(
                 f"The cache needs {path}, and vllm-kiln did not make what is there.",
                 "Move it away, or choose another --cache-dir.",
@@ -121,9 +104,7 @@ class Cache:
         """
         with self.locked(name) as path:
             recorded = (path / COMPLETE).read_bytes() if self.has(name) else None
-            if recorded == b"" and read:
-                _renew_unrecorded(path, fill)
-            elif recorded is None or recorded != _record(path, read):
+            if recorded is None or recorded != _record(path, read):
                 if recorded:
                     reporter().warn(f"{path} is damaged, so it is made again.")
                 _fill_anew(path, fill)
@@ -140,13 +121,3 @@ class ColdCache(Cache):
     @property
     def compiled(self) -> Path:
         return self.empty
-
-
-def require_disk(folder: Path, needed_gib: float) -> None:
-    existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
-    free_gib = shutil.disk_usage(existing).free / GIB
-    if free_gib < needed_gib:
-        raise BuildError(
-            f"Too little disk: {folder} needs {needed_gib:.1f} GiB and has {free_gib:.1f} GiB free.",
-            "Free some space, or choose a larger disk with --cache-dir (or --out, for the results).",
-        )

@@ -8,14 +8,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from vllm_kiln.base.errors import InputError, choose_from
+from vllm_kiln.base.files import GIB
+from vllm_kiln.base.findings import sample
 from vllm_kiln.cache.kinds import KINDS
 from vllm_kiln.cache.ownership import SUBFOLDER, claim
 from vllm_kiln.cache.prune import Entry, disk_bytes, freed_bytes, in_use, remove, survey
-from vllm_kiln.cache.store import GIB, Cache
+from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import print_json, print_table, say
-from vllm_kiln.errors import InputError, choose_from
-from vllm_kiln.findings import sample
 
 _DAY_SECONDS = 86_400
 

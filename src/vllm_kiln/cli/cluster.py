@@ -7,14 +7,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from vllm_kiln.base.documents import validate
+from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.files import user_path
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import err, print_json, reporting, say
 from vllm_kiln.distribute.config import MAX_WORKERS, SCHEDULER_PORT, WORKER_PORT, Address, Cluster, write_cluster
 from vllm_kiln.distribute.member import run_member
-from vllm_kiln.documents import validate
-from vllm_kiln.errors import InputError, refusing
-from vllm_kiln.files import user_path
 
 _WORKER_MEMORY_GIB = 16
 

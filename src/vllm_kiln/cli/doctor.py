@@ -8,13 +8,13 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.findings import Finding, has_errors
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import err, print_findings, print_json, reporting, say
 from vllm_kiln.diagnose.case import Case
 from vllm_kiln.diagnose.doctor import examine, open_case
-from vllm_kiln.errors import InputError
-from vllm_kiln.findings import Finding, has_errors
 from vllm_kiln.host.cuda_packages import plan_mend
 from vllm_kiln.host.environment import open_environment
 from vllm_kiln.serve.mend import apply_mend

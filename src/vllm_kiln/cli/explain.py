@@ -8,14 +8,14 @@ from typing import Annotated, cast
 
 from typer import Argument, Exit, Option
 
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import user_path
+from vllm_kiln.base.findings import has_errors
 from vllm_kiln.cli.options import Json
 from vllm_kiln.cli.output import print_findings, print_json
 from vllm_kiln.diagnose.explain import explain_stream
 from vllm_kiln.diagnose.logtext import require_text
 from vllm_kiln.diagnose.signatures import load_catalogue
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import user_path
-from vllm_kiln.findings import has_errors
 
 
 def _open(log: str) -> BufferedReader:

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from vllm_kiln.base.files import user_path
 from vllm_kiln.cli.options import Json
 from vllm_kiln.cli.output import err, print_json, say
-from vllm_kiln.files import user_path
-from vllm_kiln.site.pages import index_url, install_lines
-from vllm_kiln.site.publish import GRACE_MINUTES, publish_index
+from vllm_kiln.workflows.index.pages import index_url, install_lines
+from vllm_kiln.workflows.index.publish import GRACE_MINUTES, publish_index
 
 
 def index(

@@ -9,32 +9,48 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
 from types import FrameType
-from typing import Annotated
+from typing import Annotated, Any
 
 import psutil
 import typer
+from typer.core import TyperGroup
 
+from vllm_kiln.base.errors import KilnError, as_kiln_error
 from vllm_kiln.cli.output import err, print_findings, print_json, say
 from vllm_kiln.cli.streams import guard_streams
-from vllm_kiln.errors import KilnError, as_kiln_error
 
-# Each command's module in this package, in the order of the help.
-_MODULES = {
-    "setup": "setup",
-    **dict.fromkeys(("plan", "build"), "build"),
+_GROUPS = {
+    "Start here": ("setup", "profiles"),
+    "Make a wheel": ("resolve", "plan", "build", "retarget"),
+    "Check a wheel": ("verify", "rehearse", "smoke", "reproduce"),
+    "Serve with it": ("install", "env"),
+    "When something fails": ("doctor", "explain"),
+    "Build for others": ("matrix", "index", "cluster"),
+    "Upkeep": ("bench", "clean"),
+}
+# Each command's module in this package.
+_MODULES = {name: name for names in _GROUPS.values() for name in names} | {
     **dict.fromkeys(("profiles", "resolve"), "targets"),
-    **dict.fromkeys(("verify", "retarget"), "verify"),
     **dict.fromkeys(("install", "env"), "serve"),
-    **{
-        name: name
-        for name in ("rehearse", "doctor", "smoke", "explain", "reproduce", "matrix", "index", "cluster", "clean")
-    },
-    "bench": "reproduce",
+    "plan": "build",
+    "retarget": "verify",
 }
 _BUILD_HELP = {
     "plan": "Configure and check the plan (gate 1), compiling nothing.",
     "build": "Compile vLLM for one GPU, and publish the wheel if it is whole.",
 }
+
+
+class _GroupedCommands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Show each summary whole, where typer would cut it at the end of the line."""
+        width = max(map(len, _MODULES))
+        with formatter.section("Commands"):
+            for title, names in _GROUPS.items():
+                formatter.write_heading(title)
+                summaries = {name: (self.commands[name].help or "").partition("\n\n")[0] for name in names}
+                with formatter.indentation():
+                    formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])
 
 
 def _print_version(asked: bool) -> None:
@@ -55,6 +71,7 @@ def application(wanted: str | None = None) -> typer.Typer:
     """With only the wanted command, if there is one by that name: importing them all takes a second."""
     commands = typer.Typer(
         help="Compile vLLM for one NVIDIA GPU and prove that the kernels are in the wheel.",
+        cls=_GroupedCommands,
         callback=_root_options,
         no_args_is_help=True,
         add_completion=False,
@@ -64,20 +81,10 @@ def application(wanted: str | None = None) -> typer.Typer:
     )
     for name in [wanted] if wanted in _MODULES else _MODULES:
         module = import_module(f"vllm_kiln.cli.{_MODULES[name]}")
-        if name in _BUILD_HELP:
-            commands.command(name, help=_BUILD_HELP[name])(module.plan_or_build)
-        elif name == "bench":
-            passed_on = {"allow_extra_args": True, "ignore_unknown_options": True}
-            commands.command(add_help_option=False, context_settings=passed_on)(module.bench)
-        else:
-            commands.command()(getattr(module, name))
+        commands.command(name, help=_BUILD_HELP.get(name))(
+            getattr(module, "plan_or_build" if name in _BUILD_HELP else name)
+        )
     return commands
-
-
-def __getattr__(name: str) -> typer.Typer:
-    if name == "app":
-        return application()
-    raise AttributeError(name)
 
 
 class Stopped(BaseException):
@@ -126,14 +133,14 @@ def _run(commands: typer.Typer) -> None:
         raise
 
 
-def main(commands: typer.Typer | None = None) -> None:
+def main() -> None:
     guard_streams()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _stop)
     _stop_with_uv()
     try:
-        _run(commands or application(sys.argv[1] if sys.argv[1:] else None))
+        _run(application(sys.argv[1] if sys.argv[1:] else None))
     except BrokenPipeError:
         _exit_now(1)  # Its reader has left, as `head` does.
     except Exception as error:

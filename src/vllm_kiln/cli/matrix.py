@@ -8,21 +8,21 @@ from typing import Annotated
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from vllm_kiln.build.workspace.folder import require_plain_path
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import user_path, write_atomically
+from vllm_kiln.base.findings import Finding, has_errors
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.cli.build import Memory, Offline, memory_mib
 from vllm_kiln.cli.matrix_index import publish_cells, require_index
-from vllm_kiln.cli.options import CacheDir, Jobs, Json
+from vllm_kiln.cli.options import CacheDir, Jobs, Json, Offline
 from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import user_path, write_atomically
-from vllm_kiln.findings import Finding, has_errors
 from vllm_kiln.host.machine import requested_jobs
-from vllm_kiln.matrix.cells import Cell, choose, read_cells
-from vllm_kiln.matrix.junit import junit_xml
-from vllm_kiln.matrix.outcome import Outcome
-from vllm_kiln.matrix.run import Runner
-from vllm_kiln.publish.deliver import require_writable
+from vllm_kiln.pipeline.finish.deliver import require_writable
+from vllm_kiln.pipeline.request import OPTIONS
+from vllm_kiln.pipeline.workspace.folder import require_plain_path
+from vllm_kiln.workflows.matrix.cells import Cell, choose, read_cells
+from vllm_kiln.workflows.matrix.junit import junit_xml
+from vllm_kiln.workflows.matrix.outcome import CellOutcome
+from vllm_kiln.workflows.matrix.run import Runner
 
 _STYLES = {"failed": "bold red", "skipped": "yellow"}
 
@@ -43,14 +43,14 @@ def _print_list(cells: Sequence[Cell], json: bool) -> None:
         print_table(("Cell", "Profile", "vLLM", "Impossible"), ([text or "" for text in row.values()] for row in rows))
 
 
-def _row(it: Outcome) -> tuple[str | Text, ...]:
+def _row(it: CellOutcome) -> tuple[str | Text, ...]:
     version = " ".join(filter(None, (it.version, it.commit and it.commit[:10])))
     units = "" if it.units_planned is None else f"{it.units_compiled} of {it.units_planned}"
     result = it.wheel.name if it.wheel else it.reason if it.status == "skipped" else None
     return it.name, version, Text(it.status, _STYLES.get(it.status, "green")), duration(it.seconds), units, result or ""
 
 
-def _print_outcomes(outcomes: Sequence[Outcome], index_findings: Sequence[Finding]) -> None:
+def _print_outcomes(outcomes: Sequence[CellOutcome], index_findings: Sequence[Finding]) -> None:
     print_table(("Cell", "vLLM", "Status", "Time", "Compiled", "Result"), map(_row, outcomes))
     for outcome in outcomes:
         if outcome.findings:
@@ -71,20 +71,20 @@ def matrix(
     keep: Annotated[int, Option(min=1, help="How many builds of each profile the index lists.")] = 5,
     force: Annotated[bool, Option("--force", help="Build unchanged cells too.")] = False,
     jobs: Jobs = None,
-    memory: Memory = None,
+    memory: Annotated[float | None, Option(metavar="GIB", help=OPTIONS["memory"].help)] = None,
     offline: Offline = False,
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
     """Build several profiles for several vLLM versions, skipping what has not changed."""
-    cells = choose(read_cells(user_path(file), requested_jobs(jobs), memory_mib(memory)), only or ())
+    cells = choose(read_cells(user_path(file), requested_jobs(jobs), memory), only or ())
     if list_:
         _print_list(cells, json)
         return
     if plan_only and index:
         raise InputError("--plan-only makes no wheel for --index.", "Leave one of them out.")
     out, index = user_path(out), index and user_path(index)
-    outcomes = [Outcome.pending(cell) for cell in cells]
+    outcomes = [CellOutcome.pending(cell) for cell in cells]
 
     def write_junit(index_findings: Sequence[Finding] = ()) -> None:
         if junit:

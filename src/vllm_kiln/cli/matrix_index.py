@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from vllm_kiln.base.findings import Finding
 from vllm_kiln.cli.output import err, say
-from vllm_kiln.findings import Finding
-from vllm_kiln.matrix.outcome import Outcome, error_findings
-from vllm_kiln.site.publish import Published, publish_index
+from vllm_kiln.workflows.index.publish import IndexUpdate, publish_index
+from vllm_kiln.workflows.matrix.outcome import CellOutcome, error_findings
 
 
-def _tell_removed(done: Published) -> None:
+def _tell_removed(done: IndexUpdate) -> None:
     for path in done.removed:
         say(str(path), err, "removed")
 
@@ -19,7 +19,7 @@ def require_index(index: Path, keep: int) -> None:
     _tell_removed(publish_index([], index, keep))
 
 
-def publish_cells(outcomes: Sequence[Outcome], index: Path, keep: int) -> tuple[Finding, ...]:
+def publish_cells(outcomes: Sequence[CellOutcome], index: Path, keep: int) -> tuple[Finding, ...]:
     """A failure comes back as findings, so that the cells are still reported."""
     try:
         done = publish_index([it.wheel for it in outcomes if it.wheel], index, keep)

@@ -25,3 +25,4 @@ Jobs = Annotated[int | None, Option("--jobs", "-j", min=1, help="Most jobs at on
 Rehearse = Annotated[
     bool, Option("--rehearse", help="Gate 3: publish the wheel only if vLLM starts with it on a simulated GPU.")
 ]
+Offline = Annotated[bool, Option("--offline", help="Use only what an earlier run fetched.")]

@@ -14,10 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from vllm_kiln.findings import Finding
-from vllm_kiln.network import using_network
-from vllm_kiln.progress import Reporter, reporting_to
-from vllm_kiln.redaction import redact
+from vllm_kiln.base.findings import Finding
+from vllm_kiln.base.network import using_network
+from vllm_kiln.base.progress import Reporter, reporting_to
+from vllm_kiln.base.redaction import redact
 
 _PLAIN_INTERVAL_SECONDS = 60
 STYLES = {

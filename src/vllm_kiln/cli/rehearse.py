@@ -6,11 +6,10 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from vllm_kiln.api import rehearsing
-from vllm_kiln.cli.build import memory_mib
 from vllm_kiln.cli.options import CacheDir, DriverCuda, Json, ProfileName
 from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say, styled
+from vllm_kiln.policy.known import plain_name
 from vllm_kiln.records.rehearsal import Rehearsal
-from vllm_kiln.targets.known import plain_name
 
 
 def print_rehearsal(report: Rehearsal) -> None:
@@ -64,7 +63,7 @@ def rehearse(
             driver_cuda=driver_cuda,
             eager=eager,
             timeout=timeout,
-            memory_mib=memory_mib(memory),
+            memory_mib=round(memory * 1024) if memory and memory > 0 else None,
             cache_dir=cache_dir,
             reporter=reporter,
         )

@@ -7,26 +7,25 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from vllm_kiln.api.verifying import locate
+from vllm_kiln.base.documents import parse_minor
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import user_path
+from vllm_kiln.base.findings import has_errors
+from vllm_kiln.base.process import host_cpu
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.doctor import print_examination
 from vllm_kiln.cli.options import CacheDir, Jobs, Json, Python
 from vllm_kiln.cli.output import err, print_json, reporting, say
-from vllm_kiln.diagnose.doctor import examine
-from vllm_kiln.documents import minor
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import user_path
-from vllm_kiln.findings import has_errors
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.cuda_packages import plan_mend
 from vllm_kiln.host.environment import open_environment, quote
 from vllm_kiln.host.gpu import detect_profile, find_target
 from vllm_kiln.host.toolkits import best_toolkit, own_toolkit
 from vllm_kiln.host.variables import serving_variables
-from vllm_kiln.process import host_cpu
-from vllm_kiln.serve import install as installing
 from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.formats import Format, render, whole_values
+from vllm_kiln.serve.install import Order
 from vllm_kiln.serve.wheel import Wheel, read_wheel_needs
-from vllm_kiln.targets.profile import Profile
 
 Update = Annotated[bool, Option("--update", help="Change the environment if it exists.")]
 NoKernels = Annotated[bool, Option("--no-kernels", help="Leave FlashInfer's kernels to the server's first start.")]
@@ -72,21 +71,16 @@ def install(
 ) -> None:
     """Make an environment that is ready to serve: the wheel, its torch, a CUDA toolkit and FlashInfer's kernels."""
     # Here, so that `env` does not wait for the modules of a rehearsal.
-    from vllm_kiln.api.installing import Kernels, as_served, prepare_first_start
-    from vllm_kiln.rehearse.models import open_models
-    from vllm_kiln.rehearse.run import Setting
+    from vllm_kiln.simulator.models import open_models
+    from vllm_kiln.workflows.install import Kernels, make_ready
 
     cache, folder = Cache.at(cache_dir), venv_folder(venv)
-    with reporting() as reporter:
+    with reporting():
         kernels = Kernels(open_models(model or ()), flashinfer_index, jobs)
         needs = read_wheel_needs(locate(wheel, host_cpu(), cache))
         target = _wheel_profile(needs, profile)
-        order = installing.Order(needs, target, folder, minor("--python", python), torch_index, own_gcc, update)
-        environment = installing.install(cache, order)
-        reporter.step("Examining it, with the variables that `env` prints")
-        findings = examine(case := as_served(environment, target))
-        if not no_kernels and not has_errors(findings) and case.driver:
-            prepare_first_start(cache, environment, Setting(target, case.driver), kernels)
+        order = Order(needs, target, folder, parse_minor("--python", python), torch_index, own_gcc, update)
+        case, findings = make_ready(cache, order, None if no_kernels else kernels)
     print_examination(case, findings, json, venv=folder)
     if not json:
         ready = "It is installed. Mend the errors above, then" if has_errors(findings) else "It is ready. To"

@@ -6,21 +6,20 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from vllm_kiln.api.installing import Kernels
-from vllm_kiln.api.setting_up import Goal, carry_out, choose_route, driver_of
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.findings import has_errors
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Jobs, Json
 from vllm_kiln.cli.output import duration, err, out, print_findings, print_json, reporting, say
 from vllm_kiln.cli.rehearse import print_rehearsal
 from vllm_kiln.cli.serve import FlashinferIndex, NoKernels, Update, serve_lines, venv_folder
-from vllm_kiln.documents import minor
-from vllm_kiln.errors import InputError
-from vllm_kiln.findings import has_errors
-from vllm_kiln.host.gpu import detect_hardware, find_target, gpu_memory_gib
-from vllm_kiln.rehearse.models import SAMPLE, Model, open_models
+from vllm_kiln.host.gpu import choose_driver, detect_hardware, find_target, measure_gpu_memory
+from vllm_kiln.policy.releases import parse_release
 from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.install import require_room_for
-from vllm_kiln.targets.resolve import parse_release
+from vllm_kiln.simulator.models import SAMPLE, Model, open_models
+from vllm_kiln.workflows.install import Kernels
+from vllm_kiln.workflows.setup import Goal, carry_out, choose_route
 
 _ROUTES = {
     "official": "install the official wheel",
@@ -62,9 +61,9 @@ def setup(
             raise InputError("Missing option --venv.", "Name a folder for the environment, or pass --dry-run.")
         require_room_for(venv := venv_folder(venv), target, update)
     with reporting():
-        driver = minor("--driver-cuda", driver_cuda) or driver_of(target, hardware)
+        driver = choose_driver(target, driver_cuda, hardware)
         goal = Goal(open_models([model])[0], target, driver, vllm and str(parse_release(vllm)), jobs)
-        advice, findings = choose_route(cache, goal, gpu_memory or gpu_memory_gib(target, hardware))
+        advice, findings = choose_route(cache, goal, gpu_memory or measure_gpu_memory(target, hardware))
         console = err if json else out
         say(f"{target.title}, with a CUDA {driver} driver", console, "GPU")
         wait = f", which takes about {duration(advice.seconds)} here" if advice.seconds else ""

@@ -7,29 +7,29 @@ from rich.text import Text
 from typer import Argument, Exit, Option
 
 from vllm_kiln.api.verifying import locate
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.process import host_cpu
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say
-from vllm_kiln.errors import InputError
+from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.host.environment import find_python
 from vllm_kiln.host.gpu import is_auto
 from vllm_kiln.kernels.subject import open_subject
-from vllm_kiln.process import host_cpu
 from vllm_kiln.smoke.host import choose_profile, probe
-from vllm_kiln.smoke.suite import Outcome, Report, Suite
-from vllm_kiln.targets.profile import find_profile
+from vllm_kiln.smoke.suite import CaseOutcome, SmokeReport, Suite
 
 _STYLES = {"passed": "green", "not-run": "yellow"}
 _SUBJECTS = "Give a wheel, a library, or the folder or python of an environment."
 
 
-def _row(name: str, outcome: Outcome) -> tuple[str, Text, str, str]:
+def _row(name: str, outcome: CaseOutcome) -> tuple[str, Text, str, str]:
     errors = [check.error for check in outcome.checks if check.error is not None]
     worst = f"{max(errors):.2g}" if errors and len(errors) == len(outcome.checks) else "-"
     return name, Text(outcome.status, _STYLES.get(outcome.status, "bold red")), worst, f"{outcome.seconds:.0f}"
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: SmokeReport) -> None:
     gpu = report.gpu
     say(f"{gpu.name}, compute capability {gpu.capability}, torch {gpu.torch}, profile {report.profile}", label="GPU")
     print_table(("Family", "Status", "Worst error", "Seconds"), (_row(*item) for item in report.families.items()))

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Literal, TextIO
 
-from vllm_kiln.redaction import redact
+from vllm_kiln.base.redaction import redact
 
 
 class _Diagnostics(io.TextIOWrapper):

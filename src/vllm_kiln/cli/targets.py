@@ -7,8 +7,8 @@ from typer import Option
 from vllm_kiln.api import resolving
 from vllm_kiln.cli.options import Cuda, Json, ProfileName, Python
 from vllm_kiln.cli.output import err, print_findings, print_json, print_table, reporting, say
-from vllm_kiln.targets.profile import builtin_profiles
-from vllm_kiln.targets.resolve import ARCH_SETS
+from vllm_kiln.gpus.profile import builtin_profiles
+from vllm_kiln.gpus.target import ARCH_SETS
 
 
 def profiles(json: Json = False) -> None:
@@ -52,7 +52,7 @@ def resolve(
     families = [family.name for family in target.profile.needs(target.vllm)]
     findings = target.profile.omission_findings(target.vllm)
     if json:
-        partial = {"left_out": target.left_out} if for_model else {}
+        partial = {"left_out": target.left_out, "left_out_parts": target.left_out_parts} if for_model else {}
         details = {"arch_sets": sets, "families": families, "env": target.environment()}
         print_json({**facts, **details, **partial, "findings": [*findings, *target.findings]})
         return
@@ -63,5 +63,6 @@ def resolve(
     say(", ".join(families), label="families")
     if for_model:
         say(", ".join(target.left_out) or "none", label="left_out")
+        say(", ".join(target.left_out_parts) or "none", label="left_out_parts")
     say(" ".join(f"{name}={value}" for name, value in target.environment().items()), label="env")
     print_findings(findings)

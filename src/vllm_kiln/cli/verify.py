@@ -11,11 +11,11 @@ from typer import Argument, Exit, Option
 from vllm_kiln.api.verifying import verify_each
 from vllm_kiln.cli.options import CacheDir, DriverCuda, Jobs, Json, ProfileName, Rehearse
 from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say, styled
-from vllm_kiln.kernels.verify import Report
+from vllm_kiln.gpus.profile import builtin_profiles
+from vllm_kiln.policy.known import plain_name
 from vllm_kiln.records.comparison import Comparison
 from vllm_kiln.records.manifest import Manifest, Reused
-from vllm_kiln.targets.known import plain_name
-from vllm_kiln.targets.profile import builtin_profiles
+from vllm_kiln.records.report import Report
 
 
 def _for_each_gpu(report: Report) -> list[Report]:

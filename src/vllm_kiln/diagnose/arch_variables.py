@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from vllm_kiln.base.findings import Finding, Severity, sample
 from vllm_kiln.diagnose.case import Case
-from vllm_kiln.findings import Finding, Severity, sample
-from vllm_kiln.targets.arch import Arch, Status
+from vllm_kiln.policy.arch import Arch, Status
 
 _TORCH, _FLASHINFER = "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST"
 _VARIABLES = (_TORCH, _FLASHINFER, "CUTE_DSL_ARCH", "TRITON_OVERRIDE_ARCH", "CUDAARCHS")

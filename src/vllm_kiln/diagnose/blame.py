@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vllm_kiln.diagnose.logscan import Sightings
 from vllm_kiln.diagnose.logtext import Quote
 from vllm_kiln.diagnose.signatures import FIRST_ERROR, UNKNOWN, Signature
-from vllm_kiln.targets.family import covers
+from vllm_kiln.policy.families import covers
 
 # An error further back than this is more likely one that a server outlived, such as a bad request.
 _SAME_CRASH_BYTES = 1 << 16

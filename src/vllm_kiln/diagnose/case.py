@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.compiler import HostCompiler, host_compiler
 from vllm_kiln.host.environment import Environment, quote
-from vllm_kiln.host.gpu import Hardware
+from vllm_kiln.host.gpu import Hardware, choose_driver
 from vllm_kiln.host.toolkits import Toolkit, own_toolkit, winning_toolkit
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import Arch
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.policy.arch import Arch
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,13 @@ class Case:
     @property
     def present(self) -> bool:
         """Whether a GPU in question is in this machine."""
-        return any(here.arch.capability == gpu.capability for here in self.hardware.gpus for gpu in self.gpus)
+        return self.hardware.has(self.profile) if self.profile else bool(self.hardware.gpus)
 
     @property
     def driver(self) -> Minor | None:
-        measured = self.hardware.driver_cuda if self.present else None
-        return measured or (self.profile.platform.driver_cuda if self.profile else None)
+        if self.profile:
+            return choose_driver(self.profile, hardware=self.hardware)
+        return self.hardware.driver_cuda if self.present else None
 
     @cached_property
     def compiler(self) -> HostCompiler:

@@ -6,21 +6,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.findings import Finding, Severity, gravest_first
+from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.arch_variables import arch_variable_findings
 from vllm_kiln.diagnose.case import Case
 from vllm_kiln.diagnose.jit_checks import jit_findings
 from vllm_kiln.diagnose.pip_cuda_checks import pip_cuda_findings
 from vllm_kiln.diagnose.toolkit_checks import toolkit_findings
 from vllm_kiln.diagnose.torch_checks import torch_findings
-from vllm_kiln.errors import InputError
-from vllm_kiln.findings import Finding, Severity, gravest_first
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.environment import Environment
 from vllm_kiln.host.gpu import detect_hardware, driver_remedy, is_auto, match_profile
 from vllm_kiln.kernels.linkage import Providers
 from vllm_kiln.kernels.subject import read_environment
 from vllm_kiln.kernels.verify import Check, verify
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.profile import Profile, find_profile
 
 
 def open_case(environment: Environment, variables: Mapping[str, str], name: str | None) -> Case:

@@ -4,15 +4,15 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.findings import Finding, has_errors
 from vllm_kiln.diagnose.blame import Cause, causes, drop_contradicted, earlier_error, root_of, take_place
 from vllm_kiln.diagnose.failed_kernel import kernel_verdict
 from vllm_kiln.diagnose.logscan import Sightings, scan
 from vllm_kiln.diagnose.logtext import BLOCK_BYTES, Quote, blocks
 from vllm_kiln.diagnose.remedies import blanks, filled, profile_of
 from vllm_kiln.diagnose.signatures import FIRST_ERROR, UNKNOWN, Catalogue, Signature, load_catalogue
-from vllm_kiln.errors import InputError
-from vllm_kiln.findings import Finding, has_errors
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.gpus.profile import Profile
 
 _FRAME = re.compile(r'File "(?:[^"\n]*-packages/)?([^"\n]+)", line (\d+), in ([\w<>]+)')
 

@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from vllm_kiln.diagnose.logfacts import Facts
-from vllm_kiln.targets.arch import Arch, Status
-from vllm_kiln.targets.family import CORE, HELPERS, MOE, Family, builtin_families, covers
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.diagnose.logfacts import LogFacts
+from vllm_kiln.gpus.profile import Profile
+from vllm_kiln.policy.arch import Arch, Status
+from vllm_kiln.policy.families import CORE, HELPERS, MOE, Family, builtin_families, covers
 
 # An op, a mangled symbol, or the function of a traceback's frame.
 _NAME = re.compile(r"\b_\w*C\w*(?:::|\.)\w+|\b_Z\w+|(?<=, in )\w+|(?<=No compiled )\w+|(?<=no attribute ')\w+")
@@ -49,7 +49,7 @@ def _is_called(family: Family, gpu: Arch, profile: Profile | None) -> bool | Non
     return False if profile and family.external else None
 
 
-def kernel_verdict(text: str, facts: Facts, profile: Profile | None) -> Verdict | None:
+def kernel_verdict(text: str, facts: LogFacts, profile: Profile | None) -> Verdict | None:
     """`text` ends with the failure's own line."""
     gpu = profile.gpu if profile else facts.gpu
     if not gpu:

@@ -5,14 +5,14 @@ import re
 import shutil
 from collections.abc import Iterator
 
+from vllm_kiln.base.findings import Finding
 from vllm_kiln.diagnose.case import Case
-from vllm_kiln.findings import Finding
 from vllm_kiln.host.compiler import own_compilers
 from vllm_kiln.host.environment import quote
 from vllm_kiln.host.toolkits import best_toolkit
 from vllm_kiln.host.triton import ptxas_fault, triton_ptxas
 from vllm_kiln.host.variables import LIGHT_JOB_MIB, compile_room, safe_jobs
-from vllm_kiln.targets.arch import Arch
+from vllm_kiln.policy.arch import Arch
 
 _FLASHINFER = "flashinfer-python"
 

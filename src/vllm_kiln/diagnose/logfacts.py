@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from vllm_kiln.diagnose.logtext import Block
-from vllm_kiln.targets.arch import Arch
-from vllm_kiln.targets.cards import Series, series_named
-from vllm_kiln.targets.profile import builtin_profiles
+from vllm_kiln.gpus.matching import match_card
+from vllm_kiln.policy.arch import Arch
 
 # The words after the brand. The card's name is some of the first.
 _CARD = rb"(?=([a-z0-9]++(?:[ _-][a-z0-9]++){0,4}))"
@@ -41,21 +40,15 @@ def _matches(patterns: tuple[tuple[bytes, re.Pattern[bytes]], ...], block: Block
     return (match for word, pattern in patterns if word in block.words for match in pattern.finditer(block.folded))
 
 
-@cache
-def _capabilities(series: Series) -> set[str]:
-    """Several for a name that cards of several generations share."""
-    if series.gpu:
-        return {series.gpu.split()[0]}
-    return {str(it.gpu.capability) for it in builtin_profiles() if it.name in series.profiles}
-
-
 @lru_cache(maxsize=256)
 def _capability_of(text: bytes) -> str | None:
     words = re.split("[ _-]", text.decode())
     # The longest name first, since an RTX 6000 Ada is no plain RTX 6000.
     for count in range(len(words), 0, -1):
-        if series := series_named(" ".join(words[:count])):
-            return next(iter(found)) if len(found := _capabilities(series)) == 1 else None
+        profiles, unserved = match_card(" ".join(words[:count]))
+        # Cards of several generations may share a name.
+        if found := {str(profile.gpu.capability) for profile in profiles} or set(unserved.split()[:1]):
+            return found.pop() if len(found) == 1 else None
     return None
 
 
@@ -67,7 +60,7 @@ def _gpus(block: Block) -> set[Arch]:
 
 
 @dataclass
-class Facts:
+class LogFacts:
     """Each is taken from the first block that states it."""
 
     gpus: set[Arch] = field(default_factory=set)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from vllm_kiln.diagnose.logfacts import Facts
+from vllm_kiln.diagnose.logfacts import LogFacts
 from vllm_kiln.diagnose.logtext import Block, Quote
 from vllm_kiln.diagnose.signature_phrases import Phrase
 from vllm_kiln.diagnose.signatures import FIRST_ERROR, UNKNOWN, WRAPPER, Catalogue, Rule, Signature
@@ -51,7 +51,7 @@ class Sightings:
     scenes: dict[str, Scene] = field(default_factory=dict)
     # Signatures of whose `elsewhere` phrases one has occurred.
     corroborated: set[str] = field(default_factory=set)
-    facts: Facts = field(default_factory=Facts)
+    facts: LogFacts = field(default_factory=LogFacts)
     # What counts only in a text with neither an error nor a success, such as a message quoted on its own.
     bare: dict[str, Quote] = field(default_factory=dict)
 

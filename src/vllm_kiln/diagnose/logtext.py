@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import BinaryIO, NamedTuple
 
-from vllm_kiln.errors import InputError
-from vllm_kiln.redaction import redact
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.redaction import redact
 
 # Small enough that most blocks lack a word of most phrases.
 BLOCK_BYTES = 1 << 18

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from vllm_kiln.base.findings import Finding, Severity, sample
 from vllm_kiln.diagnose.case import Case
-from vllm_kiln.findings import Finding, Severity, sample
 from vllm_kiln.host.cuda_packages import MATCHED, STUB, missing_links, package_releases, wanted_release
 from vllm_kiln.host.toolkits import pip_home
 

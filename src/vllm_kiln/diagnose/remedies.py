@@ -5,14 +5,14 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-from vllm_kiln.diagnose.logfacts import Facts
-from vllm_kiln.targets.profile import Profile, builtin_profiles
+from vllm_kiln.diagnose.logfacts import LogFacts
+from vllm_kiln.gpus.profile import Profile, builtin_profiles
 
 _BLANK = re.compile(r"\{(profile|python|release|newest)\}")
 _profiles = cache(builtin_profiles)
 
 
-def profile_of(facts: Facts) -> Profile | None:
+def profile_of(facts: LogFacts) -> Profile | None:
     """The shipped profile for the log's GPU. Its CPU and its Python choose among several."""
     fitting = [it for it in _profiles() if facts.gpu and it.gpu.capability == facts.gpu.capability]
     if facts.arm:
@@ -24,13 +24,13 @@ def profile_of(facts: Facts) -> Profile | None:
     return min(fitting, key=misfit, default=None)
 
 
-def _python(facts: Facts) -> str:
+def _python(facts: LogFacts) -> str:
     """The log may be from a container or another machine, and then its paths mean nothing here."""
     named = f"{facts.environment}/bin/python"
     return named if facts.environment and os.access(named, os.F_OK) else '"$(command -v python3)"'
 
 
-def blanks(facts: Facts, profile: Profile | None) -> dict[str, str]:
+def blanks(facts: LogFacts, profile: Profile | None) -> dict[str, str]:
     newest = (profile or _profiles()[0]).vllm
     return {
         "profile": profile.name if profile else "auto",

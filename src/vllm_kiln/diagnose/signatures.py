@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PlainValidator
 
+from vllm_kiln.base.documents import read_toml, validate
+from vllm_kiln.base.errors import InputError, did_you_mean
+from vllm_kiln.base.findings import Severity
+from vllm_kiln.base.values import Frozen
 from vllm_kiln.diagnose.signature_phrases import Phrase
-from vllm_kiln.documents import read_toml, validate
-from vllm_kiln.errors import InputError, did_you_mean
-from vllm_kiln.findings import Severity
-from vllm_kiln.model import Frozen
-from vllm_kiln.targets.family import Releases
+from vllm_kiln.policy.families import Releases
 
 BUILTIN = Path(__file__).with_name("catalogue")
 # Signatures that recognise a failure but not its cause, the most telling one first.

@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterator
 
+from vllm_kiln.base.findings import Finding, Severity
+from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.case import Case
-from vllm_kiln.findings import Finding, Severity
 from vllm_kiln.host.compiler import glibc_clashes, newest_gcc
 from vllm_kiln.host.cuda_packages import plan_mend, wanted_release
 from vllm_kiln.host.environment import ask, first_line, text_of
 from vllm_kiln.host.toolkits import Toolkit, best_toolkit, every_toolkit, pip_home
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import Arch
-from vllm_kiln.targets.compilers import describe_faults
+from vllm_kiln.policy.arch import Arch
+from vllm_kiln.policy.compilers import describe_faults
 
 
 def _replace(case: Case) -> str:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from vllm_kiln.base.findings import Finding, Severity
+from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.case import Case
-from vllm_kiln.findings import Finding, Severity
+from vllm_kiln.gpus.target import pytorch_index
 from vllm_kiln.host.environment import Environment, text_of
 from vllm_kiln.host.torch import ARCH_HEADER, LACKS, torch_codes, torch_status
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import Arch, Status
-from vllm_kiln.targets.resolve import pytorch_index
+from vllm_kiln.policy.arch import Arch, Status
 
 # The releases that PyTorch keeps an index for.
 _INDEXED = (Minor(12, 6), Minor(12, 8), Minor(13, 0))

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
+from vllm_kiln.base.errors import BuildError, InputError
+from vllm_kiln.base.files import user_path
+from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import CLIENT, client_token, read_cluster
 from vllm_kiln.distribute.programs import require_x86, sccache_folder
-from vllm_kiln.errors import BuildError, InputError
-from vllm_kiln.files import user_path
-from vllm_kiln.progress import reporter
 
 _TIMEOUT_SECONDS = 5
 

@@ -12,10 +12,10 @@ import psutil
 import tomli_w
 from pydantic import Field, PlainSerializer, PlainValidator
 
-from vllm_kiln.documents import read_toml, validate
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import holds
-from vllm_kiln.model import Frozen
+from vllm_kiln.base.documents import read_toml, validate
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import holds
+from vllm_kiln.base.values import Frozen
 
 SCHEDULER_PORT = 10600
 WORKER_PORT = 10501

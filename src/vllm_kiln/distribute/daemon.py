@@ -15,13 +15,13 @@ from typing import Protocol
 
 from pydantic import BaseModel
 
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.files import Subpath, user_path
+from vllm_kiln.base.process import run, supervise, tail
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import CLIENT
 from vllm_kiln.distribute.programs import sccache_folder
-from vllm_kiln.errors import BuildError
-from vllm_kiln.files import Subpath, user_path
-from vllm_kiln.process import run, supervise, tail
-from vllm_kiln.targets.resolve import Target
+from vllm_kiln.gpus.target import Target
 
 # Workers get a compiler's whole environment, so it must hold no index, proxy or cache credentials.
 _FOR_COMPILERS = re.compile(r"PATH|LC_ALL|TZ|SOURCE_DATE_EPOCH|GLIBC_TUNABLES|(NVCC|MALLOC)_\w+")
@@ -69,7 +69,7 @@ class Statistics(BaseModel):
         return f"{self.on_workers} compile steps ran on workers{each}, and {self.fell_back} fell back to this machine"
 
 
-class _Report(BaseModel):
+class _StatisticsReply(BaseModel):
     stats: Statistics
 
 
@@ -101,7 +101,7 @@ class Daemon:
         return run([self.distributor, *arguments], "sccache's daemon does not answer", remedy, cwd=self.space.build)
 
     def statistics(self) -> Statistics:
-        return _Report.model_validate_json(self._ask("--show-stats", "--stats-format=json")).stats
+        return _StatisticsReply.model_validate_json(self._ask("--show-stats", "--stats-format=json")).stats
 
     def zero_statistics(self) -> None:
         self._ask("--zero-stats")

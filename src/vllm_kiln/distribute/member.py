@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import IO
 
+from vllm_kiln.base.documents import read_toml
+from vllm_kiln.base.errors import BuildError, InputError, did_you_mean
+from vllm_kiln.base.process import run, supervise
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.programs import bubblewrap, sccache_folder
-from vllm_kiln.documents import read_toml
-from vllm_kiln.errors import BuildError, InputError, did_you_mean
-from vllm_kiln.process import run, supervise
 
 _ENVIRONMENT = {"PATH": "/usr/bin:/bin", "SCCACHE_NO_DAEMON": "1", "SCCACHE_LOG": "info"}
 

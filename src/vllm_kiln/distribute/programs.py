@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import InputError
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.wheels.package import PythonPackage
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.process import run, tail
+from vllm_kiln.base.progress import reporter
 from vllm_kiln.distribute.daemon import BuildFolder, Daemon, Statistics, running_daemon
-from vllm_kiln.errors import BuildError
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.process import run, tail
-from vllm_kiln.progress import reporter
 
 _SOURCE = "__global__ void trial(float* x) { x[threadIdx.x] = rsqrtf(x[0]); }\n"
 

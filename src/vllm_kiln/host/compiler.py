@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import Environment, ask, first_line
-from vllm_kiln.model import Minor
 
 _NEWEST_GCC = ((Minor(13, 0), 15), (Minor(12, 8), 14), (Minor(12, 4), 13), (Minor(0, 0), 12))
 _SETTINGS = ("PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH")

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import Environment, text_of
 from vllm_kiln.host.toolkits import own_toolkit, pip_home
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import Arch
-from vllm_kiln.targets.compilers import compiler_faults, sound_series, upstream_series
+from vllm_kiln.policy.arch import Arch
+from vllm_kiln.policy.compilers import compiler_faults, sound_series, upstream_series
 
 _CCCL = "nvidia-cuda-cccl"
 MATCHED = ("nvidia-cuda-runtime", "nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt", _CCCL)

@@ -13,12 +13,13 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from vllm_kiln.errors import InputError, refusing
-from vllm_kiln.files import Subpath, user_path
-from vllm_kiln.model import Minor
-from vllm_kiln.process import Command, base_environment, capture
-from vllm_kiln.targets.profile import Profile
-from vllm_kiln.wheels.lock import LOCK, read_lock_document
+from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.files import Subpath, user_path
+from vllm_kiln.base.process import Command, base_environment, capture
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.profile import Profile
+from vllm_kiln.records.lock import LOCK
+from vllm_kiln.records.stored import read_lock
 
 _ANSWER_SECONDS = "10"
 _QUESTION = (
@@ -49,7 +50,7 @@ def quote(path: object) -> str:
 
 
 @dataclass(frozen=True)
-class Package:
+class InstalledPackage:
     version: str
     info: Path
 
@@ -72,11 +73,11 @@ class Environment:
         return any((folder / "Python.h").is_file() for folder in self.includes)
 
     @cached_property
-    def packages(self) -> dict[str, Package]:
-        found: dict[str, Package] = {}
+    def packages(self) -> dict[str, InstalledPackage]:
+        found: dict[str, InstalledPackage] = {}
         for info in (info for site in self.sites for info in sorted(site.glob("*-*.dist-info"))):
             name, _, version = info.stem.rpartition("-")
-            found.setdefault(canonicalize_name(name), Package(version, info))
+            found.setdefault(canonicalize_name(name), InstalledPackage(version, info))
         return found
 
     def find(self, relative: str) -> Path | None:
@@ -95,14 +96,16 @@ class Environment:
 
     def recorded_profile(self) -> Profile | None:
         """The profile that `install` was given, or that the installed wheel was built for."""
-        vllm = self.packages.get("vllm")
-        for record in (self.extras / "install.json", *([vllm.info / LOCK] if vllm else [])):
-            if record.is_file():
-                message = f"{record} holds no profile that this release reads."
-                with refusing((InputError, ValueError, KeyError, TypeError), message, "Pass --profile."):
-                    document = read_lock_document(record) if record.name == LOCK else json.loads(record.read_bytes())
-                    return Profile.model_validate(document["profile"])
-        return None
+        record = self.extras / "install.json"
+        if not record.is_file() and (vllm := self.packages.get("vllm")):
+            record = vllm.info / LOCK
+        if not record.is_file():
+            return None
+        message = f"{record} holds no profile that this release reads."
+        with refusing((InputError, ValueError, KeyError, TypeError), message, "Pass --profile."):
+            if record.name == LOCK:
+                return read_lock(record).profile
+            return Profile.model_validate(json.loads(record.read_bytes())["profile"])
 
 
 def python_of(environment: Path) -> Path | None:

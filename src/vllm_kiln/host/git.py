@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from vllm_kiln.process import base_environment, run
+from vllm_kiln.base.process import base_environment, run
 
 
 def git_environment(cwd: Path | None = None) -> dict[str, str]:

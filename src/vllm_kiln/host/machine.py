@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from vllm_kiln.errors import InputError
+from vllm_kiln.base.errors import InputError
 
 MIB = 1 << 20
 
@@ -58,6 +58,8 @@ def cgroup_memory_mib(root: Path = Path("/")) -> int | None:
 def requested_jobs(jobs: int | None) -> int | None:
     """`--jobs`, or else MAX_JOBS."""
     text = os.environ.get("MAX_JOBS", "").strip()
+    if jobs is not None and jobs < 1:
+        raise InputError(f"The number of jobs is {jobs}.", "Give a whole number from 1 up.")
     if jobs is not None or not text:
         return jobs
     if not text.isdecimal() or len(text) > 18 or int(text) < 1:

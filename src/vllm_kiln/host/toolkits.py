@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vllm_kiln.files import Subpath
+from vllm_kiln.base.files import Subpath
+from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import Environment, ask, text_of
-from vllm_kiln.model import Minor
 
 _DEFAULT_HOME = Path("/usr/local/cuda")
 _HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH")

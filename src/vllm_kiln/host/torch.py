@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import Environment, text_of
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import ORIN, ORIN_JOINS_AMPERE, Arch, Status
+from vllm_kiln.policy.arch import ORIN, ORIN_JOINS_AMPERE, Arch, Status
 
 ARCH_HEADER = "torch/include/ATen/cuda/CUDAConfig.h"
 

@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import sha256
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import sha256
 from vllm_kiln.host.git import git
 
 _NOT_SOURCE = {".git", ".venv", ".deps", "build", "dist", "__pycache__"}
@@ -21,7 +21,8 @@ def copy_tree(tree: Path, destination: Path, only: Iterable[str | Path] | None =
 
 def _walk(tree: Path, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     """A link to a folder counts as that folder, unless it leads back to one that it lies in."""
-    if (real := (tree / folder).resolve()) in above or any(outer.is_relative_to(real) for outer in above):
+    real = (tree / folder).resolve()
+    if any(outer.is_relative_to(real) for outer in above):
         return
     skipped = {"__pycache__"} if folder.parts else _NOT_SOURCE
     for entry in sorted(os.scandir(tree / folder), key=lambda entry: entry.name):

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import Environment, ask, first_line, text_of
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import Arch
+from vllm_kiln.policy.arch import Arch
 
 
 @dataclass(frozen=True)

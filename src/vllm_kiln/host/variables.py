@@ -7,15 +7,15 @@ from pathlib import Path
 
 import psutil
 
-from vllm_kiln.errors import InputError
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.compiler import own_compilers
 from vllm_kiln.host.environment import Environment
 from vllm_kiln.host.machine import MIB, Capacity, capacity
 from vllm_kiln.host.toolkits import Toolkit
 from vllm_kiln.host.triton import ptxas_fault, triton_ptxas
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import Arch
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.policy.arch import Arch
 
 # What one of FlashInfer's compile jobs takes.
 LIGHT_JOB_MIB, HEAVY_JOB_MIB = 3 << 10, 8 << 10

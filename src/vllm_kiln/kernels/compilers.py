@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from vllm_kiln.findings import Finding
+from vllm_kiln.base.findings import Finding
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.coverage import Kernel
-from vllm_kiln.targets.compilers import describe_faults
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.policy.compilers import describe_faults
 
 
 def count_by_compiler(kernels: Sequence[Kernel]) -> dict[str, int]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.cubin import (
     PtxModule,
     bare_container,
@@ -19,10 +21,8 @@ from vllm_kiln.kernels.cubin import (
 from vllm_kiln.kernels.elf import Library, refusing_damage, registered_kernels
 from vllm_kiln.kernels.fatbin import Container, CorruptError, Image, UnreadError, container_at, is_fatbin
 from vllm_kiln.kernels.stand_in import MARK
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import ORIN, ORIN_JOINS_AMPERE, Arch, Status
-from vllm_kiln.targets.family import Families
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.policy.arch import ORIN, ORIN_JOINS_AMPERE, Arch, Status
+from vllm_kiln.policy.families import Families
 
 NAMELESS = "(kernels whose names could not be read)"
 

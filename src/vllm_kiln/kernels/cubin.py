@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from vllm_kiln.base.values import Minor
 from vllm_kiln.kernels.fatbin import Container, CorruptError, Image, UnreadError
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import Arch
+from vllm_kiln.policy.arch import Arch
 
 # pyelftools takes seconds over the thousands of sections in a wheel's cubins.
 _SECTION = struct.Struct("<II16xQQI20x")

@@ -12,9 +12,9 @@ from elftools.common.exceptions import ELFError
 from elftools.construct import ConstructError
 from elftools.elf.elffile import ELFFile
 
-from vllm_kiln.errors import refusing
+from vllm_kiln.base.errors import refusing
 from vllm_kiln.kernels.fatbin import Container, CorruptError, UnreadError, read_containers
-from vllm_kiln.targets.known import may_be_kernel
+from vllm_kiln.policy.known import may_be_kernel
 
 _CPUS = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 _SYMBOL = struct.Struct("<IBxH16x")
@@ -28,7 +28,7 @@ _DAMAGE = (ELFError, ConstructError, CorruptError, struct.error, ArithmeticError
 
 
 @dataclass(frozen=True)
-class Import:
+class UndefinedSymbol:
     name: str
     version: str | None
 
@@ -41,7 +41,7 @@ class Library:
     needed: tuple[str, ...]
     rpath: tuple[str, ...]
     versions: frozenset[str]
-    imports: tuple[Import, ...]
+    imports: tuple[UndefinedSymbol, ...]
     containers: tuple[Container, ...]
     device_code_end: int
     unread: str | None
@@ -119,12 +119,12 @@ def _needed_versions(elf: ELFFile) -> dict[int, str]:
     return versions
 
 
-def _imports(elf: ELFFile, versions: dict[int, str]) -> Iterator[Import]:
+def _imports(elf: ELFFile, versions: dict[int, str]) -> Iterator[UndefinedSymbol]:
     """Undefined symbols that are not weak. The tables are unpacked whole: pyelftools is slow one by one."""
     strings, indices = _table(elf, ".dynstr"), memoryview(_table(elf, ".gnu.version")).cast("H")
     for number, (name, info, section) in enumerate(_SYMBOL.iter_unpack(_table(elf, ".dynsym"))):
         if not section and info >> 4 == _GLOBAL:
-            yield Import(_string(strings, name), versions.get(indices[number] & 0x7FFF) if indices else None)
+            yield UndefinedSymbol(_string(strings, name), versions.get(indices[number] & 0x7FFF) if indices else None)
 
 
 _NEEDED, _RPATH, _RUNPATH = 1, 15, 29

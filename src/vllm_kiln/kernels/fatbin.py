@@ -9,8 +9,8 @@ from typing import BinaryIO, Literal
 import lz4.block
 import zstandard
 
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.arch import Arch, cuda_of_ptx
+from vllm_kiln.base.values import Minor
+from vllm_kiln.policy.arch import Arch, cuda_of_ptx
 
 MAGIC = 0xBA55ED50
 MAX_IMAGE_BYTES = 512 << 20

@@ -1,25 +1,9 @@
 """What the verdicts on kernel families mean for the features that a user asks for."""
 
 from collections.abc import Collection, Mapping
-from typing import Literal
 
-from vllm_kiln.model import Frozen
-from vllm_kiln.targets.arch import Status
-from vllm_kiln.targets.family import CORE, Feature
-
-Verdict = Literal["works", "slow to start", "unknown", "fails", "not on this GPU", "left out"]
-
-
-class FamilyResult(Frozen):
-    status: Status
-    kernels: int
-    verdict: Verdict
-    refused: str | None = None
-
-
-class FeatureResult(Frozen):
-    verdict: Verdict
-    note: str = ""
+from vllm_kiln.policy.families import CORE, Feature
+from vllm_kiln.records.report import FamilyResult, FeatureResult
 
 
 def _by_families(

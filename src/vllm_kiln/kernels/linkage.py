@@ -1,24 +1,23 @@
 """Whether the host side of each library can load: CPU, symbols, torch, CUDA runtime, glibc and libstdc++."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from packaging.version import Version
 
-from vllm_kiln.findings import Finding, Severity, sample
+from vllm_kiln.base.findings import Finding, Severity, sample
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.elf import Library, read_exports
 from vllm_kiln.kernels.subject import Subject
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.policy.manylinux import find_symbol_limits
 
 _NESTED = r"_Z(T[VISHWT]|GV)?Z?P?K?N?[rVK]*[RO]?"
 _TORCH = re.compile(rf"{_NESTED}(3c10|2at|5torch|6caffe2|8pybind11)|aoti_torch_|torch_")
 _CXX_RUNTIME = re.compile(rf"{_NESTED}(S[tabsiod]|9__gnu_cxx|10__cxxabiv1)|_Z(n[wa]|d[la])|_ZTIP?K?[a-zD]")
-# The CXXABI version that came with each GLIBCXX version.
-_CXXABI = {24: 11, 25: 11, 26: 12, 27: 12, 28: 12, 29: 13, 30: 13, 31: 14, 32: 14, 33: 15, 34: 15}
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,7 @@ def _newest(library: Library, prefix: str) -> Version:
     return max((Version(match[1]) for match in numbers if match), default=Version("0"))
 
 
-def system_findings(libraries: Sequence[Library], glibc: Minor, glibcxx: str, system: str) -> Iterator[Finding]:
-    limits = {"GLIBC": Version(str(glibc)), "GLIBCXX": Version(glibcxx)}
-    if cxxabi := _CXXABI.get(Version(glibcxx).micro):
-        limits["CXXABI"] = Version(f"1.3.{cxxabi}")
+def system_findings(libraries: Sequence[Library], limits: Mapping[str, Version], system: str) -> Iterator[Finding]:
     for prefix, limit in limits.items():
         if too_new := [library for library in libraries if _newest(library, prefix) > limit]:
             id_ = "glibc-too-new" if prefix == "GLIBC" else "libstdcxx-too-new"
@@ -134,7 +130,7 @@ def linkage_findings(
         message = f"It is built for the {foreign[0].cpu} CPU, and {profile.name} is {profile.cpu}."
         remedy = f"Take the {profile.cpu} wheel, or build one: {build}"
         yield Finding.error("wrong-cpu", message, remedy, sample(library.name for library in foreign))
-    platform = profile.platform
-    yield from system_findings(subject.libraries, platform.glibc, platform.glibcxx, f"{profile.name}'s system")
+    limits = find_symbol_limits(profile.platform.glibc, profile.platform.glibcxx)
+    yield from system_findings(subject.libraries, limits, f"{profile.name}'s system")
     yield from _runtime_findings(subject.libraries, profile, driver, build)
     yield from _symbol_findings(subject, providers, build)

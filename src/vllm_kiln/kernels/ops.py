@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from vllm_kiln.findings import Finding, sample
+from vllm_kiln.base.findings import Finding, sample
+from vllm_kiln.base.process import base_environment, capture, host_cpu
 from vllm_kiln.kernels.subject import Subject
-from vllm_kiln.process import base_environment, capture, host_cpu
-from vllm_kiln.targets.family import Family
+from vllm_kiln.policy.families import Family
 
 
 def op_findings(subject: Subject, families: Sequence[Family], python: Path, build: str) -> Iterator[Finding]:

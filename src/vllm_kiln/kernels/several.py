@@ -2,17 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from vllm_kiln.findings import Finding, gravest_first
-from vllm_kiln.kernels.features import FamilyResult, FeatureResult, Verdict
-from vllm_kiln.model import Frozen
+from vllm_kiln.base.findings import Finding, gravest_first
+from vllm_kiln.records.report import FamilyResult, FeatureResult, GpuResult, Verdict
 
 _BEST_FIRST: tuple[Verdict, ...] = ("works", "slow to start", "not on this GPU", "left out", "unknown", "fails")
-
-
-class GpuResult(Frozen):
-    ok: bool
-    families: dict[str, FamilyResult]
-    features: dict[str, FeatureResult]
 
 
 def worst_families(gpus: Mapping[str, GpuResult]) -> dict[str, FamilyResult]:

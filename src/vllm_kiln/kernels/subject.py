@@ -7,7 +7,7 @@ import tempfile
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from email.message import Message
 from email.parser import BytesHeaderParser
 from fnmatch import fnmatch
@@ -17,18 +17,21 @@ from urllib.parse import unquote, urlparse
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from vllm_kiln.errors import InputError, refusing
+from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.values import Minor
 from vllm_kiln.kernels.elf import Library, is_elf, read_library
-from vllm_kiln.model import Minor
-from vllm_kiln.targets.known import module_policy
+from vllm_kiln.policy.known import module_policy
+from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
+from vllm_kiln.records.lock import LOCK
+from vllm_kiln.records.stored import read_lock
 from vllm_kiln.wheels.archive import is_binary, open_wheel, read_headers, unpack
 from vllm_kiln.wheels.contents import Files
 from vllm_kiln.wheels.imports import Package, read_package
-from vllm_kiln.wheels.lock import LOCK, read_lock_document
 from vllm_kiln.wheels.record import Fault, file_faults
 from vllm_kiln.wheels.tags import Labels, read_labels
 
 _LOCK = f"vllm-*.dist-info/{LOCK}"
+_DOWNLOAD_AGAIN = "Download or build it again."
 
 
 @dataclass(frozen=True)
@@ -54,29 +57,39 @@ class Subject:
     site_packages: Path | None = None
     # The patches named in the lock that our own wheels carry.
     patches: tuple[str, ...] = ()
-    # The families, and parts of families, that the same lock says were left out on purpose.
-    left_out: tuple[str, ...] = ()
+    # What the same lock says was left out on purpose.
+    left_out: LeftOut = NOTHING_LEFT_OUT
     contents: Contents | None = None
 
 
-def _patches_and_left_out(lock: Path | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    try:
-        document = read_lock_document(lock) if lock else {}
-        # A retargeted wheel has no compilation.
-        made = document["compilation"] or document
-        return tuple(str(patch["name"]) for patch in made.get("patches", ())), tuple(map(str, made.get("left_out", ())))
-    except (InputError, LookupError, TypeError, AttributeError):
-        return (), ()  # Not a lock of ours.
+@dataclass(frozen=True, kw_only=True)
+class Distribution(Subject):
+    """A whole vLLM, packed or installed."""
+
+    vllm: str = field()
+    contents: Contents = field()
 
 
-def _describe(name: str, metadata: Message, root: Path, libraries: Iterable[Library], site: Path | None) -> Subject:
-    message = f"The METADATA of {name} is damaged:"
-    with refusing(ValueError, message, "Download or build it again."):
-        version = Version(str(metadata["Version"])).public
+def _read_version(name: str, metadata: Message) -> str:
+    with refusing(ValueError, f"The METADATA of {name} is damaged:", _DOWNLOAD_AGAIN):
+        return Version(str(metadata["Version"])).public
+
+
+def _describe(
+    name: str, metadata: Message, root: Path, libraries: Iterable[Library], contents: Contents, site: Path | None = None
+) -> Distribution:
+    with refusing(ValueError, f"The METADATA of {name} is damaged:", _DOWNLOAD_AGAIN):
         lines = [line for line in map(str, metadata.get_all("Requires-Dist", [])) if re.match(r"torch\b(?!-)", line)]
         torch = Requirement(lines[0]) if lines else None
-    patches, left_out = _patches_and_left_out(next(root.glob(_LOCK), None))
-    return Subject(name, tuple(libraries), version, torch, site, patches, left_out)
+    whole = Distribution(
+        name, tuple(libraries), vllm=_read_version(name, metadata), torch=torch, site_packages=site, contents=contents
+    )
+    # A lock that cannot be read excuses nothing.
+    with suppress(InputError):
+        for lock in map(read_lock, root.glob(_LOCK)):
+            patches = lock.compilation.patches if lock.kind == "build" else ()
+            return replace(whole, patches=tuple(patch.name for patch in patches), left_out=lock.left_out)
+    return whole
 
 
 def _contents(files: Files, labels: Labels | None, pythons: Iterable[Minor]) -> Contents:
@@ -92,16 +105,18 @@ def read_tree(root: Path, folder: Path) -> list[Library]:
     return [read_library(file.relative_to(root).as_posix(), file) for file in files]
 
 
-def read_wheel(path: Path, folder: Path, everything: bool = False) -> Subject:
+def read_wheel(path: Path, folder: Path, everything: bool = False) -> Distribution:
     """Unpack the wheel's libraries, or all of it, into `folder`."""
     with open_wheel(path) as wheel:
         metadata = read_headers(wheel, "METADATA")
         wanted = {name for name in wheel.namelist() if everything or is_binary(name) or fnmatch(name, _LOCK)}
         unpack(wheel, wanted, folder)
-        subject = _describe(path.name, metadata, folder, read_tree(folder, folder), None)
-        files, cpus = Files.packed(wheel, wanted, folder), {library.cpu for library in subject.libraries}
-        labels = read_labels(path.name, files, str(subject.vllm), str(metadata.get("Requires-Python", "")), cpus)
-        return replace(subject, contents=_contents(files, labels, labels.pythons))
+        version = _read_version(path.name, metadata)
+        libraries = read_tree(folder, folder)
+        files = Files.packed(wheel, wanted, folder)
+        pythons = str(metadata.get("Requires-Python", ""))
+        labels = read_labels(path.name, files, version, pythons, {library.cpu for library in libraries})
+        return _describe(path.name, metadata, folder, libraries, _contents(files, labels, labels.pythons))
 
 
 def find_site_packages(path: Path, project: str) -> Path | None:
@@ -112,13 +127,13 @@ def find_site_packages(path: Path, project: str) -> Path | None:
     return next((site for site in (prefix, *nested) if any(site.glob(f"{project}-*.dist-info"))), None)
 
 
-def require_sound_files(wheel: Subject) -> None:
+def require_sound_files(wheel: Distribution) -> None:
     """Before any of them goes into another wheel, whose new RECORD would vouch for the damage."""
-    if wheel.contents and wheel.contents.record:
+    if wheel.contents.record:
         raise InputError(f"{wheel.name} is damaged: {wheel.contents.record[0].text}.", "Download it again.")
 
 
-def read_environment(path: Path) -> Subject:
+def read_environment(path: Path) -> Distribution:
     site = find_site_packages(path, "vllm")
     if site is None:
         raise InputError(
@@ -132,9 +147,9 @@ def read_environment(path: Path) -> Subject:
     if not os.access(root / "vllm", os.R_OK | os.X_OK):
         raise InputError(f"vLLM's folder {root / 'vllm'} is missing or cannot be read.", "Install vLLM there again.")
     metadata = BytesHeaderParser().parsebytes((info / "METADATA").read_bytes().removeprefix(BOM_UTF8))
-    subject = _describe(str(path), metadata, site, read_tree(root, root / "vllm"), site)
     pythons = map(Minor.parse, re.findall(r"^python(3\.\d{1,2})$", site.parent.name))
-    return replace(subject, contents=_contents(Files.installed(info, root), None, pythons))
+    contents = _contents(Files.installed(info, root), None, pythons)
+    return _describe(str(path), metadata, site, read_tree(root, root / "vllm"), contents, site)
 
 
 @contextmanager

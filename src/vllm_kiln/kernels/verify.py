@@ -5,45 +5,27 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pydantic import Field
-
-from vllm_kiln.findings import Finding, Severity, gravest_first, has_errors, sample
+from vllm_kiln.base.findings import Finding, Severity, gravest_first, has_errors, sample
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.compilers import compiler_findings, count_by_compiler
 from vllm_kiln.kernels.coverage import NAMELESS, Kernel, library_kernels
 from vllm_kiln.kernels.elf import Library
-from vllm_kiln.kernels.features import FamilyResult, FeatureResult, Verdict, feature_result
+from vllm_kiln.kernels.features import feature_result
 from vllm_kiln.kernels.linkage import Providers, linkage_findings
 from vllm_kiln.kernels.ops import op_findings
-from vllm_kiln.kernels.several import GpuResult, joined_findings, worst_families, worst_features
+from vllm_kiln.kernels.several import joined_findings, worst_families, worst_features
 from vllm_kiln.kernels.subject import Subject
 from vllm_kiln.kernels.wholeness import container_findings, wholeness_findings
-from vllm_kiln.model import Frozen, Minor, MinorField, unset
-from vllm_kiln.targets.arch import THOR_BEFORE_CUDA_13, Status
-from vllm_kiln.targets.family import CORE, MOE, UNKNOWN, Family, covers
-from vllm_kiln.targets.known import plain_name
-from vllm_kiln.targets.parts import kernel_left_out_by, parts_among, thinned_families
-from vllm_kiln.targets.profile import Profile
-from vllm_kiln.targets.resolve import BUILDABLE
+from vllm_kiln.policy.arch import THOR_BEFORE_CUDA_13, Status
+from vllm_kiln.policy.families import CORE, MOE, UNKNOWN, Family, covers
+from vllm_kiln.policy.known import plain_name
+from vllm_kiln.policy.releases import BUILDABLE
+from vllm_kiln.records.report import FamilyResult, GpuResult, Report, Verdict
 
 _KNOWN_RELEASES = ">=0.11.0.dev0"
 # Every model launches some of their kernels.
 _ALWAYS_THERE = {CORE, "fa2"}
-
-
-class Report(Frozen):
-    ok: bool
-    subject: str
-    vllm: str | None
-    profile: str
-    driver_cuda: MinorField
-    families: dict[str, FamilyResult]
-    features: dict[str, FeatureResult]
-    libraries: dict[str, dict[str, dict[str, int]]]
-    findings: tuple[Finding, ...]
-    # For a profile of several GPUs: the verdicts on each, of which the two tables above give the worst.
-    gpus: dict[str, GpuResult] = Field({}, exclude_if=unset)
-    # How many of the kernels each version of NVIDIA's compiler has made.
-    compilers: dict[str, int] = Field({}, exclude_if=unset)
 
 
 @dataclass(frozen=True)
@@ -180,7 +162,7 @@ def _group(subject: Subject, check: Check) -> dict[str, list[Kernel]]:
     for library in subject.libraries:
         for kernel in library_kernels(library, check.profile, check.driver):
             # A stand-in that the lock does not account for is a hollow kernel.
-            if kernel.stand_in and kernel_left_out_by(subject.left_out, kernel.family, kernel.name):
+            if kernel.stand_in and subject.left_out.narrow_to_kernel(kernel.family, kernel.name):
                 continue
             if kernel.family in found:
                 (unknown if kernel.unknown else found[kernel.family]).append(kernel)
@@ -239,10 +221,10 @@ def _verify_for_one(subject: Subject, check: Check) -> Report:
     findings += [*container_findings(subject, profile), *_omission_findings(omitted, grouped, profile)]
     optional = {family.name for family in profile.catalogue.family if family.formats}
     # The lock's word counts only for what a partial build can leave out, and only if it is really gone.
-    thinned = thinned_families(subject.left_out)
-    may_lack = (optional & {*subject.left_out}) | (thinned - _ALWAYS_THERE)
+    thinned = subject.left_out.thinned_families
+    may_lack = (optional & {*subject.left_out.families}) | (thinned - _ALWAYS_THERE)
     left_out = [name for name in grouped if name in may_lack and not grouped[name]]
-    if gone := [*left_out, *(part.name for part in parts_among(subject.left_out))]:
+    if gone := [*left_out, *(part.name for part in subject.left_out.parts)]:
         message = f"Left out on purpose: {', '.join(gone)}. Models that need them will not run."
         findings.append(Finding.note("left-out", message, f"For all of them: {build}"))
     families = [profile.catalogue[name] for name in grouped if name not in left_out]

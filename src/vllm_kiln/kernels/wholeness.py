@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from vllm_kiln.findings import Finding, Severity, sample
+from vllm_kiln.base.findings import Finding, Severity, sample
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.elf import Library, read_exports
 from vllm_kiln.kernels.subject import Contents, Subject
-from vllm_kiln.targets.known import module_policy
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.policy.known import module_policy
 from vllm_kiln.wheels.imports import Import, module_name
 
 _REMEDY = "Download, build or install it again."

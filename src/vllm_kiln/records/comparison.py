@@ -1,6 +1,6 @@
 """How a wheel's kernels compare with those of the official wheel."""
 
-from vllm_kiln.model import Frozen
+from vllm_kiln.base.values import Frozen
 
 
 class Comparison(Frozen):

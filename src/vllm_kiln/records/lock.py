@@ -6,13 +6,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator
 
-from vllm_kiln.files import sha256
-from vllm_kiln.model import Frozen, MinorField, unset
-from vllm_kiln.records.pins import CutlassPin, ExternalPin, ToolchainPins
-from vllm_kiln.redaction import redact
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.base.files import sha256
+from vllm_kiln.base.redaction import redact
+from vllm_kiln.base.values import Frozen, MinorField, unset
+from vllm_kiln.gpus.profile import Profile
+from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut, LeftOutField
+from vllm_kiln.records.code import CodePin, hash_code, pin_code
+from vllm_kiln.records.pins import CutlassPin, ExternalPin, ExternalsRoute, ToolchainPins
 from vllm_kiln.wheels.package import Pins
 
+LOCK = "kiln.lock"
+LAST_COMMIT_OF_0_1 = "a97360a"
 MERGEABLE = r"^csrc/([\w-]+/)*[\w.-]+\.cu$"
 _MergedSource = Annotated[str, Field(pattern=MERGEABLE)]
 
@@ -33,44 +37,81 @@ class Pinned(Frozen):
         return cls(name=path.name, sha256=sha256(path))
 
 
+class PatchPin(Pinned):
+    # One of vllm-kiln's own, and not the user's.
+    shipped: bool = Field(False, exclude_if=unset)
+
+
 class Compilation(Frozen):
     """All that decides what the compiler makes."""
 
     source: Pinned
-    patches: tuple[Pinned, ...]
+    patches: tuple[PatchPin, ...]
+    skipped_patches: tuple[str, ...] = Field((), exclude_if=unset)
     cutlass: CutlassPin
     toolchain: ToolchainPins
     environment: dict[str, str]
     flags: dict[str, str]
     externals: tuple[ExternalPin, ...] = Field((), exclude_if=unset)
-    left_out: tuple[str, ...] = Field((), exclude_if=unset)
+    left_out: LeftOutField = Field(NOTHING_LEFT_OUT, exclude_if=unset)
     # Nothing is compiled: every library is the release wheel's.
     reuse_release: bool = Field(False, exclude_if=unset)
 
 
-class Lock(Frozen):
+class _CommonLock(Frozen):
     format: Literal[1] = 1
     kiln: str = Field(default_factory=lambda: version("vllm-kiln"))
+    # Version 0.1.0 recorded none.
+    code: CodePin | None = Field(default_factory=pin_code)
     profile: Profile
     vllm: str
     driver_cuda: MinorField
-    # None where the externals are compiled from source.
-    release_wheel: Pinned | None
     assembler: Pins
-    # None for a retargeted wheel.
-    compilation: Compilation | None
-    # The families and parts that a retarget left out. A build's are in its compilation.
-    left_out: tuple[str, ...] = Field((), exclude_if=unset)
-    # What follows `.partial` in a retargeted wheel's version.
-    partial_label: str = Field("", pattern=r"^(\.k[0-9a-f]+)?$", exclude_if=unset)
-    # The sources of each unit that vllm-kiln merged.
-    merged: tuple[Annotated[tuple[_MergedSource, ...], Field(min_length=2)], ...] = Field((), exclude_if=unset)
 
     @field_validator("profile", mode="before")
     @classmethod
-    def _no_secret_in_a_new_lock(cls, profile: object) -> object:
+    def _hide_secrets(cls, profile: object) -> object:
         # A stored lock's comes as a dict, and keeps its bytes.
         return without_secrets(profile) if isinstance(profile, Profile) else profile
 
+    @property
+    def is_by_this_code(self) -> bool:
+        return self.code is not None and self.code.sha256 == hash_code()
+
+    def describe_writer(self) -> str:
+        """Name the version, and the commit if it is known, that makes the same bytes from this lock."""
+        if not self.code:
+            return f"vllm-kiln {self.kiln} (its last commit is {LAST_COMMIT_OF_0_1})"
+        if not self.code.commit:
+            return f"vllm-kiln {self.kiln} (with code {self.code.sha256[:12]})"
+        edits = ", with edits that were not committed" if self.code.edited else ""
+        return f"vllm-kiln {self.kiln} (commit {self.code.commit[:12]}{edits})"
+
     def text(self) -> str:
         return self.model_dump_json(indent=1) + "\n"
+
+
+class BuildLock(_CommonLock):
+    kind: Literal["build"] = "build"
+    externals_route: ExternalsRoute
+    # The official wheel, on a route that reads one.
+    release_wheel: Pinned | None
+    compilation: Compilation
+    # The sources of each unit that vllm-kiln merged.
+    merged: tuple[Annotated[tuple[_MergedSource, ...], Field(min_length=2)], ...] = Field((), exclude_if=unset)
+
+    @property
+    def left_out(self) -> LeftOut:
+        return self.compilation.left_out
+
+
+class RetargetLock(_CommonLock):
+    kind: Literal["retarget"] = "retarget"
+    release_wheel: Pinned
+    compilation: None = None
+    left_out: LeftOutField = Field(NOTHING_LEFT_OUT, exclude_if=unset)
+    # What follows `.partial` in the wheel's version.
+    partial_label: str = Field("", pattern=r"^(\.k[0-9a-f]+)?$", exclude_if=unset)
+
+
+Lock = BuildLock | RetargetLock

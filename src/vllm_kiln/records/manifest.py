@@ -1,17 +1,26 @@
 """The manifest, which says what came out of a build."""
 
+from enum import StrEnum
 from typing import Literal
 
 from pydantic import Field
 
-from vllm_kiln.kernels.verify import Report
-from vllm_kiln.model import Frozen, unset
+from vllm_kiln.base.values import Frozen, unset
 from vllm_kiln.records.comparison import Comparison
 from vllm_kiln.records.lock import Pinned
 from vllm_kiln.records.rehearsal import Rehearsal
+from vllm_kiln.records.report import Report
 
 MANIFEST = "manifest.json"
-Origin = Literal["compiled", "reused", "release", "release, assembled"]
+
+
+class Origin(StrEnum):
+    """Where a library of a wheel came from."""
+
+    COMPILED = "compiled"
+    EARLIER_BUILD = "reused"
+    RELEASE = "release"
+    RELEASE_ASSEMBLED = "release, assembled"
 
 
 class UnitCost(Frozen):
@@ -38,6 +47,7 @@ class Manifest(Frozen):
     profile: str
     vllm: str
     origins: dict[str, Origin]
+    # The official wheel's libraries that are for other GPUs.
     left_out: tuple[str, ...]
     verification: Report
     units: tuple[UnitCost, ...] = ()

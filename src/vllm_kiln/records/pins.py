@@ -7,12 +7,14 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from vllm_kiln.model import Frozen, Minor, MinorField, unset
+from vllm_kiln.base.values import Frozen, Minor, MinorField, unset
 from vllm_kiln.wheels.package import PythonPackage
 
-Route = Literal["pinned", "bundled"]
+CutlassRoute = Literal["pinned", "bundled"]
+# "none" serves a plan or a benchmark of vLLM's own sources. No wheel is made that way.
+ExternalsRoute = Literal["release", "source", "none"]
 
-Part = Literal["torch", "python", "nvcc"]
+OwnTool = Literal["torch", "python", "nvcc"]
 
 
 class CondaPackage(Frozen):
@@ -27,12 +29,12 @@ class CondaPackage(Frozen):
 class OwnPin(Frozen):
     """What the lock keeps of a thing of the user's: no path, since another machine may have it elsewhere."""
 
-    name: Part
+    name: OwnTool
     version: str
     sha256: str
 
     @classmethod
-    def of(cls, name: Part, version: str, facts: Iterable[str]) -> Self:
+    def of(cls, name: OwnTool, version: str, facts: Iterable[str]) -> Self:
         return cls(name=name, version=version, sha256=hashlib.sha256(os.fsencode("\n".join(facts))).hexdigest())
 
     def __str__(self) -> str:
@@ -77,7 +79,7 @@ class ToolchainPins(Frozen):
 
 
 class CutlassPin(Frozen):
-    route: Route
+    route: CutlassRoute
     origin: str
     revision: str
 

@@ -1,7 +1,7 @@
 """What a build will compile: each unit, and its archs."""
 
-from vllm_kiln.model import Frozen
-from vllm_kiln.targets.arch import ArchField
+from vllm_kiln.base.values import Frozen
+from vllm_kiln.policy.arch import ArchField
 
 # The folder of the units that each compile some of one source's kernels.
 PIECES = "csrc/pieces"

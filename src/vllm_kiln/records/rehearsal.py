@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from vllm_kiln.findings import Finding
-from vllm_kiln.model import Frozen, MinorField
-from vllm_kiln.targets.arch import Status
+from vllm_kiln.base.findings import Finding
+from vllm_kiln.base.values import Frozen, MinorField
+from vllm_kiln.policy.arch import Status
 
 
 class Launch(Frozen):

@@ -1,35 +1,74 @@
 """Reading the records that a user stored: a lock by itself or inside a wheel, and those beside a wheel."""
 
+import json
 from pathlib import Path
+from typing import IO, Any
 
-from vllm_kiln.documents import read_text, validate
-from vllm_kiln.errors import InputError, refusing
-from vllm_kiln.files import sha256, text_sha256
-from vllm_kiln.records.lock import Lock
+from vllm_kiln.base.documents import read_text, validate
+from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.files import sha256, text_sha256
+from vllm_kiln.records.lock import LOCK, BuildLock, Lock, RetargetLock
 from vllm_kiln.records.manifest import MANIFEST, Manifest
 from vllm_kiln.wheels.archive import dist_info, open_wheel
-from vllm_kiln.wheels.lock import LOCK, LOCK_REMEDY, lock_document, read_lock_document
 
 MAX_RECORD_BYTES = 16 << 20
 REBUILD = "Copy the result folder again, or build the wheel again."
+_LOCK_REMEDY = "Give the kiln.lock that a build wrote, or a wheel that vllm-kiln made."
+_PATCHES_OF_0_1 = """cmake-hooks marlin-native exact-arch no-foreign-images externals-from-release setup-stages
+thor-cutlass-moe externals-from-source lean-cub quick-compression no-spinloop-before-3.11 merge-small-units several-gpus
+split-long-units split-large-gemms split-minimax lean-headers machete-entry-arch"""
 
 
-def carried_lock(wheel: Path) -> Lock | None:
-    """None for a wheel that vllm-kiln did not make."""
+def _migrate_from_0_1(lock: dict[str, Any]) -> dict[str, Any]:
+    """State what a lock of version 0.1.0 left to be inferred."""
+    if not (compilation := lock["compilation"]):
+        return lock | {"code": None, "kind": "retarget"}
+    # Ours came after the user's, each once.
+    unseen = set(_PATCHES_OF_0_1.split())
+    for patch in reversed(compilation["patches"]):
+        if patch["name"] not in unseen:
+            break
+        unseen.remove(patch["name"])
+        patch["shipped"] = True
+    return lock | {"code": None, "kind": "build", "externals_route": "release" if lock["release_wheel"] else "source"}
+
+
+def _parse_lock(stream: IO[bytes], path: Path) -> Lock:
+    if len(content := stream.read(MAX_RECORD_BYTES + 1)) > MAX_RECORD_BYTES:
+        raise InputError(f"The lock in {path} is over the limit of 16 MiB.", _LOCK_REMEDY)
+    with refusing((ValueError, RecursionError), f"The text in {path} is not a lock:", _LOCK_REMEDY):
+        lock = json.loads(content)
+    if not isinstance(lock, dict) or "compilation" not in lock:
+        raise InputError(f"The text in {path} is not a lock.", _LOCK_REMEDY)
+    if lock.get("format") != 1:
+        message = f"The lock in {path} has format {lock.get('format')}; this release reads 1."
+        raise InputError(message, "Upgrade vllm-kiln.")
+    with refusing((LookupError, TypeError), f"The text in {path} is not a whole lock.", _LOCK_REMEDY):
+        lock = lock if "kind" in lock else _migrate_from_0_1(lock)
+    if lock["kind"] == "retarget":
+        return validate(RetargetLock, lock, path, _LOCK_REMEDY)
+    return validate(BuildLock, lock, path, _LOCK_REMEDY)
+
+
+def read_carried_lock(wheel: Path) -> Lock | None:
+    """Read the lock in a wheel, which has none unless vllm-kiln made it."""
     with open_wheel(wheel) as archive:
         if (name := f"{dist_info(archive)}/{LOCK}") not in archive.namelist():
             return None
         with archive.open(name) as stream:
-            return validate(Lock, lock_document(stream, wheel / name), wheel / name, LOCK_REMEDY)
+            return _parse_lock(stream, wheel / name)
 
 
 def read_lock(path: Path) -> Lock:
-    """From a kiln.lock, or from the wheel that carries one."""
+    """Read a kiln.lock, or the one that a wheel carries."""
     if path.suffix.lower() == ".whl":
-        if lock := carried_lock(path):
+        if lock := read_carried_lock(path):
             return lock
-        raise InputError(f"{path.name} carries no {LOCK}.", LOCK_REMEDY)
-    return validate(Lock, read_lock_document(path), path, LOCK_REMEDY)
+        raise InputError(f"{path.name} carries no {LOCK}.", _LOCK_REMEDY)
+    if not path.is_file():
+        raise InputError(f"{path} is missing, or not a file.", _LOCK_REMEDY)
+    with path.open("rb") as stream:
+        return _parse_lock(stream, path)
 
 
 def _read_manifest(path: Path) -> Manifest:

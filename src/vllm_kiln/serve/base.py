@@ -5,14 +5,14 @@ import re
 import shutil
 from pathlib import Path
 
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import write_atomically
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import write_atomically
 from vllm_kiln.host.compiler import glibc_clashes, host_compiler, newest_gcc
 from vllm_kiln.host.environment import open_environment
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.progress import reporter
 from vllm_kiln.toolchain import conda
 from vllm_kiln.toolchain.pins import gcc_specs, gcc_versions
 

@@ -2,10 +2,10 @@
 
 import shutil
 
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.cuda_packages import Mend
-from vllm_kiln.process import host_cpu
-from vllm_kiln.progress import reporter
 from vllm_kiln.serve.cuda12 import link_into
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.toolchain.pins import sound_compiler

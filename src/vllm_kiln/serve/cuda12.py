@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.environment import Environment
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.progress import reporter
 from vllm_kiln.toolchain import conda
 from vllm_kiln.toolchain.provision import link_unversioned
 

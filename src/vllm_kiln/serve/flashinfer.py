@@ -9,17 +9,17 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.files import replacing, write_atomically
+from vllm_kiln.base.process import capture, run
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.redaction import with_quoted_login
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError
-from vllm_kiln.files import replacing, write_atomically
 from vllm_kiln.host.environment import Environment, open_environment, text_of
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.host.variables import HEAVY_JOB_MIB, LIGHT_JOB_MIB
-from vllm_kiln.process import capture, run
-from vllm_kiln.progress import reporter
+from vllm_kiln.policy.arch import Arch, Status
 from vllm_kiln.records.rehearsal import Recipe
-from vllm_kiln.redaction import with_quoted_login
-from vllm_kiln.targets.arch import Arch, Status
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.wheels.contents import file_blocks
 from vllm_kiln.wheels.record import record_hash

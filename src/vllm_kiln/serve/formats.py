@@ -4,7 +4,7 @@ import re
 import shlex
 from enum import StrEnum
 
-from vllm_kiln.errors import InputError
+from vllm_kiln.base.errors import InputError
 from vllm_kiln.host.variables import Variables
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -10,22 +10,22 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import write_atomically
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.redaction import with_quoted_login
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import write_atomically
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.cuda_packages import plan_mend
 from vllm_kiln.host.environment import Environment, open_environment
 from vllm_kiln.host.toolkits import best_toolkit
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.progress import reporter
 from vllm_kiln.records.lock import without_secrets
-from vllm_kiln.redaction import with_quoted_login
 from vllm_kiln.serve.base import provide_base
 from vllm_kiln.serve.cuda12 import provide_cuda12
 from vllm_kiln.serve.mend import apply_mend
 from vllm_kiln.serve.wheel import Wheel
-from vllm_kiln.targets.profile import Profile
 from vllm_kiln.toolchain import pypi
 
 
@@ -80,9 +80,9 @@ def _undone_on_failure(venv: Path) -> Iterator[None]:
 
 
 def _install_packages(cache: Cache, order: Order) -> None:
-    wheel, lock = order.wheel, order.wheel.lock
+    wheel = order.wheel
     install = partial(pypi.pip_install, cache, order.venv, "--python", order.venv / "bin/python")
-    built_with = lock.compilation.toolchain.target_packages if lock and lock.compilation else ()
+    built_with = wheel.toolchain.target_packages if wheel.toolchain else ()
     pins = [f"torch=={package.version.partition('+')[0]}" for package in built_with if package.name == "torch"]
     if index := order.torch_index or order.profile.platform.torch_index or wheel.torch_index():
         # Apart from the rest: such an index also has stale copies of common packages, which uv would prefer.
@@ -130,7 +130,7 @@ def install(cache: Cache, order: Order) -> Environment:
             raise InputError(f"{venv} has Python {present}, not {order.python}.", "Choose a new folder.")
         _require_python(wheel, present)
         return _fill(cache, order)
-    built_for = wheel.lock.compilation.toolchain.python if wheel.lock and wheel.lock.compilation else None
+    built_for = wheel.toolchain.python if wheel.toolchain else None
     python = order.python or wheel.only_python or built_for or order.profile.platform.python
     _require_python(wheel, python)
     with _undone_on_failure(venv):

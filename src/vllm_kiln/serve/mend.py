@@ -4,13 +4,13 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import replacing
+from vllm_kiln.base.process import base_environment, run
+from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import replacing
 from vllm_kiln.host.compiler import HostCompiler, host_compiler, own_compilers
 from vllm_kiln.host.cuda_packages import STUB, Mend, dangling_links, is_stale
-from vllm_kiln.process import base_environment, run
-from vllm_kiln.progress import reporter
 from vllm_kiln.serve.compiler_home import provide_compiler
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.toolchain.provision import driver_stub_source, link_unversioned

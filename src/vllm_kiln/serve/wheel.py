@@ -10,12 +10,14 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from vllm_kiln.errors import InputError, refusing
-from vllm_kiln.model import Minor
-from vllm_kiln.process import host_cpu
-from vllm_kiln.records.lock import Lock
-from vllm_kiln.records.stored import carried_lock
-from vllm_kiln.targets.resolve import pytorch_index, release_facts
+from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.target import pytorch_index
+from vllm_kiln.policy.releases import release_facts
+from vllm_kiln.records.lock import BuildLock, Lock
+from vllm_kiln.records.pins import ToolchainPins
+from vllm_kiln.records.stored import read_carried_lock
 from vllm_kiln.wheels.archive import open_wheel, read_headers
 
 _TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
@@ -33,6 +35,11 @@ class Wheel:
     lock: Lock | None
 
     @property
+    def toolchain(self) -> ToolchainPins | None:
+        """This is known of a wheel that vllm-kiln compiled."""
+        return self.lock.compilation.toolchain if isinstance(self.lock, BuildLock) else None
+
+    @property
     def pypi_cuda(self) -> Minor | None:
         """The CUDA of the torch that PyPI has for this release."""
         with suppress(InputError):
@@ -41,8 +48,8 @@ class Wheel:
 
     @property
     def cuda(self) -> Minor | None:
-        if self.lock and self.lock.compilation:
-            return self.lock.compilation.toolchain.cuda
+        if self.toolchain:
+            return self.toolchain.cuda
         label = re.search(r"\bcu(\d\d)(\d)\b", self.version.local or "")
         return Minor(int(label[1]), int(label[2])) if label else self.pypi_cuda
 
@@ -60,7 +67,7 @@ def read_wheel_needs(path: Path) -> Wheel:
         _, version, _, tags = parse_wheel_filename(path.name)
         requires = [Requirement(str(line)) for line in metadata.get_all("Requires-Dist", [])]
         requires_python = SpecifierSet(str(metadata.get("Requires-Python", "")))
-    lock = carried_lock(path)
+    lock = read_carried_lock(path)
     if not any(tag.platform == "any" or tag.platform.endswith(host_cpu()) for tag in tags):
         raise InputError(
             f"{path.name} is not for this machine's {host_cpu()} CPU.",

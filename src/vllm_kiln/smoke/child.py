@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_kiln.process import ending_of, supervise_within, tail
+from vllm_kiln.base.process import ending_of, supervise_within, tail
 
 # Imports `ongpu` without vllm_kiln around it, and keeps the working folder from hiding torch.
 _START = (

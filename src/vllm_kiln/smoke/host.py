@@ -1,14 +1,15 @@
 """The user's Python, its torch and its GPU, and the profile that fits them."""
 
+from functools import partial
 from pathlib import Path
 
-from vllm_kiln.errors import InputError
-from vllm_kiln.host.gpu import fitting_profile
-from vllm_kiln.model import Frozen, MinorField
-from vllm_kiln.process import host_cpu
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Frozen, MinorField
+from vllm_kiln.gpus.matching import fit_profile
+from vllm_kiln.gpus.profile import Profile
+from vllm_kiln.policy.arch import ArchField
 from vllm_kiln.smoke.child import ask
-from vllm_kiln.targets.arch import ArchField
-from vllm_kiln.targets.profile import Profile
 
 _PROBE_SECONDS = 300
 _CUDA_TORCH = "Give --python an environment with a CUDA build of torch, the one that the wheel requires."
@@ -22,7 +23,7 @@ _PROBLEMS = {
 }
 
 
-class Gpu(Frozen):
+class TorchGpu(Frozen):
     name: str
     capability: ArchField
     torch: str
@@ -31,7 +32,7 @@ class Gpu(Frozen):
 
 class Host(Frozen):
     python: Path
-    gpu: Gpu
+    gpu: TorchGpu
     vllm_site: Path | None
 
 
@@ -48,13 +49,16 @@ def probe(python: Path) -> Host:
     return Host(python=python, **reply.answer)
 
 
-def choose_profile(gpu: Gpu, wanted: Profile | None) -> Profile:
+def choose_profile(gpu: TorchGpu, wanted: Profile | None) -> Profile:
     """Another GPU's profile is refused: vLLM would run this GPU's kernels under the other's family names."""
     capability = gpu.capability.capability
-    # torch's CUDA tells one JetPack from another. Where none has it, the GPU alone decides.
-    fitting = (fitting_profile(gpu.capability, host_cpu(), driver) for driver in (gpu.torch_cuda, None))
-    offered = wanted.members if wanted else filter(None, fitting)
-    if not (profile := next((it for it in offered if it.gpu.capability == capability), None)):
+    if wanted:
+        profile = wanted.find_member(gpu.capability)
+    else:
+        # torch's CUDA tells one JetPack from another. Where none has it, the GPU alone decides.
+        fit = partial(fit_profile, gpu.capability, host_cpu())
+        profile = fit(gpu.torch_cuda) or fit(None)
+    if not profile:
         lack = "no shipped profile is for that"
         if wanted:
             lack = f"the profile {wanted.name} is for {' and '.join(str(it.gpu) for it in wanted.members)}"

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from vllm_kiln.errors import InputError, choose_from
-from vllm_kiln.findings import Finding, has_errors, sample
+from vllm_kiln.base.errors import InputError, choose_from
+from vllm_kiln.base.findings import Finding, has_errors, sample
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.progress import Reporter
+from vllm_kiln.base.values import Frozen
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.coverage import best_image
 from vllm_kiln.kernels.subject import Subject
-from vllm_kiln.model import Frozen
-from vllm_kiln.process import host_cpu
-from vllm_kiln.progress import Reporter
+from vllm_kiln.policy.families import covers
+from vllm_kiln.policy.parts import LeftOut, builtin_parts
 from vllm_kiln.smoke.child import Reply, ask
-from vllm_kiln.smoke.host import Gpu, Host
-from vllm_kiln.targets.family import covers
-from vllm_kiln.targets.parts import builtin_parts, thinned_families
-from vllm_kiln.targets.profile import Profile
+from vllm_kiln.smoke.host import Host, TorchGpu
 
 LOAD = "load"
 # Their cases need nothing that a wheel for one model lacks.
@@ -24,7 +24,7 @@ _IN_EVERY_WHEEL = ("core", "fa2")
 Status = Literal["passed", "failed", "crashed", "timed-out", "not-run"]
 
 
-class Comparison(Frozen):
+class ErrorCheck(Frozen):
     name: str
     # None where the output has the wrong shape or is not finite.
     error: float | None
@@ -36,39 +36,45 @@ class Comparison(Frozen):
         return f"{self.name}: off by {self.error:.3g}, over {self.tolerance:g}" if self.error > self.tolerance else None
 
 
-class Outcome(Frozen):
+class CaseOutcome(Frozen):
     status: Status
     reason: str = ""
     evidence: tuple[str, ...] = ()
-    checks: tuple[Comparison, ...] = ()
+    checks: tuple[ErrorCheck, ...] = ()
     # vLLM itself would not use the family here, so nothing is missed.
     unused: bool = False
     seconds: float = 0
 
 
-class Report(Frozen):
+class SmokeReport(Frozen):
     ok: bool
     subject: str
     profile: str
-    gpu: Gpu
-    families: dict[str, Outcome]
+    gpu: TorchGpu
+    families: dict[str, CaseOutcome]
     findings: tuple[Finding, ...]
 
 
-def judge(reply: Reply) -> Outcome:
+def judge(reply: Reply) -> CaseOutcome:
     if reply.answer is None:
         status: Status = "timed-out" if reply.timed_out else "crashed"
-        return Outcome(status=status, reason=f"its process {reply.ending}", evidence=reply.last_lines)
-    checks = tuple(Comparison(**check) for check in reply.answer.get("checks", ()))
+        return CaseOutcome(status=status, reason=f"its process {reply.ending}", evidence=reply.last_lines)
+    checks = tuple(ErrorCheck(**check) for check in reply.answer.get("checks", ()))
     wrong = [complaint for check in checks if (complaint := check.complaint())]
     if failure := reply.answer.get("failure"):
         reason, *details = failure.splitlines()
-        return Outcome(status="failed", reason=reason, evidence=sample([*wrong, *filter(None, details)]), checks=checks)
+        return CaseOutcome(
+            status="failed", reason=reason, evidence=sample([*wrong, *filter(None, details)]), checks=checks
+        )
     if wrong:
-        return Outcome(status="failed", reason="its result differs from torch's", evidence=sample(wrong), checks=checks)
+        return CaseOutcome(
+            status="failed", reason="its result differs from torch's", evidence=sample(wrong), checks=checks
+        )
     if "not_run" in reply.answer or not checks:
-        return Outcome(status="not-run", reason=reply.answer.get("not_run", "no kernel was launched"), checks=checks)
-    return Outcome(status="passed", checks=checks)
+        return CaseOutcome(
+            status="not-run", reason=reply.answer.get("not_run", "no kernel was launched"), checks=checks
+        )
+    return CaseOutcome(status="passed", checks=checks)
 
 
 def choose_cases(profile: Profile, vllm: str | None, wanted: Sequence[str]) -> list[str]:
@@ -80,7 +86,7 @@ def choose_cases(profile: Profile, vllm: str | None, wanted: Sequence[str]) -> l
     return list(dict.fromkeys(names)) or [LOAD, *(family.name for family in profile.needs(vllm))]
 
 
-def _findings(outcomes: dict[str, Outcome], profile: Profile) -> Iterator[Finding]:
+def _findings(outcomes: dict[str, CaseOutcome], profile: Profile) -> Iterator[Finding]:
     verify = f"`vllm-kiln verify --profile {profile.name}` says whether the kernels are there and fit this torch."
     for name, outcome in outcomes.items():
         if outcome.status == "not-run":
@@ -95,9 +101,9 @@ def _findings(outcomes: dict[str, Outcome], profile: Profile) -> Iterator[Findin
         yield Finding.error("smoke-empty", "No case ran.", "Choose other families.")
 
 
-def _attention_instance(left_out: Sequence[str]) -> dict[str, object]:
+def _attention_instance(left_out: LeftOut) -> dict[str, object]:
     """The commonest head size and data type for which the wheel has FlashAttention."""
-    kept = [part for part in builtin_parts() if "fa2" in part.families and part.name not in left_out]
+    kept = [part for part in builtin_parts() if "fa2" in part.families and part not in left_out.parts]
     head = min((part.head_size for part in kept if part.head_size), key=lambda size: abs(size - 128), default=128)
     return {"head_size": head, "dtype": min((part.dtype for part in kept if part.dtype), default="bfloat16")}
 
@@ -110,7 +116,7 @@ class Suite:
     eager: bool
     limit_seconds: float
 
-    def run(self, wanted: Sequence[str], reporter: Reporter) -> Report:
+    def run(self, wanted: Sequence[str], reporter: Reporter) -> SmokeReport:
         if foreign := {library.cpu for library in self.subject.libraries if library.containers} - {host_cpu()}:
             raise InputError(
                 f"{self.subject.name} is for {min(foreign)}, and this machine is {host_cpu()}.",
@@ -121,7 +127,7 @@ class Suite:
             reporter.step(f"Running {name}")
             outcomes[name] = self._outcome(name)
         findings = tuple(_findings(outcomes, self.profile))
-        return Report(
+        return SmokeReport(
             ok=not has_errors(findings),
             subject=self.subject.name,
             profile=self.profile.name,
@@ -130,17 +136,17 @@ class Suite:
             findings=findings,
         )
 
-    def _outcome(self, name: str) -> Outcome:
+    def _outcome(self, name: str) -> CaseOutcome:
         vllm, gpu = self.subject.vllm, self.host.gpu.capability
         family = None if name == LOAD else self.profile.catalogue[name]
         if family and vllm and not covers(family.releases, vllm):
-            return Outcome(status="not-run", reason=f"vLLM {vllm} does not have it", unused=True)
-        if name in self.subject.left_out:
-            return Outcome(status="not-run", reason="the build left it out on purpose", unused=True)
-        if name in thinned_families(self.subject.left_out) and name not in _IN_EVERY_WHEEL:
-            return Outcome(status="not-run", reason="the build left all or part of it out on purpose")
+            return CaseOutcome(status="not-run", reason=f"vLLM {vllm} does not have it", unused=True)
+        if name in self.subject.left_out.families:
+            return CaseOutcome(status="not-run", reason="the build left it out on purpose", unused=True)
+        if name in self.subject.left_out.thinned_families and name not in _IN_EVERY_WHEEL:
+            return CaseOutcome(status="not-run", reason="the build left all or part of it out on purpose")
         if family and (refusal := family.refusal(gpu, vllm, self.subject.patches)):
-            return Outcome(status="not-run", reason=f"vLLM {vllm} does not use it here, as {refusal}", unused=True)
+            return CaseOutcome(status="not-run", reason=f"vLLM {vllm} does not use it here, as {refusal}", unused=True)
         libraries = [
             {
                 "name": library.name,

@@ -1,12 +1,10 @@
 """Which files of a vLLM source can reach its libraries."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
-from vllm_kiln.files import sha256
+from vllm_kiln.base.files import sha256
 from vllm_kiln.host.trees import tree_files
-from vllm_kiln.sources.patches import Patch, touched_paths
 from vllm_kiln.sources.vllm import Source
 
 # Named are the files that cannot, so that a folder which upstream adds counts until it is known not to.
@@ -32,7 +30,3 @@ def compiled_inputs(tree: Path) -> dict[str, str]:
 def changed_inputs(source: Source, other: Source) -> set[str]:
     names = {*source.edits, *other.edits} if source.sha256 == other.sha256 else {*source.files(), *other.files()}
     return {name for name in names if is_compiled_input(name) and source.content(name) != other.content(name)}
-
-
-def edited_inputs(patches: Iterable[Patch]) -> set[str]:
-    return {path for patch in patches for path in touched_paths(patch) if is_compiled_input(path)}

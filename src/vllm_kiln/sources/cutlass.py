@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from vllm_kiln.base.errors import BuildError, InputError
+from vllm_kiln.base.files import sha256
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError, InputError
-from vllm_kiln.files import sha256
-from vllm_kiln.progress import reporter
-from vllm_kiln.records.pins import CutlassPin, Route
-from vllm_kiln.redaction import redact
+from vllm_kiln.records.pins import CutlassPin, CutlassRoute
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.remote import clone_once, is_out_of_reach
 from vllm_kiln.sources.vllm import Source
@@ -104,7 +104,7 @@ def fetch_cutlass(
     cache: Cache,
     source: Source,
     wheel: Path | Callable[[], Path | None],
-    route: Route | None,
+    route: CutlassRoute | None,
     url: str,
     needs_generator: bool,
     is_moved: bool = False,

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_kiln.base.errors import BuildError, InputError, did_you_mean
+from vllm_kiln.base.files import user_path
+from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError, InputError, did_you_mean
-from vllm_kiln.files import user_path
 from vllm_kiln.host.git import git
 from vllm_kiln.host.trees import copy_tree, require_digest, tree_digest
 from vllm_kiln.records.pins import ExternalPin
-from vllm_kiln.redaction import redact
 from vllm_kiln.sources.remote import clone_once, split_url
 from vllm_kiln.sources.vllm import Source
 

@@ -5,26 +5,22 @@ The index's client is imported at its first use, since it would add a fifth to t
 
 from __future__ import annotations
 
-import gzip
 import os
 import re
-import tarfile
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from packaging.version import VERSION_PATTERN, InvalidVersion, Version
 
-from vllm_kiln.cache.checksums import condition, record_checksum
+from vllm_kiln.base.errors import BuildError, InputError
+from vllm_kiln.base.files import replacing
+from vllm_kiln.base.network import OFFLINE, index_url, require_network
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError, InputError
-from vllm_kiln.files import replacing, sha256
-from vllm_kiln.network import OFFLINE, index_url, require_network
-from vllm_kiln.progress import reporter
-from vllm_kiln.wheels.archive import open_wheel, read_headers
 
 if TYPE_CHECKING:
     import pypi_simple
@@ -45,23 +41,6 @@ def _is_named_for(path: Path, project: str, version: str) -> bool:
     try:
         return path.is_file() and Version(pypi_simple.parse_filename(path.name, project)[1]) == Version(version)
     except ValueError:
-        return False
-
-
-def _holds_release(path: Path, version: str) -> bool:
-    """What a file shows of itself, where no hash is to be had. A wheel's members have CRCs, checked when read."""
-    try:
-        if path.suffix == ".whl":
-            with open_wheel(path) as wheel:
-                tags = " ".join(read_headers(wheel, "WHEEL").get_all("Tag", []))
-                same_cpu = path.stem.rpartition("_")[2] in tags.replace("_", " ").split()
-                return same_cpu and Version(str(read_headers(wheel, "METADATA")["Version"])) == Version(version)
-        with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
-            first = tar.next()
-            while stream.read(1 << 20):  # gzip checks its CRC at the end.
-                pass
-        return first is not None and Version(first.name.partition("/")[0].rpartition("-")[2]) == Version(version)
-    except (InputError, ValueError, OSError, EOFError, zlib.error, tarfile.TarError):
         return False
 
 
@@ -126,23 +105,11 @@ class Index:
         with _client(f"list the releases of {project}") as client:
             return client.get_project_page(project, timeout=_TIMEOUT_SECONDS).packages
 
-    def _is_sound(self, path: Path, project: str, version: str) -> bool:
-        if (state := condition(path)) != "unrecorded":
-            return state == "sound"
-        stated = None
-        with suppress(BuildError):  # Offline, or out of reach.
-            stated = {it.filename: it.digests.get("sha256") for it in self._packages(project)}.get(path.name)
-        if not stated:
-            return _holds_release(path, version)
-        if sound := stated == sha256(path):
-            record_checksum(path)
-        return sound
-
     def _fetch(self, project: str, version: str, what: str, wanted: Callable[[str], bool]) -> Path:
         with self.cache.locked(f"downloads/{project}-{Version(version)}") as folder:
             cached = (it for it in folder.glob("*") if wanted(it.name) and _is_named_for(it, project, version))
             for path in sorted(cached, reverse=True):
-                if self._is_sound(path, project, version):
+                if is_sound(path):
                     return path
                 reporter().warn(f"{path} is damaged, so it is downloaded again.")
             packages = [package for package in self._packages(project) if wanted(package.filename)]

@@ -4,12 +4,12 @@ import os
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from vllm_kiln.base.errors import BuildError, InputError, refusing
+from vllm_kiln.base.files import sha256, text_sha256
+from vllm_kiln.base.network import require_network
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.redaction import with_quoted_login
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError, InputError, refusing
-from vllm_kiln.files import sha256, text_sha256
-from vllm_kiln.network import require_network
-from vllm_kiln.progress import reporter
-from vllm_kiln.redaction import with_quoted_login
 
 MAX_BYTES = 16 << 30
 _TIMEOUT_SECONDS = 60

@@ -1,28 +1,21 @@
-"""Reading the user's patches, and choosing among ours."""
+"""Reading a diff, as a user has saved it."""
 
 import hashlib
 import os
 import re
 import tempfile
 from codecs import BOM_UTF8
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
-from email.parser import HeaderParser
+from dataclasses import dataclass
 from pathlib import Path
 from subprocess import CompletedProcess
 
-from vllm_kiln.errors import InputError, choose_from
-from vllm_kiln.files import shipped
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.process import capture
+from vllm_kiln.base.redaction import presentable
 from vllm_kiln.host.git import git_environment
-from vllm_kiln.process import capture
-from vllm_kiln.redaction import presentable
 from vllm_kiln.sources.hunks import read_hunks
-from vllm_kiln.targets.family import covers
 
 MAX_PATCH_BYTES = 64 << 20
-_FROM_SOURCE = "externals-from-source"
-_SEVERAL_GPUS = "several-gpus"
-STAGES = "setup-stages"
 _SAVE_AGAIN = "Write it with `git diff --no-color --output=FILE`, or save it again as plain UTF-8."
 # git would skip such a line as a comment, or blame the source.
 _SPOILED = {
@@ -37,12 +30,8 @@ _SPOILED = {
 class Patch:
     name: str
     content: bytes
-    releases: str = ""
-    opt_in: bool = False
-    # Ours hold on to one line at most, with no context after it, so that they fit many releases.
+    # The diffs of our own patches may hold on to one line alone, so that they fit many releases.
     anchored: bool = False
-    # Of a superseded patch that held for checked sources only: the SHA-256 of each archive.
-    only_archive: str = ""
     # git's options that bring its paths to the top of the source.
     placement: tuple[str, ...] = ()
 
@@ -52,8 +41,12 @@ class Patch:
 
     @property
     def effects(self) -> list[str]:
-        """The names under which its CMake code reports a change."""
-        return [name.decode() for name in re.findall(rb"(?m)^\+\s*kiln_(?:changed|split)\(([\w.-]+)[ )]", self.content)]
+        return find_effects(b"\n".join(re.findall(rb"(?m)^\+(.*)", self.content)))
+
+
+def find_effects(cmake: bytes) -> list[str]:
+    """Find the names under which a patch's CMake code reports a change."""
+    return [name.decode() for name in re.findall(rb"(?m)^\s*kiln_(?:changed|split)\(\s*([\w.-]+)[\s)]", cmake)]
 
 
 def _plain_diff(path: Path) -> bytes:
@@ -71,28 +64,7 @@ def _plain_diff(path: Path) -> bytes:
 def read_patch(path: Path) -> Patch:
     if not path.is_file() or path.stat().st_size > MAX_PATCH_BYTES:
         raise InputError(f"{path} is not a patch file of at most 64 MiB.", "Check the path given to --patch.")
-    content = _plain_diff(path)
-    header = HeaderParser().parsestr(content.decode(errors="replace"))
-    return Patch(
-        name=re.sub(r"^\d+-", "", presentable(path.stem)),
-        content=content,
-        releases=header.get("Applies-To", ""),
-        opt_in="Opt-In" in header,
-        only_archive=header.get("Only-Archive", ""),
-    )
-
-
-def _shipped(pattern: str) -> list[Patch]:
-    return [replace(read_patch(path), anchored=True) for path in sorted(shipped("patches").glob(pattern))]
-
-
-def every_shipped_patch() -> list[Patch]:
-    return _shipped("*.patch")
-
-
-def superseded_patches() -> list[Patch]:
-    """Earlier forms of ours, which stored locks name by hash."""
-    return _shipped("superseded/**/*.patch")
+    return Patch(re.sub(r"^\d+-", "", presentable(path.stem)), _plain_diff(path))
 
 
 def _listing(patch: Patch, *options: str) -> CompletedProcess[str]:
@@ -130,28 +102,3 @@ def require_diff(patch: Patch) -> None:
             f"The hunk at line {hunk.line} of the patch '{patch.name}' has more lines than its header counts.",
             "Make the change in the source, and write the patch again with `git diff`.",
         )
-
-
-def shipped_patches(vllm: str, skipped: Collection[str] = (), added: Collection[str] = ()) -> list[Patch]:
-    patches = {patch.name: patch for patch in every_shipped_patch() if patch.name not in (_FROM_SOURCE, _SEVERAL_GPUS)}
-    for name in (*skipped, *added):
-        if name not in patches:
-            raise InputError(f"There is no patch '{name}'.", choose_from(name, patches))
-        if name in added and not covers(patches[name].releases, vllm):
-            raise InputError(f"The patch '{name}' is for vLLM {patches[name].releases}, not {vllm}.", "Leave it out.")
-    wanted = (patch for patch in patches.values() if not patch.opt_in or patch.name in added)
-    return [patch for patch in wanted if patch.name not in skipped and covers(patch.releases, vllm)]
-
-
-def for_source_externals(patches: Iterable[Patch]) -> list[Patch]:
-    swapped = next(patch for patch in every_shipped_patch() if patch.name == _FROM_SOURCE)
-    return [swapped if patch.anchored and patch.name == "externals-from-release" else patch for patch in patches]
-
-
-def several_gpus_patch() -> Patch:
-    return next(patch for patch in every_shipped_patch() if patch.name == _SEVERAL_GPUS)
-
-
-def for_release_libraries(patches: Iterable[Patch]) -> list[Patch]:
-    """Without those of ours that only shape a compile."""
-    return [patch for patch in patches if not patch.anchored or patch.opt_in or patch.name == STAGES]

@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 from subprocess import CompletedProcess
 from typing import Literal
 
-from vllm_kiln.errors import BuildError, InputError
-from vllm_kiln.files import holds
+from vllm_kiln.base.errors import BuildError, InputError
+from vllm_kiln.base.files import holds
+from vllm_kiln.base.process import capture
 from vllm_kiln.host.git import git_environment
-from vllm_kiln.process import capture
 from vllm_kiln.sources.compiled import is_compiled_input
 from vllm_kiln.sources.hunks import Hunk, read_hunks
 from vllm_kiln.sources.patches import Patch, require_diff, touched_paths
@@ -164,8 +164,6 @@ def patch_source(source: Source, patches: Sequence[Patch]) -> tuple[Source, list
     """Give the source as the user's patches leave it, and every patch as it is to be applied to the work folder."""
     placed = []
     for patch in patches:
-        if not patch.anchored:
-            patch = _placed(patch, source.has)
-            source = replace(source, edits={**source.edits, **_edits(patch, source)})
-        placed.append(patch)
+        placed.append(_placed(patch, source.has))
+        source = replace(source, edits={**source.edits, **_edits(placed[-1], source)})
     return source, placed

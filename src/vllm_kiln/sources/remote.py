@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.files import text_sha256
+from vllm_kiln.base.network import OFFLINE, require_network
+from vllm_kiln.base.process import capture
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.redaction import login_of, redact, with_quoted_login
 from vllm_kiln.cache.kinds import COMPLETE
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError
-from vllm_kiln.files import text_sha256
 from vllm_kiln.host.git import git, git_environment
 from vllm_kiln.host.trees import require_inner_links
-from vllm_kiln.network import OFFLINE, require_network
-from vllm_kiln.process import capture
-from vllm_kiln.progress import reporter
-from vllm_kiln.redaction import login_of, redact, with_quoted_login
 from vllm_kiln.sources.patches import Patch
 from vllm_kiln.sources.vllm import Source, open_source
 

@@ -16,10 +16,10 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import VERSION_PATTERN, Version
 
+from vllm_kiln.base.documents import decode_text, parse_toml, read_text
+from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.files import sha256
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.documents import decode_text, parse_toml, read_text
-from vllm_kiln.errors import InputError, refusing
-from vllm_kiln.files import sha256
 from vllm_kiln.host.git import git
 from vllm_kiln.host.trees import copy_tree, require_digest, require_inner_links, tree_digest, tree_files
 

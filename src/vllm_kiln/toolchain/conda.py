@@ -11,12 +11,12 @@ from pathlib import Path
 import rattler
 from rattler.exceptions import SolverError
 
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.network import require_network
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.redaction import with_quoted_login
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError
-from vllm_kiln.network import require_network
-from vllm_kiln.progress import reporter
 from vllm_kiln.records.pins import CondaPackage
-from vllm_kiln.redaction import with_quoted_login
 from vllm_kiln.toolchain.edits import edited_conda_package
 
 SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}

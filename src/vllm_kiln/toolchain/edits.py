@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from vllm_kiln.files import sha256
+from vllm_kiln.base.files import sha256
 from vllm_kiln.wheels.contents import file_blocks
 from vllm_kiln.wheels.record import record_hash
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.files import Subpath
+from vllm_kiln.base.files import Subpath
 from vllm_kiln.records.pins import ToolchainPins
 
 _CUDA_TARGETS = {"x86_64": "x86_64-linux", "aarch64": "sbsa-linux"}

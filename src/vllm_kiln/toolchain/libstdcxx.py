@@ -11,11 +11,10 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_kiln.process import Command, run
-from vllm_kiln.targets.resolve import GLIBCXX
+from vllm_kiln.base.process import Command, run
+from vllm_kiln.policy.manylinux import read_our_policy
 from vllm_kiln.toolchain.layout import Toolchain
 
-_OLD = {"GLIBCXX": Version(GLIBCXX), "CXXABI": Version("1.3.11")}
 # The archive's own definition would bring a second std::cout with it.
 IOSTREAM_MARKER = """\
 #include <ios>
@@ -44,7 +43,8 @@ def link_new_symbols_statically(toolchain: Toolchain, folder: Path | None = None
     command: Command = [toolchain.gnu("nm"), "--dynamic", "--defined-only", archive.with_name("libstdc++.so.6")]
     listing = run(command, "nm cannot read conda-forge's libstdc++", "Run the same command again.")
     exports = re.findall(r"(\S+)@@(GLIBCXX|CXXABI)_([\d.]+)$", listing, re.MULTILINE)
-    old = {name.encode() for name, series, version in exports if Version(version) <= _OLD[series]}
+    newest = read_our_policy().versions
+    old = {name.encode() for name, series, version in exports if Version(version) <= newest[series]}
     (folder / "libstdc++_new.a").write_bytes(hide_from_index(archive.read_bytes(), old))
     (folder / "libstdc++.so").unlink(missing_ok=True)
     (folder / "libstdc++.so").write_text("GROUP(libstdc++_new.a libstdc++.so.6)\n")

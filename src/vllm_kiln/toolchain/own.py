@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vllm_kiln.errors import InputError
-from vllm_kiln.model import Minor
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.values import Minor
 from vllm_kiln.records.pins import OwnPin
 from vllm_kiln.toolchain.own_cuda import OwnToolkit, open_toolkit
 from vllm_kiln.toolchain.own_torch import OwnTorch, open_torch

@@ -5,15 +5,15 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_kiln.errors import InputError
-from vllm_kiln.files import Subpath, sha256
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import Subpath, sha256
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.target import Target
 from vllm_kiln.host.compiler import newest_gcc
 from vllm_kiln.host.environment import ask, first_line
 from vllm_kiln.host.toolkits import Toolkit
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.model import Minor
 from vllm_kiln.records.pins import OwnPin
-from vllm_kiln.targets.resolve import Target
 from vllm_kiln.toolchain.layout import Toolchain
 
 # By name, since a conda environment's bin/ also holds a Python and compilers that must not outrank ours.
@@ -130,10 +130,10 @@ def open_toolkit(path: Path) -> OwnToolkit:
     nvcc = home / "bin/nvcc"
     if not nvcc.is_file():
         raise InputError(f"There is no nvcc at {path / 'bin/nvcc'}.", _GET_TOOLKIT)
-    answer = ask([nvcc, "--version"])
-    if not (version := re.search(r"release \S+, V(\d{1,3}\.\d{1,3}\.\d+)", answer.stdout)):
-        raise InputError(f"{nvcc} does not run here: {first_line(answer)}.", "Give a toolkit for this machine's CPU.")
-    toolkit = OwnToolkit(home, version[1], nvcc.resolve().parent)
+    if not (version := Toolkit(home, "--cuda-home").nvcc_version):
+        said = first_line(ask([nvcc, "--version"]))
+        raise InputError(f"{nvcc} does not run here: {said}.", "Give a toolkit for this machine's CPU.")
+    toolkit = OwnToolkit(home, version, nvcc.resolve().parent)
     for program in (*(toolkit.programs / name for name in _PROGRAMS), *(toolkit.nvvm / name for name in _NVVM)):
         if not program.is_file():
             raise InputError(f"nvcc needs {program}, which does not exist.", _GET_TOOLKIT)

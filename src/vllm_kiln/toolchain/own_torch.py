@@ -10,16 +10,16 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
-from vllm_kiln.errors import InputError, refusing
-from vllm_kiln.files import sha256
+from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.files import sha256
+from vllm_kiln.base.process import capture, host_cpu
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.target import Target
 from vllm_kiln.host.environment import Environment, open_environment, text_of
 from vllm_kiln.host.torch import LACKS, torch_codes, torch_status
 from vllm_kiln.host.trees import tree_digest
 from vllm_kiln.kernels.elf import read_exports, read_library
-from vllm_kiln.model import Minor
-from vllm_kiln.process import capture, host_cpu
 from vllm_kiln.records.pins import OwnPin
-from vllm_kiln.targets.resolve import Target
 from vllm_kiln.toolchain.layout import Toolchain
 
 _LINKED = ("libc10.so", "libc10_cuda.so", "libtorch.so", "libtorch_cpu.so", "libtorch_cuda.so")

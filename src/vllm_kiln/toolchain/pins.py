@@ -7,19 +7,21 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from pydantic import TypeAdapter
 
+from vllm_kiln.base.errors import BuildError, InputError
+from vllm_kiln.base.files import text_sha256
+from vllm_kiln.base.process import base_environment, host_cpu
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.once import pin_once
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.errors import BuildError, InputError
-from vllm_kiln.files import text_sha256
+from vllm_kiln.gpus.target import Target
 from vllm_kiln.host.compiler import newest_gcc
-from vllm_kiln.model import Minor
-from vllm_kiln.process import base_environment, host_cpu
-from vllm_kiln.progress import reporter
+from vllm_kiln.policy.arch import Arch
+from vllm_kiln.policy.compilers import NVCC, describe_faults, sound_series, sound_versions, upstream_series
+from vllm_kiln.policy.families import covers
+from vllm_kiln.policy.manylinux import GLIBC
+from vllm_kiln.policy.releases import BUILDABLE
 from vllm_kiln.records.pins import CondaPackage, ToolchainPins
-from vllm_kiln.targets.arch import Arch
-from vllm_kiln.targets.compilers import NVCC, describe_faults, sound_series, sound_versions, upstream_series
-from vllm_kiln.targets.family import covers
-from vllm_kiln.targets.resolve import BUILDABLE, GLIBC, Target
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.own import Own
 from vllm_kiln.wheels.package import PythonPackage

@@ -4,12 +4,12 @@ import re
 import shutil
 from pathlib import Path
 
+from vllm_kiln.base.files import text_sha256
+from vllm_kiln.base.process import run
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.threads import side_by_side
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.files import text_sha256
-from vllm_kiln.process import run
-from vllm_kiln.progress import reporter
 from vllm_kiln.records.pins import ToolchainPins
-from vllm_kiln.threads import side_by_side
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.layout import Toolchain
 from vllm_kiln.toolchain.libstdcxx import IOSTREAM_MARKER, link_new_symbols_statically

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from vllm_kiln.base.network import index_url, require_network
+from vllm_kiln.base.process import base_environment, run
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.model import Minor
-from vllm_kiln.network import index_url, require_network
-from vllm_kiln.process import base_environment, run
-from vllm_kiln.progress import reporter
-from vllm_kiln.targets.resolve import GLIBC
+from vllm_kiln.policy.manylinux import GLIBC
 from vllm_kiln.toolchain.edits import edited_python_packages, installed_records
 from vllm_kiln.wheels.package import PythonPackage
 

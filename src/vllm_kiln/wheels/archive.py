@@ -15,8 +15,8 @@ from pathlib import Path, PurePosixPath
 
 from isal import igzip_lib, isal_zlib
 
-from vllm_kiln.cache.store import GIB, require_disk
-from vllm_kiln.errors import InputError, refusing
+from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.files import GIB, require_disk
 
 _BINARY = re.compile(r"\.so(\.\d+)*$|(^|/)vllm-rs$")
 

@@ -1,6 +1,6 @@
 """A release of a Python package, pinned by the hashes of its wheels."""
 
-from vllm_kiln.model import Frozen
+from vllm_kiln.base.values import Frozen
 
 
 class PythonPackage(Frozen):

@@ -10,7 +10,7 @@ from packaging.tags import Tag, compatible_tags, cpython_tags, parse_tag
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
-from vllm_kiln.model import Minor
+from vllm_kiln.base.values import Minor
 from vllm_kiln.wheels.contents import Files
 
 _PYTHONS = [Minor(3, minor) for minor in range(8, 30)]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .harness import Gpu, Tensor, torch
+from .harness import Harness, Tensor, torch
 from .tensors import int32, normal, starts, unwritten
 
 _KV_PAGE = 16
@@ -17,7 +17,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal).transpose(0, 1)
 
 
-def _prefill(gpu: Gpu) -> tuple[dict[str, Any], Tensor]:
+def _prefill(gpu: Harness) -> tuple[dict[str, Any], Tensor]:
     """The arguments that FA2 and FA3 share, for two causal sequences, and their answer."""
     lengths = [37, 200]
     q, k, v = (normal(sum(lengths), heads, gpu.head_size).to(gpu.dtype) for heads in (4, 2, 2))
@@ -54,7 +54,7 @@ def _paged(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | caches | {"block_table": table, "seqused_k": int32(lengths), "cu_seqlens_k": unused}
 
 
-def fa2(gpu: Gpu) -> None:
+def fa2(gpu: Harness) -> None:
     for name, layout in (("varlen_fwd", dict), ("varlen_fwd, paged", _paged)):
         given, expected = _prefill(gpu)
         arguments = layout(given)
@@ -69,7 +69,7 @@ def fa2(gpu: Gpu) -> None:
         gpu.expect(name, arguments["out"], expected)
 
 
-def fa3(gpu: Gpu) -> None:
+def fa3(gpu: Harness) -> None:
     arguments, expected = _prefill(gpu)
     gpu.call(
         "_vllm_fa3_C::fwd",
@@ -95,7 +95,7 @@ def _mla_decode() -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     return q, cache, table.int(), int32(lengths), torch.stack(answers)
 
 
-def flashmla(gpu: Gpu) -> None:
+def flashmla(gpu: Harness) -> None:
     q, cache, table, lengths, expected = _mla_decode()
     out, *_ = gpu.call(
         "_flashmla_C::dense_decode_fwd",
@@ -110,7 +110,7 @@ def flashmla(gpu: Gpu) -> None:
     gpu.expect("dense_decode_fwd", out, expected.unsqueeze(1))
 
 
-def cutlass_mla(gpu: Gpu) -> None:
+def cutlass_mla(gpu: Harness) -> None:
     q, cache, table, lengths, expected = _mla_decode()
     size = gpu.call(
         "_C::sm100_cutlass_mla_get_workspace_size",

@@ -1,10 +1,10 @@
 """Cases for the core kernels, expert routing and the Hadamard transform."""
 
-from .harness import Gpu, torch
+from .harness import Harness, torch
 from .tensors import int32, normal, starts, unwritten
 
 
-def core(gpu: Gpu) -> None:
+def core(gpu: Harness) -> None:
     x, weight, out = normal(8, 512) * 3, normal(512), unwritten(8, 512)
     gpu.call("_C::rms_norm", result=out, input=x, weight=weight, epsilon=1e-6)
     gpu.expect("rms_norm", out, torch.nn.functional.rms_norm(x.float(), (512,), weight.float(), 1e-6))
@@ -31,7 +31,7 @@ def core(gpu: Gpu) -> None:
     gpu.expect("reshape_and_cache_flash", cache, expected)
 
 
-def moe(gpu: Gpu) -> None:
+def moe(gpu: Harness) -> None:
     # Well apart, so that no two experts tie.
     logits = torch.rand(16, 8).argsort().float() / 2
     weights, experts = unwritten(16, 2, dtype=torch.float32), unwritten(16, 2, dtype=torch.int32)
@@ -52,7 +52,7 @@ def moe(gpu: Gpu) -> None:
     gpu.expect("moe_sum", out, parts.float().sum(1))
 
 
-def cutlass_moe_data(gpu: Gpu) -> None:
+def cutlass_moe_data(gpu: Harness) -> None:
     # Over 64 routes; with fewer the op swaps the sizes' M and N.
     tokens, top_k, experts, n, k = 48, 2, 4, 128, 256
     chosen = torch.rand(tokens, experts).topk(top_k).indices.int()
@@ -81,7 +81,7 @@ def cutlass_moe_data(gpu: Gpu) -> None:
     gpu.expect("sorted tokens", gather, routes // top_k)
 
 
-def hadacore(gpu: Gpu) -> None:
+def hadacore(gpu: Harness) -> None:
     x, matrix = normal(16, 256), torch.ones(1, 1)
     while len(matrix) < 256:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -89,7 +89,7 @@ def hadacore(gpu: Gpu) -> None:
     gpu.expect("hadacore_transform", out, x.float() @ matrix / 16)
 
 
-def sm90_fused(gpu: Gpu) -> None:
+def sm90_fused(gpu: Harness) -> None:
     # Both are compiled for a few models' shapes only.
     x, router, out = normal(4, 3072), torch.randn(256, 3072), unwritten(4, 256, dtype=torch.float32)
     gpu.call("_C::fp32_router_gemm", output=out, mat_a=x, mat_b=router)

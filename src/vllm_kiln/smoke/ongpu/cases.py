@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from . import attention, basic, delta_rule, fp4, gemm, loading, marlin
-from .harness import Gpu, KernelError, NotRunError, torch
+from .harness import Harness, KernelError, NotRunError, torch
 
-CASES: dict[str, Callable[[Gpu], None]] = {
+CASES: dict[str, Callable[[Harness], None]] = {
     "load": loading.load,
     "core": basic.core,
     "moe": basic.moe,
@@ -46,7 +46,7 @@ def run_case(case: str, **setting: Any) -> dict[str, Any]:
     if case not in CASES:
         return {"not_run": "there is no case for it"}
     torch.manual_seed(0)
-    gpu = Gpu(**setting)
+    gpu = Harness(**setting)
     try:
         CASES[case](gpu)
     except NotRunError as reason:

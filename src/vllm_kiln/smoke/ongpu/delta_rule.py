@@ -1,6 +1,6 @@
 """Cases for linear attention by the gated delta rule: Gated DeltaNet and KDA."""
 
-from .harness import Gpu, Tensor, torch
+from .harness import Harness, Tensor, torch
 from .tensors import int32, normal, starts, unwritten
 
 _HEAD = 128
@@ -24,7 +24,7 @@ def _kda_decay(gate: Tensor, a_log: Tensor, bias: Tensor) -> Tensor:
     return _LOWER_BOUND * (a_log.exp()[:, None] * (gate.float() + bias)).sigmoid()
 
 
-def gdn_decode(gpu: Gpu) -> None:
+def gdn_decode(gpu: Harness) -> None:
     tokens, heads = 2, 4
     qkv, (a, b), gate = normal(tokens, 3, heads, _HEAD), normal(2, tokens, heads), normal(tokens, heads, _HEAD)
     (a_log, bias), weight = torch.randn(2, heads) / 2, torch.randn(_HEAD)
@@ -54,7 +54,7 @@ def gdn_decode(gpu: Gpu) -> None:
     gpu.expect("fused_gdn_decode_post_conv_mtp", out, expected)
 
 
-def kda_decode(gpu: Gpu) -> None:
+def kda_decode(gpu: Harness) -> None:
     heads = 12  # The fewest that it is compiled for.
     channels = heads * _HEAD
     x, history, taps = normal(1, 3 * channels), normal(2, 3, 3 * channels), torch.randn(3, 4, channels) / 2
@@ -80,7 +80,7 @@ def kda_decode(gpu: Gpu) -> None:
     gpu.expect("fused_kda_decode", out[0], delta_rule(q, k, v, _kda_decay(gate[0], a_log, bias), beta[0], state[1]))
 
 
-def flashkda(gpu: Gpu) -> None:
+def flashkda(gpu: Harness) -> None:
     tokens, heads = 48, 2
     (q, k, v, gate), beta = normal(4, 1, tokens, heads, _HEAD), normal(1, tokens, heads)
     a_log, bias = torch.randn(heads) / 2, torch.randn(heads, _HEAD) / 8

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from .harness import Gpu, NotRunError, Tensor, torch
+from .harness import Harness, NotRunError, Tensor, torch
 from .tensors import fp4_matrix, fp4_values, int32, positive, starts, swizzle, unswizzle, unwritten
 
 # Whole tiles of scales, so that none is padding.
@@ -13,7 +13,7 @@ def _tiled(scales: Tensor) -> Tensor:
     return swizzle(scales).to(torch.float8_e4m3fn)
 
 
-def fp4_quant(gpu: Gpu) -> None:
+def fp4_quant(gpu: Harness) -> None:
     *_, x = fp4_matrix(_M, _K)
     packed, scales = torch.zeros(_M, _K // 2, dtype=torch.uint8), torch.zeros(_M, _K // 64, dtype=torch.int32)
     returned = gpu.call(
@@ -26,7 +26,7 @@ def fp4_quant(gpu: Gpu) -> None:
     gpu.expect("scaled_fp4_quant", fp4_values(packed, unswizzle(scales.view(torch.float8_e4m3fn).float())) / 2, x)
 
 
-def mxfp4_quant(gpu: Gpu) -> None:
+def mxfp4_quant(gpu: Harness) -> None:
     *_, x = fp4_matrix(2 * _M, _K, block=32)
     packed, scales = torch.zeros(2 * _M, _K // 2, dtype=torch.uint8), torch.zeros(2 * _M, _K // 128, dtype=torch.int32)
     gpu.call(
@@ -42,7 +42,7 @@ def mxfp4_quant(gpu: Gpu) -> None:
     gpu.expect("mxfp4_experts_quant", fp4_values(packed, exponents.exp2()), x)
 
 
-def nvfp4(gpu: Gpu) -> None:
+def nvfp4(gpu: Harness) -> None:
     (a, a_scales, x), (b, b_scales, weight), out = fp4_matrix(_M, _K), fp4_matrix(_N, _K), unwritten(_M, _N)
     gpu.call(
         "_C::cutlass_scaled_fp4_mm",
@@ -56,7 +56,7 @@ def nvfp4(gpu: Gpu) -> None:
     gpu.expect("cutlass_scaled_fp4_mm", out, x @ weight.T / 4)
 
 
-def nvfp4_moe(gpu: Gpu) -> None:
+def nvfp4_moe(gpu: Harness) -> None:
     experts = 2
     (a, a_scales, x), (b, b_scales, weights) = fp4_matrix(experts * _M, _K), fp4_matrix(experts * _N, _K)
     alphas, offsets, out = positive(experts), starts([_M] * experts)[:-1], unwritten(experts * _M, _N)
@@ -76,7 +76,7 @@ def nvfp4_moe(gpu: Gpu) -> None:
     gpu.expect("cutlass_fp4_group_mm", out, expected.flatten(0, 1))
 
 
-def _mxfp4_moe(gpu: Gpu) -> None:
+def _mxfp4_moe(gpu: Harness) -> None:
     experts = 2
     (a, a_scales, x), (b, b_scales, weights) = (fp4_matrix(experts * rows, _K, block=32) for rows in (_M, _N))
     a_exponents, b_exponents = ((swizzle(scales).log2() + 127).to(torch.uint8) for scales in (a_scales, b_scales))
@@ -96,7 +96,7 @@ def _mxfp4_moe(gpu: Gpu) -> None:
     gpu.expect("cutlass_mxfp4_group_mm", out, expected.flatten(0, 1))
 
 
-def fp4_moe_sm100(gpu: Gpu) -> None:
+def fp4_moe_sm100(gpu: Harness) -> None:
     """Older releases have no MXFP4 half. Where there is one, it is the only half that vLLM calls on Thor."""
     with suppress(NotRunError):
         _mxfp4_moe(gpu)

@@ -1,6 +1,6 @@
 """Cases for the CUTLASS GEMMs on 8-bit and mixed inputs, and for AllSpark."""
 
-from .harness import Gpu, Tensor, torch
+from .harness import Harness, Tensor, torch
 from .tensors import (
     GROUP,
     UINT4B8,
@@ -22,27 +22,27 @@ def _fp8(*shape: int) -> Tensor:
     return torch.randn(shape).to(torch.float8_e4m3fn)
 
 
-def _scaled_mm(gpu: Gpu, what: str, a: Tensor, b: Tensor) -> None:
+def _scaled_mm(gpu: Harness, what: str, a: Tensor, b: Tensor) -> None:
     a_scales, b_scales, out = positive(_M, 1), positive(1, _N), unwritten(_M, _N)
     gpu.call("_C::cutlass_scaled_mm", out=out, a=a, b=b, a_scales=a_scales, b_scales=b_scales)
     gpu.expect(f"cutlass_scaled_mm, {what}", out, a.float() @ b.float() * a_scales * b_scales)
 
 
-def cutlass_fp8(gpu: Gpu) -> None:
+def cutlass_fp8(gpu: Harness) -> None:
     _scaled_mm(gpu, "FP8", _fp8(_M, _K), _fp8(_N, _K).T)
 
 
-def cutlass_int8(gpu: Gpu) -> None:
+def cutlass_int8(gpu: Harness) -> None:
     a, b = (torch.randint(-127, 128, (rows, _K), dtype=torch.int8) for rows in (_M, _N))
     _scaled_mm(gpu, "INT8", a, b.T)
 
 
-def cutlass_fp8_and_int8(gpu: Gpu) -> None:
+def cutlass_fp8_and_int8(gpu: Harness) -> None:
     cutlass_fp8(gpu)
     cutlass_int8(gpu)
 
 
-def cutlass_moe(gpu: Gpu) -> None:
+def cutlass_moe(gpu: Harness) -> None:
     # Over 64 rows in all; with fewer the op wants the sizes' M and N swapped.
     rows = [48, 64, 32]
     a, b, out = _fp8(sum(rows), _K), _fp8(len(rows), _N, _K).mT, unwritten(sum(rows), _N)
@@ -66,7 +66,7 @@ def cutlass_moe(gpu: Gpu) -> None:
     gpu.expect("cutlass_moe_mm", out, torch.cat([x @ weight for x, weight in groups]))
 
 
-def machete(gpu: Gpu) -> None:
+def machete(gpu: Harness) -> None:
     x, (packed, scales, weight) = normal(_M, _K), int4_weight(_K, _N)
     tiles = gpu.call(
         "_C::machete_prepack_B", B=column_major(packed), a_type=x.dtype, b_type=UINT4B8, group_scales_type=scales.dtype
@@ -75,7 +75,7 @@ def machete(gpu: Gpu) -> None:
     gpu.expect("machete_mm", out, x.float() @ weight)
 
 
-def w4a8(gpu: Gpu) -> None:
+def w4a8(gpu: Harness) -> None:
     # The kernel rounds each scaled weight to FP8, which powers of two survive.
     x, codes, scales = _fp8(_M, _K), torch.randint(-8, 8, (_K, _N)), powers_of_two(_K // GROUP, _N)
     token_scales, channel_scales = positive(_M), positive(_N)
@@ -92,7 +92,7 @@ def w4a8(gpu: Gpu) -> None:
     gpu.expect("cutlass_w4a8_mm", out, x.float() * token_scales[:, None] @ weight)
 
 
-def allspark(gpu: Gpu) -> None:
+def allspark(gpu: Harness) -> None:
     x, codes, scales = normal(_M, _K), torch.randint(256, (_K, _N), dtype=torch.uint8), positive(1, _N).bfloat16() / 64
     tiles, tile_scales = torch.zeros(_N, _K, dtype=torch.uint8), torch.zeros_like(scales)
     gpu.call(

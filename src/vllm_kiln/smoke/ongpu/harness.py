@@ -55,7 +55,7 @@ def _moved(value: Any, device: str) -> Any:
     return value.to(device) if torch.is_tensor(value) else value
 
 
-class Gpu:
+class Harness:
     def __init__(
         self,
         libraries: Sequence[Mapping[str, Any]],

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from . import attention, basic
-from .harness import Gpu, KernelError, torch
+from .harness import Harness, KernelError, torch
 
 _NO_BINARY_FOR_GPU = 209
 
@@ -26,7 +26,7 @@ def _refusals(driver: ctypes.CDLL, library: Mapping[str, Any]) -> Iterator[str]:
                 yield f"{library['name']} at {offset:#x}: {(name.value or b'').decode()} ({status})"
 
 
-def load(gpu: Gpu) -> None:
+def load(gpu: Harness) -> None:
     with_code = [library for library in gpu.libraries if library["containers"]]
     for library in with_code:
         sys.stderr.write(f"loading {library['name']}\n")

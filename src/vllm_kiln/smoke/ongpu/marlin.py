@@ -1,6 +1,6 @@
 """Cases for Marlin. The weights go through vLLM's own repacking kernel, as a model's do."""
 
-from .harness import Gpu, Tensor, torch
+from .harness import Harness, Tensor, torch
 from .tensors import UINT4B8, int4_weight, int32, marlin_scales, normal, positive, unwritten
 
 _M, _N, _K = 16, 256, 512
@@ -15,7 +15,7 @@ _SETTINGS = {
 }
 
 
-def _weight(gpu: Gpu, fp8_input: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+def _weight(gpu: Harness, fp8_input: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     packed, scales, weight = int4_weight(_K, _N)
     tiles = gpu.call(
         "_C::gptq_marlin_repack",
@@ -28,22 +28,22 @@ def _weight(gpu: Gpu, fp8_input: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     return tiles, marlin_scales(scales, fp8_input), weight
 
 
-def _locks(gpu: Gpu) -> Tensor:
+def _locks(gpu: Harness) -> Tensor:
     return torch.zeros(4 * gpu.multiprocessors, dtype=torch.int32)
 
 
-def _multiply(gpu: Gpu, **operands: Tensor) -> Tensor:
+def _multiply(gpu: Harness, **operands: Tensor) -> Tensor:
     out = unwritten(_M, _N)
     gpu.call("_C::marlin_gemm", {"is_k_full": True}, **operands, c_or_none=out, workspace=_locks(gpu), **_SETTINGS)
     return out
 
 
-def marlin(gpu: Gpu) -> None:
+def marlin(gpu: Harness) -> None:
     x, (tiles, scales, weight) = normal(_M, _K), _weight(gpu)
     gpu.expect("marlin_gemm", _multiply(gpu, a=x, b_q_weight=tiles, b_scales=scales), x.float() @ weight)
 
 
-def marlin_fp8(gpu: Gpu) -> None:
+def marlin_fp8(gpu: Harness) -> None:
     x, x_scales = normal(_M, _K).to(torch.float8_e4m3fn), positive(_M, 1)
     tiles, scales, weight = _weight(gpu, fp8_input=True)
     tiles = gpu.call("_C::marlin_int4_fp8_preprocess", qweight=tiles, inplace=False)
@@ -52,7 +52,7 @@ def marlin_fp8(gpu: Gpu) -> None:
     gpu.expect("marlin_gemm", out, x.float() * x_scales @ weight)
 
 
-def marlin_moe(gpu: Gpu) -> None:
+def marlin_moe(gpu: Harness) -> None:
     # A token goes to an expert at most once, so one block of _M routes is enough for each.
     experts, top_k = 4, 2
     x, chosen = normal(_M, _K), torch.rand(_M, experts).topk(top_k).indices.flatten()

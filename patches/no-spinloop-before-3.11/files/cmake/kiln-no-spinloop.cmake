@@ -1,0 +1,7 @@
+function(define_extension_target name)
+  if(name STREQUAL "spinloop" AND Python_VERSION VERSION_LESS 3.11)
+    kiln_changed(no-spinloop-before-3.11)
+  else()
+    _define_extension_target(${ARGV})
+  endif()
+endfunction()

@@ -1,0 +1,15 @@
+# Each line is the name of an arch set and a source, such as `CUTLASS csrc/gemm.cu`.
+set(KILN_ARCH_SETS "")
+if(EXISTS "${CMAKE_CURRENT_LIST_DIR}/arch-sets.txt")
+  file(STRINGS "${CMAKE_CURRENT_LIST_DIR}/arch-sets.txt" KILN_ARCH_SETS)
+endif()
+
+macro(kiln_profile_arch_sets)
+  cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${CMAKE_SOURCE_DIR}" OUTPUT_VARIABLE relative)
+  foreach(name CUTLASS FA2 FA3 MARLIN)
+    if("${name} ${relative}" IN_LIST KILN_ARCH_SETS AND NOT "$ENV{KILN_${name}_ARCHS}" STREQUAL "")
+      string(REPLACE "." "" sass "$ENV{KILN_${name}_ARCHS}")
+    endif()
+  endforeach()
+endmacro()
+list(APPEND KILN_ARCH_RULES kiln_profile_arch_sets)

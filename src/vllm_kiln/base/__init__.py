@@ -1,0 +1,1 @@
+"""Errors, findings, files, processes and progress, which every other package uses."""

@@ -1,0 +1,85 @@
+"""Hashes, atomic writes, and the data folders that ship with the package."""
+
+import hashlib
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from pathlib import Path
+from typing import cast
+
+from vllm_kiln.base.errors import BuildError
+
+GIB = 1 << 30
+PACKAGE = Path(__file__).parents[1]
+PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+_HEAD_BYTES = 1 << 20
+
+
+class Subpath:
+    """A property for a fixed place below another path of the same object: `log = Subpath("root", "build.log")`."""
+
+    def __init__(self, parent: str, relative: str) -> None:
+        self._parent, self._relative = attrgetter(parent), relative
+
+    def __get__(self, owner: object, _kind: type | None = None) -> Path:
+        # Asked of the class, it gives itself, as a property does.
+        return cast(Path, self if owner is None else self._parent(owner) / self._relative)
+
+
+def shipped(folder: str) -> Path:
+    """Find `profiles` or `patches`, which lie in the package once it is installed, and at the top of a checkout."""
+    installed = PACKAGE / folder
+    return installed if installed.is_dir() else PACKAGE.parents[1] / folder
+
+
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded. Path.expanduser raises for a user who does not exist."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def text_sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def holds(path: Path, pattern: str) -> bool:
+    """Whether this is a file with the pattern in its first MiB, which is how we know a file of ours again."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return re.search(pattern.encode(), stream.read(_HEAD_BYTES)) is not None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that becomes `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def require_disk(folder: Path, needed_gib: float) -> None:
+    existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
+    free_gib = shutil.disk_usage(existing).free / GIB
+    if free_gib < needed_gib:
+        raise BuildError(
+            f"Too little disk: {folder} needs {needed_gib:.1f} GiB and has {free_gib:.1f} GiB free.",
+            "Free some space, or choose a larger disk with --cache-dir (or --out, for the results).",
+        )

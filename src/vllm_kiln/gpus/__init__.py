@@ -1,0 +1,1 @@
+"""Profiles, and which of them a name or a GPU means."""

@@ -1,0 +1,57 @@
+"""A program that asks NVIDIA's driver for its GPUs. It runs apart, since a driver can hang or crash.
+
+It prints a line of JSON. If CUDA's order of the GPUs matters, a second line has their UUIDs in that order.
+"""
+
+import ctypes
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+import pynvml
+
+
+def list_gpus() -> list[dict[str, Any]]:
+    gpus = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        # One GPU that has fallen off the bus must not hide the others. Shared memory has no size here.
+        with suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            arch = ".".join(map(str, pynvml.nvmlDeviceGetCudaComputeCapability(handle)))
+            gpu = {"name": pynvml.nvmlDeviceGetName(handle), "arch": arch, "uuid": pynvml.nvmlDeviceGetUUID(handle)}
+            gpus.append(gpu)
+            gpu["memory_gib"] = pynvml.nvmlDeviceGetMemoryInfo(handle).total / (1 << 30)
+    return gpus
+
+
+def print_cuda_order() -> None:
+    """NVML numbers GPUs by bus. CUDA puts the fastest first, by a measure of its own."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    count = ctypes.c_int()
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return
+    device = ctypes.c_int()
+    uuids = [ctypes.create_string_buffer(16) for _ in range(count.value)]
+    for number, uuid in enumerate(uuids):
+        if cuda.cuDeviceGet(ctypes.byref(device), number) or cuda.cuDeviceGetUuid(uuid, device):
+            return
+    print(*(uuid.raw.hex() for uuid in uuids))
+
+
+def main() -> None:
+    try:
+        pynvml.nvmlInit()
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+        gpus = list_gpus()
+    except pynvml.NVMLError as error:
+        is_absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+        print(json.dumps({"trouble": "NVIDIA's driver is not installed" if is_absent else f"NVML says: {error}"}))
+        return
+    print(json.dumps({"cuda": f"{cuda // 1000}.{cuda % 1000 // 10}", "gpus": gpus}), flush=True)
+    if os.environ["CUDA_DEVICE_ORDER"] != "PCI_BUS_ID" and len({gpu["arch"] for gpu in gpus}) > 1:
+        print_cuda_order()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reading a model, and saying which kernels it can do without."""

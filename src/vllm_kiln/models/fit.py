@@ -1,0 +1,131 @@
+"""Whether a model can run on a GPU, and which kernel families it may launch there."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.findings import Finding, gravest_first
+from vllm_kiln.gpus.profile import Profile
+from vllm_kiln.models.config import (
+    CONFIG,
+    MODELOPT_SIDECAR,
+    ModelFiles,
+    may_lack_sidecar,
+    model_schemes,
+    needs_of,
+    undetected_method,
+)
+from vllm_kiln.models.parts import ModelCode, find_unused_parts
+from vllm_kiln.models.scheme import Scheme
+from vllm_kiln.models.selection import left_out_families
+from vllm_kiln.models.shape import shape_of
+from vllm_kiln.models.size import PLAIN_BITS, count_parameters
+from vllm_kiln.policy.parts import LeftOut, Part
+
+# The estimate may be a little high, and vLLM leaves a part of the memory alone.
+_MARGIN = 0.9
+_BITS_WITH_A_SIDECAR = 4
+
+
+def needed_families(files: ModelFiles, name: str, profile: Profile) -> set[str]:
+    """The profile's families that a build for this model keeps."""
+    left_out = left_out_families(profile, (), [needs_of(files, name)])
+    return {family.name for family in profile.needs(None)} - {*left_out}
+
+
+def _limit_findings(schemes: list[Scheme], name: str, profile: Profile, vllm: str) -> Iterator[Finding]:
+    for limit in dict.fromkeys(limit for scheme in schemes for limit in scheme.limits):
+        if not (gpus := [it.gpu.sm for it in profile.members if limit.applies(it.gpu, vllm)]):
+            continue
+        where = f"{name} on {' or '.join(gpus)}"
+        # With several GPUs, the model can still be served from another.
+        if limit.certain and len(gpus) == len(profile.members):
+            yield Finding.error("model-unsupported", f"vLLM {vllm} cannot run {where}: {limit.reason}.", limit.remedy)
+        else:
+            message = f"vLLM {vllm} {'cannot' if limit.certain else 'may not'} run {where}: {limit.reason}."
+            message += "" if limit.certain else " The config spares some layers, which may be enough."
+            yield Finding.warning("model-maybe-unsupported", message, limit.remedy)
+
+
+def _assumptions(files: ModelFiles, schemes: list[Scheme], name: str) -> Iterator[Finding]:
+    for doubt in dict.fromkeys(scheme.doubt for scheme in schemes if scheme.doubt):
+        message = f"Every kernel family is kept for {name}, since {doubt}."
+        yield Finding.warning("model-unknown-quantisation", message, "To build less, name the kernels with --families.")
+    for plugin in dict.fromkeys(scheme.plugin for scheme in schemes if scheme.plugin):
+        message = f"Recent releases of vLLM run {name} only with the package {plugin}, which brings its own kernels."
+        yield Finding.warning("model-needs-plugin", message, f"Install {plugin} beside vLLM.")
+    if undetected := undetected_method(files):
+        message = f"{name} is quantised according to its {undetected[0]}, which vLLM reads only when told to."
+        yield Finding.warning("model-needs-option", message, f"Serve it with --quantization {undetected[1]:.40}.")
+    if may_lack_sidecar(files, name):
+        yield Finding.warning(
+            "model-unknown-quantisation",
+            f"Every kernel family is kept for {name}: its config shows no quantisation, but its other files are not "
+            f"at hand, and some quantised models say so only in one such as {MODELOPT_SIDECAR}.",
+            "To build less, give its whole folder, or its name while Hugging Face can be reached.",
+        )
+
+
+def _size_findings(files: ModelFiles, schemes: list[Scheme], name: str, memory_gib: float) -> Iterator[Finding]:
+    if not (parameters := count_parameters(files[CONFIG])):
+        message = f"The size of {name} cannot be estimated from its config, so it is assumed to fit."
+        yield Finding.warning("model-size-unknown", message, f"Compare its files' size with {memory_gib:.0f} GiB.")
+        return
+    size = parameters.gib(min((scheme.bits for scheme in schemes), default=PLAIN_BITS))
+    least = parameters.gib(_BITS_WITH_A_SIDECAR) if may_lack_sidecar(files, name) else size
+    figures = f"an estimate from its config is {size:.1f} GiB, and the GPU has {memory_gib:.1f} GiB"
+    remedy = "Choose a smaller model, or a copy with fewer bits."
+    if least * _MARGIN > memory_gib:
+        yield Finding.error("model-too-large", f"The weights of {name} cannot fit: {figures}.", remedy)
+    elif size > memory_gib * _MARGIN:
+        message = f"The weights of {name} may leave no room for the KV cache: {figures}."
+        yield Finding.warning("model-barely-fits", message, remedy)
+
+
+def model_findings(
+    files: ModelFiles, name: str, profile: Profile, memory_gib: float | None = None, vllm: str | None = None
+) -> list[Finding]:
+    """Errors if vLLM cannot run the model on this GPU, or in `memory_gib`, and warnings for what was assumed.
+
+    `name` is the MODEL as the user gave it. `vllm` is a release, by default the profile's.
+    """
+    schemes = model_schemes(files, name)
+    findings = [*_limit_findings(schemes, name, profile, vllm or profile.vllm), *_assumptions(files, schemes, name)]
+    if memory_gib:
+        findings += _size_findings(files, schemes, name, memory_gib)
+    return gravest_first(findings)
+
+
+def choose_families(
+    models: Mapping[str, ModelFiles], profile: Profile, families: Collection[str] = (), vllm: str | None = None
+) -> tuple[LeftOut, list[Finding]]:
+    """Leave out the families that are neither named nor used, with warnings. A model that cannot run is refused."""
+    if not models and not families:
+        return LeftOut(), []
+    findings = [found for name, files in models.items() for found in model_findings(files, name, profile, vllm=vllm)]
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        raise InputError(errors[-1].message, errors[-1].remedy, errors[:-1])
+    needs = [needs_of(files, name) for name, files in models.items()]
+    return LeftOut(left_out_families(profile, families, needs)), findings
+
+
+def _find_unused_parts(
+    models: Mapping[str, ModelFiles], kept: Collection[str], code: ModelCode | None
+) -> tuple[Part, ...]:
+    return find_unused_parts([shape_of(files, name) for name, files in models.items()], kept, code) if models else ()
+
+
+def choose_parts(
+    models: Mapping[str, ModelFiles], profile: Profile, left_out: LeftOut, code: ModelCode | None = None
+) -> LeftOut:
+    """Also leave out the parts that these models never launch. Without their `code`, more parts stay."""
+    return LeftOut(left_out.families, _find_unused_parts(models, {*profile.families} - {*left_out.families}, code))
+
+
+def find_needed(lacking: LeftOut, models: Mapping[str, ModelFiles], profile: Profile, code: ModelCode) -> LeftOut:
+    """Find what these models may launch, of all that a wheel is `lacking`."""
+    kept = {family for name, files in models.items() for family in needed_families(files, name, profile)}
+    unused = _find_unused_parts(models, kept, code)
+    return LeftOut(
+        tuple(name for name in lacking.families if name in kept),
+        tuple(part for part in lacking.parts if kept.intersection(part.families) and part not in unused),
+    )

@@ -1,0 +1,155 @@
+"""A model's config files, from a folder or by its name on Hugging Face. No weights are fetched."""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from logging import CRITICAL
+from pathlib import Path
+
+from vllm_kiln.base.errors import BuildError, InputError, KilnError, from_os_error
+from vllm_kiln.base.files import user_path
+from vllm_kiln.base.network import OFFLINE
+from vllm_kiln.models.config import (
+    CONFIG,
+    MODELOPT_SIDECAR,
+    SIDECARS,
+    UNSEEN,
+    ModelFiles,
+    read_model_files,
+    stated_settings,
+)
+
+# huggingface_hub is imported late throughout, since that takes a quarter of a second.
+
+_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_FILE_ENDINGS = (".json", ".safetensors")
+# Path() makes one slash of two.
+_PAGE = re.compile(rf"https?:/+(?:huggingface|hf)\.co/(?P<name>{_NAME.pattern})")
+_OR_FOLDER = "or give the model's folder"
+
+
+def is_model_name(text: str) -> bool:
+    """Whether it has the form of a name on Hugging Face, such as gpt2 or Qwen/Qwen3-8B."""
+    return bool(_NAME.fullmatch(text)) and not text.lower().endswith(_FILE_ENDINGS)
+
+
+@contextmanager
+def _quiet_hub() -> Iterator[None]:
+    from huggingface_hub.utils import logging
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    level, had_bars = logging.get_verbosity(), not are_progress_bars_disabled()
+    with warnings.catch_warnings(action="ignore"):
+        logging.set_verbosity(CRITICAL)
+        disable_progress_bars()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(level)
+            if had_bars:
+                enable_progress_bars()
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return OFFLINE.get() or constants.HF_HUB_OFFLINE
+
+
+def _status(error: BaseException) -> int | None:
+    """Of the answer behind it. The library reports most as a file that its cache lacks."""
+    answers = (getattr(it, "response", None) for it in (error, error.__cause__))
+    return next((answer.status_code for answer in answers if answer is not None), None)
+
+
+def _explained(error: Exception, name: str, file: str) -> KilnError:
+    from huggingface_hub import errors
+
+    unknown, status = f"'{name}' is not a file or folder here", _status(error)
+    token = "set HF_TOKEN or run `hf auth login`"
+    if isinstance(error, errors.HFValidationError):
+        return InputError(f"{unknown}, nor a valid name on Hugging Face.", "Write it like Qwen/Qwen3-8B.")
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(f"{name} is gated on Hugging Face.", f"Accept its terms on its page there, then {token}.")
+    if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        return InputError(f"{name} on Hugging Face has no {file}.", "Choose a copy in the format of Transformers.")
+    if file == CONFIG and status in (401, 403, 404):
+        message = f"{unknown}, and Hugging Face has no such model, or does not let you read it (HTTP {status})."
+        return InputError(message, f"Check the name. For a private model, {token}.")
+    if isinstance(error, OSError) and error.filename:
+        return InputError(from_os_error(error).message, "Set HF_HOME to a folder that you can write to.")
+    cause = f"HTTP {status}" if status else str(error.__cause__ or error).partition("\n")[0][:200].rstrip(".")
+    message = f"The {file} of {name} could not be fetched from Hugging Face ({cause})."
+    return BuildError(message, f"Check the network, its proxy and HF_ENDPOINT and try again, {_OR_FOLDER}.")
+
+
+def _fetch_sidecar(name: str, file: str, commit: str) -> bool:
+    """False if it stays unknown whether the model has this file."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    # The cache also remembers which files a commit lacks.
+    if try_to_load_from_cache(name, file, revision=commit) is not None:
+        return True
+    if _is_offline():
+        return False
+    try:
+        hf_hub_download(name, file, revision=commit)
+    except Exception as error:
+        if _status(error) == 404:
+            return True
+        if isinstance(error, errors.LocalEntryNotFoundError) and not _status(error):
+            return False
+        raise _explained(error, name, file) from None
+    return True
+
+
+def _fetch_config(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        # hf_hub_download makes a request for its user agent even with local_files_only.
+        config = try_to_load_from_cache(name, CONFIG) if _is_offline() else hf_hub_download(name, CONFIG)
+    # Its errors have no common root, and those of its HTTP client differ from release to release.
+    except Exception as error:
+        raise _explained(error, name, CONFIG) from None
+    if not isinstance(config, str):
+        switch = "--offline" if OFFLINE.get() else "HF_HUB_OFFLINE"
+        message = f"'{name}' is neither a path here nor in Hugging Face's cache, and {switch} forbids fetching it."
+        raise BuildError(message, f"Run once without {switch}, {_OR_FOLDER}.")
+    return Path(config)
+
+
+def _download(name: str) -> tuple[Path, bool]:
+    config = _fetch_config(name)
+    stated = stated_settings(read_model_files(config)[CONFIG])
+    # Only ModelOpt's file can add to what the config states. `all` gives up after the first that goes unanswered.
+    sidecars = [MODELOPT_SIDECAR] if stated else SIDECARS
+    return config, all(_fetch_sidecar(name, file, config.parent.name) for file in sidecars)
+
+
+def _locate(model: str | Path) -> tuple[Path, bool]:
+    """Find the config, and say whether all its sidecars are known. A path that exists wins over a name."""
+    path, text = user_path(model), str(model).strip()
+    if not text:
+        raise InputError("The model's name is empty.", f"Give its name on Hugging Face, {_OR_FOLDER}.")
+    if page := _PAGE.match(text):
+        raise InputError(f"{text} is the address of a page.", f"Give the model's name: {page['name']}.")
+    if not is_model_name(text) or path.exists():
+        return path, True
+    with _quiet_hub():
+        return _download(text)
+
+
+def locate_config(model: str | Path) -> Path:
+    return _locate(model)[0]
+
+
+def _read_model(name: str) -> ModelFiles:
+    config, has_sidecars = _locate(name)
+    return read_model_files(config) | ({} if has_sidecars else {UNSEEN: {}})
+
+
+def read_models(models: Iterable[str | Path]) -> dict[str, ModelFiles]:
+    """The files of each MODEL, by the name or path that was given."""
+    return {name: _read_model(name) for name in dict.fromkeys(map(str, models))}

@@ -1,0 +1,1 @@
+"""Surveying an official wheel, and assembling its PTX for one GPU."""

@@ -1,0 +1,103 @@
+"""The comparison of a whole wheel, and its verdict."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import as_completed
+from pathlib import Path
+
+from vllm_kiln.base.errors import GateError
+from vllm_kiln.base.findings import Finding, sample
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.threads import Threads
+from vllm_kiln.gpus.profile import Profile
+from vllm_kiln.host.machine import Capacity
+from vllm_kiln.kernels.code import comparable_name
+from vllm_kiln.kernels.coverage import Kernel, library_kernels
+from vllm_kiln.kernels.elf import Library
+from vllm_kiln.kernels.subject import read_wheel
+from vllm_kiln.pipeline.compare.judge import EXPLAINED, Fate, Judge, by_cubin, worst
+from vllm_kiln.pipeline.compare.reference import Reference
+from vllm_kiln.pipeline.compare.units import CubinSource, read_origins
+from vllm_kiln.pipeline.workspace.folder import Workspace
+from vllm_kiln.policy.families import HELPERS
+from vllm_kiln.records.comparison import Comparison
+
+# The most that ptxas takes for one of vLLM's own units, with room to spare.
+_PTXAS_MIB = 2048
+
+
+def _reachable(library: Library | None, profile: Profile) -> list[Kernel]:
+    kernels = library_kernels(library, profile, profile.platform.driver_cuda) if library else []
+    return [kernel for kernel in kernels if kernel.family != HELPERS and kernel.family in profile.reachable]
+
+
+def _lacking(ours: list[Kernel], official: list[Kernel], reference: Reference) -> Iterator[tuple[str, Fate]]:
+    """Find the kernels that only upstream has, in the families that both have."""
+    held = {comparable_name(kernel.name) for kernel in ours}
+    families = {kernel.family for kernel in ours}
+    for kernel in (kernel for kernels in by_cubin(official).values() for kernel in kernels):
+        if kernel.family in families and comparable_name(kernel.name) not in held:
+            # A kernel's name can hold types of CUTLASS, and of the compiler's own libraries.
+            if kernel.compiler not in reference.assemblers and "3cub" in kernel.name:
+                yield kernel.name, Fate.OTHER_COMPILER
+            elif reference.other_cutlass and not reference.changed and "cutlass" in kernel.name:
+                yield kernel.name, Fate.OTHER_CUTLASS
+            else:
+                yield kernel.name, Fate.DIFFERENT
+
+
+def _fates(
+    library: Library,
+    official: Library | None,
+    space: Workspace,
+    reference: Reference,
+    origins: Mapping[str, CubinSource],
+    pool: Threads,
+) -> Iterator[tuple[str, Fate]]:
+    for profile in space.target.profile.members:
+        ours = _reachable(library, profile)
+        judge = Judge(reference, origins, official, _reachable(official, profile))
+        if not space.left_out:
+            yield from _lacking(ours, judge.kernels, reference)
+        cubins = sorted(by_cubin(ours).items(), key=lambda entry: -entry[0].raw_size)
+        jobs = [pool.submit(judge.fates, library, image, kernels) for image, kernels in cubins]
+        for job in as_completed(jobs):
+            yield from job.result().items()
+
+
+def _summed(fates: Mapping[tuple[str, str], list[tuple[str, Fate]]], wheel: Path) -> Comparison:
+    names: defaultdict[Fate, list[str]] = defaultdict(list)
+    for instances in fates.values():
+        fate = worst(fate for _, fate in instances)
+        names[fate].append(min(name for name, own in instances if own == fate))
+    judged = (Fate.SAME, *EXPLAINED, Fate.DIFFERENT)
+    return Comparison(
+        wheel=wheel.name,
+        same=len(names[Fate.SAME]),
+        different=tuple(sorted(names[Fate.DIFFERENT])),
+        explained={fate.value: tuple(sorted(names[fate])) for fate in EXPLAINED if names[fate]},
+        not_compared={fate.value: len(names[fate]) for fate in Fate if names[fate] and fate not in judged},
+    )
+
+
+def compare_wheel(space: Workspace, reference: Reference, capacity: Capacity, wheel: Path) -> Comparison:
+    """Compare a wheel that has passed gate 2, and refuse it if it should have upstream's kernels and has not."""
+    reporter().step(f"Comparing the kernels with those of {reference.wheel.name}")
+    origins = read_origins(space)
+    fates: defaultdict[tuple[str, str], list[tuple[str, Fate]]] = defaultdict(list)
+    jobs = max(1, min(capacity.cores, capacity.memory_mib // _PTXAS_MIB))
+    with space.cache.scratch() as scratch, Threads(jobs) as pool:
+        official = {library.name: library for library in read_wheel(reference.wheel, scratch / "official").libraries}
+        for library in read_wheel(wheel, scratch / "ours").libraries:
+            for name, fate in _fates(library, official.get(library.name), space, reference, origins, pool):
+                fates[library.name, comparable_name(name)].append((name, fate))
+    comparison = _summed(fates, reference.wheel)
+    if comparison.different and reference.must_match:
+        message = f"{len(comparison.different)} kernels differ from upstream's, although the source is unchanged."
+        remedy = "Please report it with the lock. Without --compare, the wheel is published."
+        raise GateError(
+            f"The wheel does not hold the kernels of {reference.wheel.name}, so it was not published.",
+            f"It is kept for inspection at {wheel}",
+            [Finding.error("kernels-differ", message, remedy, sample(comparison.different, 20))],
+        )
+    return comparison

@@ -1,0 +1,78 @@
+"""Moving a checked wheel and its records into the output folder."""
+
+import json
+import os
+import shutil
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import holds, replacing, require_disk
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.records.lock import LOCK, Lock
+from vllm_kiln.records.manifest import MANIFEST, Manifest
+from vllm_kiln.records.stored import read_carried_lock
+
+_DISK_GIB = 0.5
+_FORMAT = r'\A\W*"format":\s*\d+,\s*'
+_OPENINGS = {
+    LOCK: _FORMAT + r'"kiln":',
+    MANIFEST: _FORMAT + r'"wheel":\s*\{[^{}]*\},\s*"size":\s*\d+,\s*"lock_sha256":',
+}
+
+
+def is_our_record(path: Path) -> bool:
+    """A lock or a manifest, by the way in which it starts: one that was cut short or saved again is still ours."""
+    return holds(path, _OPENINGS[LOCK if path.name.endswith(LOCK) else MANIFEST])
+
+
+def _refusal(path: Path) -> InputError:
+    return InputError(f"{path} is not vllm-kiln's, and would be replaced.", "Move it away, or choose another --out.")
+
+
+def _require_our_records(out: Path, prefix: str = "") -> None:
+    for path in (out / f"{prefix}{name}" for name in (MANIFEST, LOCK)):
+        if os.path.lexists(path) and not is_our_record(path):
+            raise _refusal(path)
+
+
+def _wheel_named_in(manifest: Path) -> str | None:
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        return Path(json.loads(manifest.read_bytes())["wheel"]["name"]).name
+    return None
+
+
+def _is_our_wheel(wheel: Path) -> bool:
+    if wheel.name in (_wheel_named_in(wheel.with_name(name)) for name in (MANIFEST, f"{wheel.name}.{MANIFEST}")):
+        return True
+    with suppress(InputError):
+        return read_carried_lock(wheel) is not None
+    return False
+
+
+def require_writable(out: Path) -> None:
+    """Asked at the start, and without creating anything."""
+    existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"Cannot write to {out}: {existing} is not a writable folder.", "Choose another --out.")
+    _require_our_records(out)
+    require_disk(existing, _DISK_GIB)
+
+
+def deliver(wheel: Path, lock: Lock, manifest: Manifest, out: Path) -> Path:
+    _require_our_records(out)
+    if os.path.lexists(out / wheel.name):
+        if not _is_our_wheel(out / wheel.name):
+            raise _refusal(out / wheel.name)
+        reporter().step(f"Replacing {out / wheel.name} and its records")
+    if (earlier := _wheel_named_in(out / MANIFEST)) and earlier != wheel.name and (out / earlier).exists():
+        _require_our_records(out, f"{earlier}.")
+        for record in (LOCK, MANIFEST):
+            if (out / record).exists():
+                shutil.copyfile(out / record, out / f"{earlier}.{record}")
+    # All three are written before any is renamed, and the wheel is renamed last.
+    with ExitStack() as stack:
+        shutil.copyfile(wheel, stack.enter_context(replacing(out / wheel.name)))
+        stack.enter_context(replacing(out / LOCK)).write_text(lock.text(), encoding="utf-8")
+        stack.enter_context(replacing(out / MANIFEST)).write_text(manifest.model_dump_json(indent=1) + "\n", "utf-8")
+    return out / wheel.name

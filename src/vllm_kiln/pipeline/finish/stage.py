@@ -1,0 +1,73 @@
+"""The last stages, which a build and a retarget share: pack, gate 2, compare, gate 3, publish."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_kiln.base.files import text_sha256
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.kernels.verify import Check
+from vllm_kiln.pipeline.finish.deliver import deliver
+from vllm_kiln.pipeline.finish.gate2 import check_wheel
+from vllm_kiln.pipeline.finish.sbom import write_sbom
+from vllm_kiln.pipeline.finish.source_files import SourceFiles
+from vllm_kiln.pipeline.libraries.place import Supply
+from vllm_kiln.records.comparison import Comparison
+from vllm_kiln.records.lock import LOCK, Lock, Pinned
+from vllm_kiln.records.manifest import Manifest, Origin, Reused, UnitCost
+from vllm_kiln.records.plan import Plan
+from vllm_kiln.records.rehearsal import Rehearsal
+from vllm_kiln.wheels.archive import is_binary
+from vllm_kiln.wheels.pack import info_folder, write_wheel
+
+
+class Published(NamedTuple):
+    """A wheel that has passed gate 2. Its lock and its manifest lie beside it."""
+
+    wheel: Path
+    manifest: Manifest
+
+
+def finish(
+    tree: Path,
+    wheel: Path,
+    lock: Lock,
+    check: Check,
+    supply: Supply,
+    out: Path,
+    plan: Plan | None = None,
+    units: Sequence[UnitCost] = (),
+    reused: Reused | None = None,
+    gate3: Callable[[Path], Rehearsal] | None = None,
+    files: SourceFiles | None = None,
+    compare: Callable[[Path], Comparison] | None = None,
+) -> Published:
+    """Pack `tree` as `wheel`, and publish it in `out` if it passes."""
+    reporter().step("Packing the wheel")
+    (info_folder(tree) / LOCK).write_text(lock.text(), encoding="utf-8")
+    write_sbom(lock, info_folder(tree))
+    own = Origin.EARLIER_BUILD if reused else Origin.COMPILED
+    libraries = (file.relative_to(tree).as_posix() for file in sorted(tree.rglob("*")) if is_binary(file.name))
+    origins = {name: supply.origins.get(name, own) for name in libraries}
+    write_wheel(tree, wheel)
+    shutil.rmtree(tree)
+    report = check_wheel(wheel, check, plan, files)
+    reporter().step(f"Gate 2 passed: {sum(family.kernels for family in report.families.values())} kernels")
+    manifest = Manifest(
+        wheel=Pinned.of(wheel),
+        size=wheel.stat().st_size,
+        lock_sha256=text_sha256(lock.text()),
+        profile=lock.profile.name,
+        vllm=lock.vllm,
+        origins=origins,
+        left_out=supply.dropped,
+        verification=report,
+        units=tuple(units),
+        reused=reused,
+        comparison=compare(wheel) if compare else None,
+        rehearsal=gate3(wheel) if gate3 else None,
+    )
+    published = deliver(wheel, lock, manifest, out)
+    wheel.unlink()
+    return Published(published, manifest)

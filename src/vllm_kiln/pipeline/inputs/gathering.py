@@ -1,0 +1,147 @@
+"""The lock stage: every input of a build, fetched and pinned by hash. Nothing is installed or configured."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import holds, require_disk, sha256, text_sha256
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.gpus.target import Target, require_python
+from vllm_kiln.pipeline.inputs.locked import accept_lock, fill_request, find_locked_patches, require_as_locked
+from vllm_kiln.pipeline.inputs.opening import leave_out_families, leave_out_parts, open_request, read_user_patches
+from vllm_kiln.pipeline.libraries.choice import choose_place
+from vllm_kiln.pipeline.libraries.official import Changes, official_version, require_release_kernels
+from vllm_kiln.pipeline.libraries.place import Place
+from vllm_kiln.pipeline.options import Trait
+from vllm_kiln.pipeline.request import Request
+from vllm_kiln.pipeline.workspace.folder import DEBUG_FLAGS, DISK_GIB, FLAGS, UNFINISHED, entry_name, require_plain_path
+from vllm_kiln.policy.parts import LeftOut
+from vllm_kiln.records.code import hash_code
+from vllm_kiln.records.lock import BuildLock, Compilation, PatchPin, Pinned
+from vllm_kiln.records.pins import CutlassPin, CutlassRoute
+from vllm_kiln.sources.cutlass import Cutlass, fetch_cutlass
+from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.patches import Patch
+from vllm_kiln.sources.patching import patch_source
+from vllm_kiln.sources.shipped import ShippedPatch, choose_patches
+from vllm_kiln.sources.vllm import Source
+from vllm_kiln.toolchain import provision
+from vllm_kiln.toolchain.pins import pin_toolchain, warn_of_faults
+
+
+@dataclass(frozen=True)
+class Inputs:
+    # With all that a lock decides filled in.
+    request: Request
+    target: Target
+    source: Source
+    # The user's are applied first, since they are written against upstream's files.
+    user_patches: Sequence[Patch]
+    our_patches: Sequence[ShippedPatch]
+    cutlass: Cutlass
+    externals: Place
+    release_wheel: Pinned | None
+    compilation: Compilation
+    # The lock that was given, if this very code wrote it. The wheel then carries it as it is.
+    repeated_lock: BuildLock | None
+
+    def digest(self) -> str:
+        """Give the same text for two requests that would end in the same wheel."""
+        return text_sha256(repr((hash_code(), self.target.digest(), self.compilation.digest(), self.release_wheel)))
+
+
+def _require_useful_options(request: Request) -> None:
+    useless = [] if request.locked else request.list_given(Trait.SHAPES_COMPILE, externals="release", cutlass="bundled")
+    useless += ["--compare"] if request.compare else []
+    remedy = "Leave one of the two out."
+    if request.reuse_release and useless:
+        raise InputError(f"--reuse-release compiles nothing, so {useless[0]} has no use.", remedy)
+    if request.compare and request.distribute:
+        raise InputError("--compare needs each unit's PTX, which workers do not send back.", remedy)
+
+
+def _fetch_cutlass(request: Request, cache: Cache, source: Source, target: Target, externals: Place) -> Cutlass:
+    def fetch_carrier() -> Path | None:
+        with suppress(InputError):
+            return Index(cache).wheel("vllm", official_version(cache, source, target), target.profile.cpu)
+        return None
+
+    if request.reuse_release and externals.wheel:
+        # It is compiled into that wheel's libraries, and no header is read.
+        pin = CutlassPin(route="bundled", origin=externals.wheel.name, revision=sha256(externals.wheel))
+        return Cutlass(pin, Path())
+    # A build that fell back to the bundled CUTLASS resumes with it, whatever the network does now.
+    marker = cache.root / entry_name(target, cache) / UNFINISHED
+    resumed: CutlassRoute | None = "bundled" if holds(marker, "bundled") else None
+    is_moved = (externals.changes or Changes.of_patches(source)).moves_cutlass
+    route = request.cutlass or (None if is_moved else resumed)
+    wheel = externals.wheel or request.release_wheel or fetch_carrier
+    return fetch_cutlass(
+        cache, source, wheel, route, request.cutlass_url, "machete" in target.profile.families, is_moved
+    )
+
+
+def _make_environment(target: Target, left_out: LeftOut, reuse_release: bool) -> dict[str, str]:
+    """A partial wheel, or one of official libraries, has its own version, so that it never passes for a whole build."""
+    ending = f".partial{left_out.label}" if left_out else ".retargeted" if reuse_release else ""
+    return target.environment() | {"VLLM_VERSION_OVERRIDE": target.wheel_version + ending}
+
+
+def gather(request: Request, cache: Cache) -> Inputs:
+    require_plain_path(cache)
+    lock = accept_lock(request.locked, request) if request.locked else None
+    request = fill_request(request, lock) if lock else request
+    _require_useful_options(request)
+    left_out = leave_out_families(request)
+    target, source = open_request(request, cache)
+    left_out = lock.left_out if lock else leave_out_parts(request, source, left_out)
+
+    # Before the long downloads, so that a wrong patch is refused at once.
+    ours = choose_patches(target.vllm, request.skip_patches, request.with_patches)
+    given = find_locked_patches(request, lock, cache) if lock else read_user_patches(request, cache)
+    source, user_patches = patch_source(source, given)
+    require_python(target.vllm, source.requires_python, target.python)
+    if request.reuse_release:
+        ours = [patch for patch in ours if patch.stated.packaging or patch.stated.opt_in]
+    if lock:
+        pins = lock.compilation.toolchain
+    else:
+        if request.reuse_release:
+            require_release_kernels(request, cache, source, target, ours)
+        pins = pin_toolchain(cache, target, source.build_requires, request.own, request.cuda, source.text)
+        target = target.model_copy(update={"cuda": pins.cuda})
+    if not request.reuse_release:
+        warn_of_faults(pins, target)
+    has_toolchain = cache.has(provision.entry_name(pins, request.own))
+    require_disk(cache.root, DISK_GIB + (0 if has_toolchain else provision.DISK_GIB))
+
+    externals = choose_place(request, cache, source, target)
+    circumstances = (None, externals.circumstance, "several-gpus" if target.profile.combines else None)
+    ours = [patch for patch in ours if patch.stated.when in circumstances]
+    cutlass = _fetch_cutlass(request, cache, source, target, externals)
+    wheel = Pinned.of(externals.wheel) if externals.wheel else None
+    compilation = Compilation(
+        source=Pinned(name=source.origin, sha256=source.sha256),
+        patches=(
+            *(PatchPin(name=patch.name, sha256=patch.sha256) for patch in user_patches),
+            *(PatchPin(name=patch.name, sha256=patch.sha256, shipped=True) for patch in ours),
+        ),
+        skipped_patches=tuple(sorted({*request.skip_patches})),
+        cutlass=cutlass.pin,
+        toolchain=pins,
+        environment=_make_environment(target, left_out, request.reuse_release),
+        flags=DEBUG_FLAGS if request.debug_info else FLAGS,
+        externals=tuple(project.pin for project in externals.projects),
+        left_out=left_out,
+        reuse_release=request.reuse_release,
+    )
+    if lock:
+        require_as_locked(lock, compilation, wheel)
+        # The lock's own names, since an input may have been found under another.
+        named = {key: getattr(lock.compilation, key) for key in ("source", "cutlass", "externals")}
+        compilation = compilation.model_copy(update=named)
+        wheel = lock.release_wheel
+    repeated = lock if lock and lock.is_by_this_code else None
+    return Inputs(request, target, source, user_patches, ours, cutlass, externals, wheel, compilation, repeated)

@@ -1,0 +1,100 @@
+"""The official wheel that goes with a source."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import sha256
+from vllm_kiln.base.findings import sample
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.gpus.target import Target
+from vllm_kiln.pipeline.request import Request
+from vllm_kiln.sources.compiled import changed_inputs
+from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.shipped import ShippedPatch
+from vllm_kiln.sources.vllm import Source, open_source
+from vllm_kiln.wheels.archive import open_wheel, read_headers
+
+
+def official_version(cache: Cache, source: Source, target: Target) -> str:
+    """The release whose wheel goes with this source. A checkout's newest tag is often a candidate that has none."""
+    return target.vllm if source.is_release else Index(cache).newest_wheel("vllm", target.vllm, target.profile.cpu)
+
+
+def wheel_release(path: Path) -> str:
+    with open_wheel(path) as wheel:
+        return str(read_headers(wheel, "METADATA")["Version"]).partition("+")[0]
+
+
+def release_wheel(cache: Cache, given: Path | None, source: Source, target: Target) -> Path:
+    try:
+        path = given or Index(cache).wheel("vllm", official_version(cache, source, target), target.profile.cpu)
+    except InputError as error:
+        raise InputError(
+            error.message, "Pass --externals source, or a wheel to take them from with --release-wheel."
+        ) from None
+    version = wheel_release(path)
+    if source.is_release and version != target.vllm.partition("+")[0]:
+        raise InputError(
+            f"{path.name} is vLLM {version}, and the source is {target.vllm}.",
+            "Give the wheel of the same release to --release-wheel.",
+        )
+    return path
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How a patched source differs from that of the official wheel."""
+
+    source: Source
+    release: Source
+    # If the user names the wheel, `release` is only our own source without its patches.
+    is_assumed: bool
+
+    @classmethod
+    def of_patches(cls, source: Source) -> Self:
+        return cls(source, source.unpatched, is_assumed=True)
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        """The compiled inputs that differ."""
+        return frozenset(changed_inputs(self.source, self.release))
+
+    @property
+    def knows_release(self) -> bool:
+        """An archive of a release is taken for the source of the wheel that comes with it. A folder may be edited."""
+        return not self.is_assumed or (self.source.is_release and not self.source.is_folder)
+
+    @property
+    def moves_cutlass(self) -> bool:
+        return self.source.cutlass_tag != self.release.cutlass_tag
+
+
+def changes_since_release(cache: Cache, given: Path | None, source: Source, target: Target) -> Changes:
+    """Hold the source against the newest release up to it that has a wheel, unless a wheel is `given`."""
+    if given:
+        return Changes.of_patches(source)
+    sdist = Index(cache).sdist("vllm", official_version(cache, source, target))
+    release = source.unpatched if sha256(sdist) == source.sha256 else open_source(sdist, cache)
+    return Changes(source, release, is_assumed=False)
+
+
+def require_release_kernels(
+    request: Request, cache: Cache, source: Source, target: Target, patches: Sequence[ShippedPatch]
+) -> None:
+    """For `--reuse-release`: the official libraries must be the ones that this source and these patches describe."""
+    changes = changes_since_release(cache, request.release_wheel, source, target)
+    ours = {name for patch in patches if patch.stated.opt_in for name in patch.find_edited_inputs()}
+    wheel = request.release_wheel.name if request.release_wheel else f"the official wheel of {changes.release.version}"
+    if changed := changes.files | ours:
+        raise InputError(
+            f"The libraries of {wheel} cannot be reused, since compiled inputs differ: "
+            f"{', '.join(sample(sorted(changed)))}.",
+            "Leave --reuse-release out, so that they are compiled.",
+        )
+    if changes.is_assumed:
+        reporter().warn(f"{wheel} is taken to be built from this source. Only the patches could be checked.")

@@ -1,0 +1,91 @@
+"""Gate 1: the plan is held against the profile before any unit compiles."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from vllm_kiln.base.findings import Finding, sample
+from vllm_kiln.gpus.target import Target
+from vllm_kiln.policy.arch import Arch, Status
+from vllm_kiln.policy.families import Family
+from vllm_kiln.records.plan import Plan, Unit
+
+_REMEDY = "Put back any patch that was left out. If none was, this vLLM needs a new one: see docs/patches.md."
+
+
+def _is_right(unit: Unit, family: Family, target: Target) -> bool:
+    allowed = {*target.archs.named(family.arch_set), *target.archs.cutlass}
+    # CUTLASS compiles to nothing without its `a` or `f`. Other kernels may take any code for this very GPU.
+    if family.arch_set != "cutlass":
+        allowed |= {arch for arch in unit.sass if arch.sass_on(target.profile.gpu) == Status.NATIVE}
+    return bool(unit.sass) and not unit.ptx and allowed.issuperset(unit.sass)
+
+
+def _describe(unit: Unit) -> str:
+    images = [*(arch.sm for arch in unit.sass), *(f"{arch.sm} PTX" for arch in unit.ptx)]
+    return f"{unit.source}: {', '.join(images) or 'no arch'}"
+
+
+def plan_notes(plan: Plan, idle_patches: Sequence[str]) -> Iterator[Finding]:
+    """What does not stop a build, and is the first thing to look at when gate 1 does."""
+    for name in idle_patches:
+        yield Finding.note("patch-no-effect", f"The patch '{name}' applied and changed nothing.")
+    if unknown := [unit for unit in plan.units if unit.unknown]:
+        message = f"{len(unknown)} of the units are unknown to the policy. Each is held to the target's archs."
+        remedy = "To give them a family, see docs/families.md."
+        yield Finding.note("unknown-unit", message, remedy, sample(map(_describe, unknown), 20))
+
+
+def _is_for(arch: Arch, target: Target) -> bool:
+    return arch in target.archs.every() or arch.sass_on(target.profile.gpu) == Status.NATIVE
+
+
+def _share(plan: Plan, member: Target, target: Target) -> Plan:
+    """The plan without what it has for the other GPUs alone. Code that is for none of them stays, to be refused."""
+    profile, others = member.profile, [it for it in target.members if it != member]
+    catalogue, reachable, needed = profile.catalogue, profile.reachable, profile.needs(target.vllm)
+    theirs = {
+        arch
+        for arch in {arch for unit in plan.units for arch in unit.sass}
+        if not _is_for(arch, member) and any(_is_for(arch, other) for other in others)
+    }
+
+    def units() -> Iterator[Unit]:
+        for unit in plan.units:
+            family = catalogue.of_source(unit.library, (*unit.merges, unit.source)[0], reachable)
+            sass = tuple(arch for arch in unit.sass if arch not in theirs)
+            if sass or not unit.sass or (family in needed and not unit.unknown):
+                yield unit.model_copy(update={"sass": sass, "family": family.name})
+
+    return Plan(targets=plan.targets, units=tuple(units()))
+
+
+def plan_findings(
+    plan: Plan, target: Target, from_release: Sequence[str], projects: Collection[str] = ()
+) -> Iterator[Finding]:
+    """`from_release` names the families that the release wheel supplies, and `projects` the externals to compile."""
+    for member in target.members:
+        share = _share(plan, member, target) if target.profile.combines else plan
+        yield from _findings_for_one(share, member, from_release, projects)
+
+
+def _findings_for_one(
+    plan: Plan, target: Target, from_release: Sequence[str], projects: Collection[str]
+) -> Iterator[Finding]:
+    profile = target.profile
+    needed = {family.name for family in profile.needs(target.vllm)}
+    needed |= {
+        it.name
+        for it in profile.catalogue.project
+        if it.name in projects and profile.uses_project(it.name, target.vllm)
+    }
+    for family in profile.catalogue.family:
+        units = [unit for unit in plan.units if (unit.cuda or unit.scripted) and unit.family == family.name]
+        label = f"{family.title} ({family.name})"
+        if family.name in needed and not units and family.name not in from_release:
+            lack = "CMake would compile none of it" if plan.units else "the release wheel has none of it"
+            message, remedy = f"{label}: {lack} for {profile.gpu.sm}.", _REMEDY if plan.units else ""
+            yield Finding.error("family-dropped", message, remedy)
+        if wrong := [unit for unit in units if unit.cuda and not _is_right(unit, family, target)]:
+            wanted = " or ".join(arch.sm for arch in target.archs.named(family.arch_set)) or "nothing"
+            message = f"{label}: {len(wrong)} of {len(units)} units would not be built as {wanted} SASS alone."
+            evidence = sample(_describe(unit) + (" (unknown)" if unit.unknown else "") for unit in wrong)
+            yield Finding.error("wrong-arch", message, _REMEDY, evidence)

@@ -1,0 +1,72 @@
+"""A plan that has passed gate 1, and what can be said of it before it is compiled."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from vllm_kiln.base.findings import Finding
+from vllm_kiln.base.values import Frozen
+from vllm_kiln.kernels.verify import Check
+from vllm_kiln.pipeline.compare.reference import Reference
+from vllm_kiln.pipeline.compile.costs import Cost
+from vllm_kiln.pipeline.compile.schedule import Schedule
+from vllm_kiln.pipeline.compile.stage import schedule_pending
+from vllm_kiln.pipeline.inputs.gathering import Inputs
+from vllm_kiln.pipeline.libraries.place import Supply
+from vllm_kiln.pipeline.workspace.emptied import is_emptied
+from vllm_kiln.pipeline.workspace.folder import Workspace
+from vllm_kiln.pipeline.workspace.seal import Seal
+from vllm_kiln.records.lock import BuildLock
+from vllm_kiln.records.manifest import Reused
+from vllm_kiln.records.plan import Plan
+
+
+class FamilyPlan(Frozen):
+    origin: Literal["compiled", "reused", "release", "left out"]
+    units: int
+    archs: list[str]
+
+
+@dataclass(frozen=True)
+class Planned:
+    inputs: Inputs
+    workspace: Workspace
+    seal: Seal
+    lock: BuildLock
+    plan: Plan
+    supply: Supply
+    check: Check
+    costs: dict[str, Cost]
+    notes: tuple[Finding, ...]
+    # Where the cache keeps the libraries of these very inputs, and whose are taken in place of a compile.
+    libraries_entry: str
+    reused: Reused | None
+    # What the wheel is to be compared with, if that was asked for.
+    reference: Reference | None
+
+    def schedule(self) -> Schedule:
+        if self.reused:
+            return schedule_pending(self.workspace, {}, self.inputs.request)
+        return schedule_pending(self.workspace, self.costs, self.inputs.request, self.supply.rewrite.assemblies)
+
+    def estimate_seconds(self) -> float:
+        """An earlier build has also assembled the PTX, and a compile on this machine has it in its schedule."""
+        request = self.inputs.request
+        is_apart = self.reused.origin == "release" if self.reused else request.distribute
+        assembling = self.supply.rewrite.cpu_seconds if is_apart else 0
+        return self.schedule().seconds + assembling / request.measure_capacity().cores
+
+    def describe_families(self) -> dict[str, FamilyPlan]:
+        found = {}
+        for name in dict.fromkeys((*self.lock.profile.families, *(unit.family for unit in self.plan.units))):
+            planned = [unit for unit in self.plan.units if unit.family == name]
+            units = [unit for unit in planned if not is_emptied(unit, self.lock.left_out)]
+            if planned and not any(unit.cuda or unit.scripted for unit in units) and units != planned:
+                found[name] = FamilyPlan(origin="left out", units=0, archs=[])
+            elif units:
+                archs = sorted({arch.sm for unit in units for arch in unit.sass})
+                found[name] = FamilyPlan(origin="reused" if self.reused else "compiled", units=len(units), archs=archs)
+            elif name in self.supply.families:
+                edits = [edit for edit in self.supply.rewrite.edits if name in edit.families and not edit.left_out]
+                archs = sorted({edit.arch.sm for edit in edits})
+                found[name] = FamilyPlan(origin="release", units=len(edits), archs=archs)
+        return found

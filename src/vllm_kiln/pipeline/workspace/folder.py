@@ -1,0 +1,244 @@
+"""The folder in which one target is built: a patched copy of the source, CMake's files and the logs."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from vllm_kiln.base.errors import BuildError, InputError
+from vllm_kiln.base.files import Subpath, sha256, text_sha256
+from vllm_kiln.base.process import COMPILER_HEAP, Command, redact_log, run, supervise
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.diagnose.explain import explain_file
+from vllm_kiln.gpus.target import Target
+from vllm_kiln.pipeline.workspace.emptied import registrations_only
+from vllm_kiln.pipeline.workspace.launcher import LANGUAGES, PTX_FOLDER
+from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
+from vllm_kiln.sources.compiled import compiled_inputs
+from vllm_kiln.sources.patches import Patch
+from vllm_kiln.sources.patching import apply_patch
+from vllm_kiln.sources.shipped import ShippedPatch
+from vllm_kiln.sources.vllm import Source
+from vllm_kiln.toolchain.layout import Toolchain, cmake_quote
+from vllm_kiln.toolchain.pypi import uv_environment
+
+DISK_GIB = 4
+UNFINISHED = "unfinished"
+# Upstream's level without its -g. In a .cu file the host code only launches kernels, and -O1 does for that.
+# None of these reaches device code, which nvcc always optimises in full.
+FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s", "compile_cuda": "-Xcompiler=-O1 -DNDEBUG"}
+DEBUG_FLAGS = {"compile": "-O2 -g -DNDEBUG", "link": ""}
+_SCRIPTS = tuple(
+    Path(__file__).with_name(f"{name}.py") for name in ("launcher", "stub_linker", "script_compiler", "merge_check")
+)
+_IGNORED = ("TORCH_CUDA_ARCH_LIST", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
+_IGNORED_PREFIXES = ("NVCC_", "CMAKE_", "VLLM_USE_PRECOMPILED", "VLLM_CUTLASS_")
+
+
+def entry_name(target: Target, cache: Cache) -> str:
+    return f"work/{target.profile.name}-{target.vllm}" + ("-cold" if cache.is_cold else "")
+
+
+def stray_variables() -> list[str]:
+    return sorted(name for name in os.environ if name in _IGNORED or name.startswith(_IGNORED_PREFIXES))
+
+
+def require_plain_path(cache: Cache) -> None:
+    if unsafe := re.search(r"[^\w./+@-]", str(cache.root)):
+        raise InputError(
+            f"The cache path {cache.root} holds {unsafe[0]!r}, which vLLM's build does not quote.",
+            "Choose a path of letters, digits and ._-+@ with --cache-dir or VLLM_KILN_CACHE.",
+        )
+
+
+class Layout:
+    """What the external projects add to a work folder, which by default is nothing."""
+
+    def lay_out(self, space: "Workspace") -> None:
+        """Write their files, before CMake runs."""
+
+    def get_cmake_settings(self, space: "Workspace") -> dict[str, object]:
+        return {}
+
+    def get_variables(self, space: "Workspace") -> dict[str, str]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    cache: Cache
+    target: Target
+    toolchain: Toolchain
+    cutlass: Path
+    flags: Mapping[str, str] = field(default_factory=lambda: FLAGS)
+    # In place of the target's own, where a partial build says so.
+    variables: Mapping[str, str] = field(default_factory=dict)
+    externals: Layout = field(default_factory=Layout)
+    left_out: LeftOut = NOTHING_LEFT_OUT
+
+    source = Subpath("root", "src")
+    build = Subpath("root", "build")
+    staging = Subpath("root", "staging")
+    # What CMake would install, where it is reused.
+    prebuilt = Subpath("root", "prebuilt")
+    log = Subpath("root", "build.log")
+    journal = Subpath("root", "units.jsonl")
+    ptx = Subpath("cache.compiled", "ptx")
+    _stamp = Subpath("root", "inputs")
+
+    @property
+    def costs_name(self) -> str:
+        return f"{self.target.profile.name}-{self.target.vllm}.tsv"
+
+    @property
+    def linked(self) -> Toolchain:
+        """The toolchain through a link in this folder, so that commands read the same for every release and cache."""
+        return replace(self.toolchain, root=self.root / "toolchain")
+
+    @property
+    def launcher(self) -> tuple[str | Path, ...]:
+        return (self.toolchain.python, "-I", "-S", self.root / "launcher.py", self.journal, self.source)
+
+    @property
+    def link_flags(self) -> list[str]:
+        return [*self.flags["link"].split(), str(self.toolchain.compat_object)]
+
+    def forget(self) -> None:
+        """Make the next `prepare` start from nothing."""
+        self._stamp.unlink(missing_ok=True)
+
+    def prepare(self, source: Source, patches: Sequence[Patch | ShippedPatch], inputs: str) -> None:
+        """Keep the folder if it was made from the same inputs, which is how a build resumes."""
+        places = (self.toolchain.root, self.cutlass, self.cache.compiled)
+        inputs = "\n".join(map(str, (inputs, *map(sha256, _SCRIPTS), *places, self._settings_file())))
+        if self._stamp.is_file() and self._stamp.read_bytes() == inputs.encode():
+            return
+        self.forget()
+        shutil.rmtree(self.root, ignore_errors=True)
+        self.root.mkdir(parents=True)
+        self.linked.root.symlink_to(self.toolchain.root)
+        self.build.mkdir()
+        (self.root / "cutlass").symlink_to(self.cutlass)
+        source.copy_to(self.source)
+        for patch in patches:
+            apply = patch.apply if isinstance(patch, ShippedPatch) else partial(apply_patch, patch)
+            reporter().step(f"Patch {patch.name}: {apply(self.source, source.version)}")
+        for script in _SCRIPTS:
+            shutil.copy(script, self.root)
+        self.externals.lay_out(self)
+        (self.root / "settings.cmake").write_text(self._settings_file())
+        self._stamp.write_bytes(inputs.encode())
+
+    def ask_ninja(self, tool: str, *arguments: str) -> str:
+        command = ["ninja", "-C", str(self.build), "-t", tool, *arguments]
+        return run(command, f"ninja cannot list the build's {tool}", f"Delete {self.root}.", self.environment())
+
+    def compiled_digest(self, targets: Sequence[str]) -> str:
+        """Of the compiled inputs as they are now, and of how this folder has them compiled, wherever it lies."""
+        settings = self._settings_file()
+        # setup.py and CMake can read any file, such as vllm/envs.py, so their outcome counts too.
+        if (self.build / "build.ninja").exists():
+            # CMake's first run asks the linker for more lists of what it read than a later run does.
+            settings += re.sub(
+                r"-Wl,--dependency-file=\S+ *", "", " ".join(self.ask_ninja("commands", *targets).split())
+            )
+        settings = settings.replace(str(self.root), "").replace(str(self.toolchain.root), "")
+        parts = (compiled_inputs(self.source), *map(sha256, _SCRIPTS), settings)
+        return text_sha256(repr(parts))
+
+    def empty(self, sources: Iterable[str]) -> None:
+        """Leave units out by taking their code away. All others keep their flags, and so their place in ccache."""
+        for path in (self.source / name for name in sources):
+            rest = registrations_only(path.read_bytes())
+            if path.read_bytes() != rest:
+                path.unlink()
+                path.write_bytes(rest)
+
+    def compile_as_host_code(self, units: Iterable[str]) -> None:
+        """Have the launcher compile them as C++. As CUDA, even an empty source takes two seconds."""
+        (self.root / LANGUAGES).write_text(json.dumps(dict.fromkeys(units, "c++")))
+
+    def run(self, command: Command, env: Mapping[str, str], tick: Callable[[], None] = lambda: None) -> int:
+        """The exit status of a command that runs in the source folder, and prints to the log."""
+        with self.log.open("ab", buffering=0) as log:
+            log.write(os.fsencode(f"# vllm-kiln, in {self.source}\n"))
+            start = log.tell()
+            try:
+                return supervise(command, log, log, env, self.source, tick)
+            finally:
+                redact_log(self.log, start)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Add to a failure the causes that `explain` finds in what the block logs."""
+        start = self.log.stat().st_size if self.log.exists() else 0
+        try:
+            yield
+        except BuildError as error:
+            causes = (
+                finding for finding in explain_file(self.log, start, self.target.profile) if finding.severity == "error"
+            )
+            error.findings = tuple(causes)
+            raise
+
+    def _settings_file(self) -> str:
+        settings = self.cmake_settings().items()
+        return "".join(f'set({name} {cmake_quote(value)} CACHE STRING "" FORCE)\n' for name, value in settings)
+
+    def _compile_flags(self, language: str) -> str:
+        flags = self.flags.get(f"compile_{language.lower()}", self.flags["compile"])
+        if "-g" not in flags.split():
+            return flags
+        # Debug information names the build's folders, which must not reach the wheel.
+        option = f"{'-Xcompiler=' if language == 'CUDA' else ''}-fdebug-prefix-map"
+        return f"{flags} {option}={self.root}=/kiln {option}={self.toolchain.root}=/kiln/toolchain"
+
+    def cmake_settings(self) -> dict[str, object]:
+        settings = self.linked.cmake_settings() | {
+            "CMAKE_SKIP_RPATH": "ON",
+            # The schedule is written into build.ninja, and a regeneration would undo it.
+            "CMAKE_SUPPRESS_REGENERATION": "ON",
+            "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
+            "CMAKE_MODULE_LINKER_FLAGS": " ".join(self.link_flags),
+        }
+        for language in ("CXX", "CUDA"):
+            settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = self._compile_flags(language)
+            settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = ";".join(map(str, self.launcher))
+            if self.left_out:
+                linker = (*self.launcher[:3], self.root / "stub_linker.py", self.left_out)
+                settings[f"CMAKE_{language}_LINKER_LAUNCHER"] = ";".join(map(str, linker))
+        return settings | self.externals.get_cmake_settings(self)
+
+    def environment(self) -> dict[str, str]:
+        return {
+            **uv_environment(self.cache),
+            **self.linked.environment(),
+            **self.externals.get_variables(self),
+            **self.target.environment(),
+            **self.variables,
+            **COMPILER_HEAP,
+            "SOURCE_DATE_EPOCH": "315532800",
+            "CMAKE_ARGS": f"-C {self.root / 'settings.cmake'}",
+            PTX_FOLDER: str(self.ptx),
+            "KILN_BUILD_DIR": str(self.build),
+            "VLLM_CUTLASS_SRC_DIR": str(self.root / "cutlass"),
+            # setuptools-scm must not find a repository that happens to hold the cache.
+            "GIT_CEILING_DIRECTORIES": str(self.root),
+            "SETUPTOOLS_SCM_IGNORE_VCS_ROOTS": os.pathsep.join(map(str, self.root.parents)),
+            "PYTHONHASHSEED": "0",
+            "CCACHE_DIR": str(self.cache.compiled / "ccache"),
+            # Paths below the cache become relative, in the hash and in __FILE__ alike.
+            "CCACHE_BASEDIR": str(self.cache.root),
+            "CCACHE_NOHASHDIR": "1",
+            "CCACHE_DEPEND": "1",
+            "CCACHE_COMPILERCHECK": f"string:{self.toolchain.pins.compiler_digest()}",
+            "CCACHE_MAXSIZE": "10G",
+            "CCACHE_REMOTE_STORAGE": "" if self.cache.is_cold else os.environ.get("CCACHE_REMOTE_STORAGE", ""),
+        }

@@ -1,0 +1,60 @@
+"""The launcher's record of each unit's start and end."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vllm_kiln.base.files import write_atomically
+from vllm_kiln.base.values import Frozen
+
+
+class Event(Frozen):
+    unit: str
+    object: str
+    start: float
+    end: float | None = None
+    status: int | None = None
+    cpu_seconds: float = 0
+    peak_mib: int = 0
+    cached: bool = False
+    # Made through sccache, whose processes the costs above leave out.
+    distributed: bool = False
+    output: str = ""
+
+
+def read_journal(path: Path, since: float = 0) -> dict[str, Event]:
+    """The latest event of each unit that started at or after `since`."""
+    events = {}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            event = Event.model_validate_json(line)
+        except ValidationError:
+            continue  # Still being written, or cut short by a kill.
+        if event.start >= since:
+            events[event.unit] = event
+    return events
+
+
+def write_timeline(events: Iterable[Event], path: Path) -> None:
+    """Chrome's trace format, which Perfetto opens: a row for each job slot."""
+    finished = sorted((event for event in events if event.end), key=lambda event: event.start)
+    slots: list[float] = []
+    spans = []
+    for event in finished:
+        assert event.end
+        slot = next((number for number, end in enumerate(slots) if end <= event.start), len(slots))
+        slots[slot : slot + 1] = [event.end]
+        spans.append(
+            {
+                "name": event.unit,
+                "ph": "X",
+                "pid": 1,
+                "tid": slot + 1,
+                "ts": round((event.start - finished[0].start) * 1e6),
+                "dur": int((event.end - event.start) * 1e6),
+                "args": event.model_dump(include={"cpu_seconds", "peak_mib", "cached", "distributed", "status"}),
+            }
+        )
+    write_atomically(path, json.dumps({"traceEvents": spans}))

@@ -1,0 +1,93 @@
+"""What a work folder held when we last left it. If that has changed, it is made again, and ccache refills it."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.files import write_atomically
+from vllm_kiln.base.findings import sample
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.cache.checksums import fingerprints
+from vllm_kiln.pipeline.workspace.folder import Workspace
+
+_SEAL = "seal.json"
+# Every run writes these afresh.
+_PASSING = re.compile(
+    r"staging|prebuilt|wheel|inputs|unfinished|seal\.json|timeline\.json|sccache|tmp\w+|[^/]+\.(log|whl|partial)"
+    r"|src/(build|[^/]+\.egg-info|vllm/_version\.py)"
+)
+_MADE = re.compile(r"(build|units\.jsonl)(/.*)?", re.DOTALL)
+# Once CMake has run, nothing of ours changes these. A merged unit that fails is removed.
+_SHIPPED = re.compile(r"src(/(vllm|csrc)(/(?!merged/).*)?)?", re.DOTALL)
+
+
+def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    return ", ".join(sample(sorted({name for name, _ in before.items() ^ now.items()})))
+
+
+def _only(pattern: re.Pattern[str], files: Mapping[str, str], matching: bool = True) -> dict[str, str]:
+    return {name: value for name, value in files.items() if bool(pattern.fullmatch(name)) == matching}
+
+
+@dataclass
+class Seal:
+    space: Workspace
+    _shipped: dict[str, str] = field(default_factory=dict)
+
+    def _files(self, with_made: bool) -> dict[str, str]:
+        return fingerprints(
+            self.space.root, lambda name: not _PASSING.fullmatch(name) and (with_made or not _MADE.fullmatch(name))
+        )
+
+    def _write(self, files: Mapping[str, str], closed: bool) -> None:
+        write_atomically(self.space.root / _SEAL, json.dumps({"closed": closed, "files": files}))
+
+    def check(self) -> None:
+        try:
+            record = json.loads((self.space.root / _SEAL).read_bytes())
+            closed, before = record["closed"], dict(record["files"])
+        except (OSError, ValueError, LookupError, TypeError):
+            self.space.forget()
+            return
+        if changes := _changes(before, self._files(closed)):
+            reporter().warn(f"The work folder has changed since its last use ({changes}), so it is made again.")
+            self.space.forget()
+            return
+        if not closed:
+            # After a kill nothing vouches for what was made. ninja notices a changed object, and not a changed library.
+            for library in self.space.build.rglob("*.so"):
+                library.unlink()
+        self._write(_only(_MADE, before, matching=False), closed=False)
+
+    def settle(self) -> None:
+        """The source is now as it will be compiled and packed."""
+        self._write(files := self._files(with_made=False), closed=False)
+        self._shipped = _only(_SHIPPED, files)
+
+    def require_unchanged(self) -> None:
+        now = fingerprints(self.space.root, lambda name: _SHIPPED.fullmatch(name) and not _PASSING.fullmatch(name))
+        # A file that the build itself has added is no damage.
+        if changes := _changes(self._shipped, {name: now[name] for name in now.keys() & self._shipped}):
+            raise BuildError(
+                f"The work folder changed during the build ({changes}), so the wheel would not match its lock.",
+                "Run the same command again. To change vLLM, use --patch, or give --vllm a folder.",
+            )
+
+    def close(self) -> None:
+        # The source keeps its earlier record, so that an edit during this run is not taken for ours.
+        self._write(self._files(with_made=True) | self._shipped, closed=True)
+
+
+@contextmanager
+def sealed(space: Workspace) -> Iterator[Seal]:
+    """Around every use of a work folder, from before `prepare`."""
+    seal = Seal(space)
+    seal.check()
+    try:
+        yield seal
+    finally:
+        with suppress(OSError):  # It then counts as killed.
+            seal.close()

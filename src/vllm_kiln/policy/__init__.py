@@ -1,0 +1,1 @@
+"""What is known of archs, kernel families, releases and compilers, kept as data."""

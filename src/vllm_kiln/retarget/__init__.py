@@ -1,1 +1,0 @@
-"""Making an existing wheel native for one GPU."""

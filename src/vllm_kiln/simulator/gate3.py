@@ -1,0 +1,43 @@
+"""Gate 3, when it is asked for: a wheel is published only if the engine starts with it."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from vllm_kiln.base.errors import GateError
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.records.rehearsal import Rehearsal
+from vllm_kiln.simulator.models import Model, open_models
+from vllm_kiln.simulator.run import Setting, rehearse, require_devices
+from vllm_kiln.simulator.stage import wheel_entry
+
+
+def _for_the_public(model: Model) -> Model:
+    """A manifest is published, and a path would tell of the machine that built the wheel."""
+    if not (path := Path(model.name)).exists():
+        return model
+    return replace(model, name=(path if path.is_dir() else path.parent).resolve().name)
+
+
+def gate_3(cache: Cache, setting: Setting, wanted: Sequence[str | Path]) -> Callable[[Path], Rehearsal]:
+    """Made before the wheel, so that a wrong model or profile is refused at once."""
+    require_devices(setting.profile)
+    models = list(map(_for_the_public, open_models(wanted)))
+
+    def check(wheel: Path) -> Rehearsal:
+        report = rehearse(cache, wheel, setting, models)
+        # Nightly builds would pile them up.
+        with cache.locked(wheel_entry(wheel)) as unpacked:
+            shutil.rmtree(unpacked)
+        if not report.ok:
+            raise GateError(
+                f"Gate 3: the wheel does not start on a simulated {report.profile}, so it was not published.",
+                f"It is kept for inspection at {wheel}",
+                (finding for finding in report.findings if finding.severity != "note"),
+            )
+        reporter().step(f"Gate 3 passed: {len(report.models)} models start")
+        return report
+
+    return check

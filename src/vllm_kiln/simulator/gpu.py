@@ -1,0 +1,174 @@
+"""The simulated GPU's mind: what it says of itself, and which kernels it takes, by the rules that `verify` uses."""
+
+import re
+import socketserver
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from pathlib import Path
+
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.matching import find_device
+from vllm_kiln.gpus.profile import Device, Profile
+from vllm_kiln.kernels.coverage import Kernel, kernels_at
+from vllm_kiln.policy.arch import Status
+
+COMPILED_AT_RUN_TIME = "(compiled at run time)"
+
+
+class DriverError(IntEnum):
+    """The driver's error codes."""
+
+    NONE = 0
+    SHARED_MEMORY = 1
+    INVALID_IMAGE = 200
+    NO_IMAGE = 209
+    PTX_TOO_NEW = 222
+    NO_SYMBOL = 500
+    TRAPS = 719
+
+
+# By the prefix of the call, the code with which its library says "not supported".
+_NOT_SUPPORTED = {"nvml": 3, "cublas": 15, "nccl": 5, "": 801}
+
+
+def _attributes(profile: Profile, device: Device) -> dict[str, int]:
+    """By their names in cuda.h. What the profile does not give is the same on every GPU since Ampere, or immaterial."""
+    major, minor = profile.gpu.capability
+    unified, shared = int(profile.platform.shared_memory), device.shared_memory_kib << 10
+    return {
+        "COMPUTE_CAPABILITY_MAJOR": major,
+        "COMPUTE_CAPABILITY_MINOR": minor,
+        "MULTIPROCESSOR_COUNT": device.multiprocessors,
+        "MAX_THREADS_PER_MULTIPROCESSOR": device.threads_per_multiprocessor,
+        "MAX_SHARED_MEMORY_PER_BLOCK": 48 << 10,
+        "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": shared,
+        "RESERVED_SHARED_MEMORY_PER_BLOCK": 1024,
+        "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": shared + 1024,
+        "INTEGRATED": unified,
+        "PAGEABLE_MEMORY_ACCESS": unified,
+        "CLUSTER_LAUNCH": int(major >= 9),
+        **dict.fromkeys(("MAX_THREADS_PER_BLOCK", "MAX_BLOCK_DIM_X", "MAX_BLOCK_DIM_Y"), 1024),
+        **dict.fromkeys(("MAX_GRID_DIM_Y", "MAX_GRID_DIM_Z"), 65535),
+        **dict.fromkeys(("MAX_REGISTERS_PER_BLOCK", "MAX_REGISTERS_PER_MULTIPROCESSOR"), 65536),
+        **dict.fromkeys(("UNIFIED_ADDRESSING", "CAN_MAP_HOST_MEMORY", "COOPERATIVE_LAUNCH"), 1),
+        "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": 1,
+        **dict.fromkeys(("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED", "HANDLE_TYPE_FABRIC_SUPPORTED"), 0),
+        **dict.fromkeys(("MULTICAST_SUPPORTED", "COMPUTE_MODE"), 0),
+        "MAX_BLOCK_DIM_Z": 64,
+        "MAX_GRID_DIM_X": 2**31 - 1,
+        "WARP_SIZE": 32,
+        "MAX_BLOCKS_PER_MULTIPROCESSOR": 16,
+        "TEXTURE_ALIGNMENT": 512,
+        "L2_CACHE_SIZE": 32 << 20,
+        "GLOBAL_MEMORY_BUS_WIDTH": 256,
+        "CLOCK_RATE": 2_000_000,
+        "MEMORY_CLOCK_RATE": 10_000_000,
+    }
+
+
+def refusal(kernel: Kernel, driver: Minor) -> DriverError:
+    if kernel.status == Status.ABSENT:
+        if not kernel.container or not kernel.container.images:
+            return DriverError.INVALID_IMAGE
+        return DriverError.NO_SYMBOL if kernel.image else DriverError.NO_IMAGE
+    if kernel.image and kernel.image.needs_driver > driver:
+        return DriverError.PTX_TOO_NEW if kernel.image.kind == "ptx" else DriverError.INVALID_IMAGE
+    return DriverError.TRAPS if kernel.status == Status.HOLLOW else DriverError.NONE
+
+
+class SimulatedGpu:
+    """Answers the questions of device/, and remembers what was asked of it."""
+
+    def __init__(self, profile: Profile, driver: Minor, cuda_h: Path, sites: tuple[Path, ...]) -> None:
+        self._profile, self._driver, self._sites, self._device = profile, driver, sites, find_device(profile)
+        numbered = re.findall(r"CU_DEVICE_ATTRIBUTE_(\w+) = (\d+)", cuda_h.read_text(errors="replace"))
+        values = _attributes(profile, self._device)
+        # A number may have an old name and a new one.
+        self._attributes = {number: values[name] for name, number in numbered if name in values}
+        self._attribute_names = {number: name for name, number in numbered}
+        self._containers: dict[tuple[str, str], dict[str, Kernel]] = {}
+        self._loaded: dict[tuple[str, ...], Kernel] = {}
+        self.launched: list[Kernel] = []
+        self.overdrawn: dict[Kernel, int] = {}
+        self.unmodelled: set[str] = set()
+
+    @property
+    def refused_loads(self) -> list[Kernel]:
+        return [kernel for kernel in self._loaded.values() if refusal(kernel, self._driver)]
+
+    def _library_name(self, path: Path) -> str:
+        site = next((site for site in self._sites if path.is_relative_to(site)), None)
+        return path.relative_to(site).as_posix() if site else COMPILED_AT_RUN_TIME
+
+    def _held(self, library: str, file: str, offset: str) -> dict[str, Kernel]:
+        if (file, offset) not in self._containers:
+            try:
+                found = kernels_at(library, Path(file), int(offset), self._profile, self._driver)
+            except InputError:
+                found = []
+            self._containers[file, offset] = {kernel.name: kernel for kernel in found}
+        return self._containers[file, offset]
+
+    def _kernel(self, file: str, offset: str, name: str) -> Kernel:
+        """An empty name stands for the container's only kernel."""
+        if (file, offset, name) not in self._loaded:
+            library = self._library_name(Path(file).resolve())
+            held = self._held(library, file, offset)
+            family = self._profile.catalogue.of_kernels(library, [name])[0].name
+            image, container = next(((it.image, it.container) for it in held.values()), (None, None))
+            missing = Kernel(name, library, family, Status.ABSENT, image, container)
+            self._loaded[file, offset, name] = held.get(name or next(iter(held), ""), missing)
+        return self._loaded[file, offset, name]
+
+    def answer(self, question: str, *words: str) -> int:
+        match question, words:
+            case "memory", _:
+                return self._device.memory_gib << 30
+            case "driver", _:
+                return self._driver.major * 1000 + self._driver.minor * 10
+            case "attribute", [number]:
+                if number not in self._attributes:
+                    self.unmodelled.add(f"the attribute {self._attribute_names.get(number, number)}")
+                return self._attributes.get(number, 0)
+            case "unmodelled", [call]:
+                self.unmodelled.add(call)
+                return next(code for prefix, code in _NOT_SUPPORTED.items() if call.startswith(prefix))
+        file, offset, name, shared_bytes = words
+        kernel = self._kernel(file, offset, name)
+        if question in ("written for", "assembled for"):
+            image = kernel.image
+            own = image and (image.kind == "cubin" or question == "written for")
+            major, minor = (image.arch if image and own else self._profile.gpu).capability
+            return major * 10 + minor
+        if question == "launch":
+            self.launched.append(kernel)
+        elif question == "overdraw" or (
+            question == "allow" and int(shared_bytes) > self._device.shared_memory_kib << 10
+        ):
+            self.overdrawn[kernel] = int(shared_bytes)
+            return DriverError.SHARED_MEMORY
+        return refusal(kernel, self._driver)
+
+
+@contextmanager
+def answering(gpu: SimulatedGpu, socket: Path) -> Iterator[None]:
+    turn = threading.Lock()
+
+    class Line(socketserver.StreamRequestHandler):
+        def handle(self) -> None:
+            for line in self.rfile:
+                with turn:
+                    answer = gpu.answer(*line.decode(errors="surrogateescape").removesuffix("\n").split("\t"))
+                self.wfile.write(struct.pack("q", answer))
+
+    with socketserver.ThreadingUnixStreamServer(str(socket), Line) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

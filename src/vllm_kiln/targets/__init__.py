@@ -1,1 +1,0 @@
-"""What a GPU needs: profiles, architectures and kernel families."""

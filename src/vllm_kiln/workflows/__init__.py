@@ -1,0 +1,1 @@
+"""The commands that chain several stages: setup, install, reproduce, bench, matrix and index."""

@@ -1,0 +1,92 @@
+"""What FlashAttention adds to each side of the benchmark, estimated from a sample of its real units.
+
+A stock build compiles FA2 and FA3, whatever the GPU. Ours assembles the official wheel's PTX.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.native.assembler import provision_assembler
+from vllm_kiln.native.assembling import assemble_ahead
+from vllm_kiln.pipeline.libraries.official import release_wheel
+from vllm_kiln.pipeline.libraries.release import FromRelease
+from vllm_kiln.pipeline.planned import Planned
+from vllm_kiln.sources.externals import declared_externals, fetch_external, parse_overrides
+from vllm_kiln.workflows.bench.sides import Side, children_cpu_seconds, configure_stock
+
+Item = TypeVar("Item")
+# By library: its `units`, how many were `sampled`, and the `cpu_seconds` of all.
+Estimate = dict[str, dict[str, int]]
+
+
+@dataclass(frozen=True)
+class Attention:
+    # By side.
+    estimates: dict[str, Estimate]
+    # Without a library that stock compiles, a total would understate its time.
+    is_whole: bool
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """The middle one of each of `count` equal stretches."""
+    count = min(count, len(items))
+    return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
+
+
+def _warn(what: str, error: BuildError) -> None:
+    reporter().warn(f"{what} not estimated. {error.message}\n{error.remedy}")
+
+
+def _stock(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> tuple[Estimate, bool]:
+    """The libraries whose samples compile, and whether those are all."""
+    declared = declared_externals(ready.inputs.source)
+    overrides, wanted = parse_overrides(external, declared), (it for it in declared if "flash_attn" in it.name)
+    stock, _ = configure_stock(ready, folder, *(fetch_external(ready.workspace.cache, it, overrides) for it in wanted))
+    # From ninja's file, since a plan has only what the GPU can use.
+    statements, estimate, is_whole = (stock.build / "build.ninja").read_text(), {}, True
+    for name in ("fa2", "fa3"):
+        if objects := sorted(re.findall(rf"(?m)^build (\S*/_vllm_{name}_C\.dir/\S+\.cu\.o):", statements)):
+            side, sample = Side(stock, 1, {}), spread(objects, samples)
+            reporter().step(f"Compiling {len(sample)} of {len(objects)} {name.upper()} units; the log is {stock.log}")
+            try:
+                side.make(sample)
+            except BuildError as error:
+                _warn(f"{name.upper()} and the whole wheel are", error)
+                is_whole = False
+                continue
+            seconds = side.cpu_seconds / len(sample) * len(objects)
+            estimate[name] = {"units": len(objects), "sampled": len(sample), "cpu_seconds": round(seconds)}
+    if not estimate:
+        raise BuildError("No unit of FlashAttention was compiled.", f"The log is {stock.log}")
+    return estimate, is_whole
+
+
+def _ours(ready: Planned, samples: int) -> Estimate:
+    space = ready.workspace
+    wheel = release_wheel(space.cache, ready.inputs.request.release_wheel, ready.inputs.source, space.target)
+    rewrite = FromRelease(wheel=wheel).stage_libraries(space, ready.plan, ready.check).rewrite
+    if not (edits := [edit for edit in rewrite.assemblies if "fa2" in edit.families]):
+        return {}
+    provision_assembler(space.cache, rewrite.assembler)
+    sample, before = spread(edits, samples), children_cpu_seconds()
+    reporter().step(f"Assembling {len(sample)} of {len(edits)} FA2 units")
+    for edit in sample:
+        assemble_ahead(space.cache, rewrite, edit)
+    scale = sum(edit.ptx_bytes for edit in edits) / sum(edit.ptx_bytes for edit in sample)
+    seconds = (children_cpu_seconds() - before) * scale
+    return {"fa2": {"units": len(edits), "sampled": len(sample), "cpu_seconds": round(seconds)}}
+
+
+def estimate_attention(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> Attention | None:
+    """None, with a warning, if nothing of FlashAttention can be fetched and compiled."""
+    try:
+        stock, is_whole = _stock(ready, folder, samples, external)
+        return Attention({"stock": stock, "kiln": _ours(ready, samples)}, is_whole)
+    except BuildError as error:
+        _warn("The whole wheel is", error)
+        return None

@@ -1,0 +1,163 @@
+"""The two sides of the benchmark: a work folder for the stock build, and what compiling in a folder takes."""
+
+import contextlib
+import hashlib
+import re
+import resource
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from pydantic import Field
+
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.process import COMPILER_HEAP, supervise, tail
+from vllm_kiln.base.values import Frozen, unset
+from vllm_kiln.host.machine import Capacity
+from vllm_kiln.kernels.code import comparable_name
+from vllm_kiln.kernels.cubin import cubin_kernels
+from vllm_kiln.kernels.elf import Library, read_library
+from vllm_kiln.pipeline.compile.budgets import add_largest
+from vllm_kiln.pipeline.compile.costs import Cost
+from vllm_kiln.pipeline.libraries.place import Place
+from vllm_kiln.pipeline.libraries.source import FromSource
+from vllm_kiln.pipeline.plan.cmake import configure
+from vllm_kiln.pipeline.planned import Planned
+from vllm_kiln.pipeline.workspace.folder import Workspace
+from vllm_kiln.pipeline.workspace.journal import read_journal
+from vllm_kiln.records.plan import Plan
+from vllm_kiln.sources.externals import DECLARATIONS, External
+
+
+class KernelDigest(NamedTuple):
+    name: str
+    arch: str
+    code: str
+
+
+def kernels(library: Library) -> Iterator[KernelDigest]:
+    with library.file.open("rb") as stream:
+        for image in (it for container in library.containers for it in container.images if it.kind == "cubin"):
+            for name, code in cubin_kernels(image.code(stream)):
+                yield KernelDigest(comparable_name(name), image.arch.sm, hashlib.sha256(code).hexdigest()[:16])
+
+
+def kernels_by_fate(stock: set[KernelDigest], ours: set[KernelDigest]) -> dict[str, list[str]]:
+    """Names. Code can be compared only where both sides compile a kernel for the same arch."""
+    stock_names, our_names = {it.name for it in stock}, {it.name for it in ours}
+    stock_archs = {(it.name, it.arch) for it in stock}
+    changed = {it.name for it in ours - stock if (it.name, it.arch) in stock_archs}
+    same = {it.name for it in ours & stock} - changed
+    fates = {
+        "same": same,
+        "changed": changed,
+        "other_arch": (stock_names & our_names) - same - changed,
+        "only_stock": stock_names - our_names,
+        "only_kiln": our_names - stock_names,
+    }
+    return {fate: sorted(names) for fate, names in fates.items()}
+
+
+class Stock(Workspace):
+    """vLLM with its own flags and no compiler cache. CMake is told only where its inputs are."""
+
+    def cmake_settings(self) -> dict[str, object]:
+        copies = self.externals.locate_copies(self) if isinstance(self.externals, FromSource) else {}
+        return self.toolchain.cmake_settings() | copies
+
+    def environment(self) -> dict[str, str]:
+        kept = {name: value for name, value in super().environment().items() if name not in COMPILER_HEAP}
+        return kept | {"CCACHE_DISABLE": "1"}
+
+
+def configure_stock(ready: Planned, root: Path, *projects: External) -> tuple[Stock, Plan]:
+    """Configure it with no external project but those given."""
+    ours = ready.workspace
+    externals = FromSource(projects=projects) if projects else Place()
+    stock = Stock(root, ours.cache, ours.target, ours.toolchain, ours.cutlass, externals=externals)
+    # These change no command: they let setup.py stop after configuring.
+    stock.prepare(ready.inputs.source, [patch for patch in ready.inputs.our_patches if patch.stated.packaging], "stock")
+    wanted = [project.pin.name for project in projects]
+    stock.empty(str(path) for path in stock.source.glob(f"{DECLARATIONS}/*.cmake") if path.stem not in wanted)
+    return stock, configure(stock)
+
+
+def count_safe_jobs(costs: Mapping[str, Cost], capacity: Capacity) -> int:
+    """Find what a stock build can afford: the largest MAX_JOBS with which the largest units, all at once, still fit."""
+    peaks = [cost.peak_mib for cost in costs.values()]
+    counts = range(1, min(capacity.cores, len(costs)) + 1)
+    return max((jobs for jobs in counts if add_largest(peaks, jobs) <= capacity.memory_mib), default=1)
+
+
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def unit_seconds(space: Workspace) -> dict[str, float]:
+    """Each unit's wall time, from ninja's log."""
+    edges = re.findall(
+        r"^(\d+)\t(\d+)\t\d+\t\S+?\.dir/(\S+)\.o\t", (space.build / ".ninja_log").read_text(), re.MULTILINE
+    )
+    return {source: round((int(end) - int(start)) / 1000, 1) for start, end, source in edges}
+
+
+class SideResult(Frozen):
+    cpu_seconds: float
+    wall_seconds: float
+    peak_mib: int
+    jobs: int
+    unit_seconds: dict[str, float]
+    # Only our side has the launcher that measures these.
+    unit_peak_mib: dict[str, int] = Field(exclude_if=unset)
+    unit_cpu_seconds: dict[str, float] = Field(exclude_if=unset)
+
+
+@dataclass
+class Side:
+    space: Workspace
+    jobs: int
+    variables: Mapping[str, str]
+    cpu_seconds: float = 0
+    wall_seconds: float = 0
+    peak: int = 0
+
+    def _sample(self) -> None:
+        resident = 0
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                resident += process.memory_info().rss
+        self.peak = max(self.peak, resident)
+
+    def make(self, goals: Iterable[str]) -> None:
+        space, cpu, started = self.space, children_cpu_seconds(), time.monotonic()
+        env = {**space.environment(), "MAX_JOBS": str(self.jobs), **self.variables}
+        command = ["ninja", f"-j{env['MAX_JOBS']}", *goals]
+        with space.log.open("ab") as log:
+            if supervise(command, log, log, env, space.build, self._sample):
+                raise BuildError(f"The build failed:\n{tail(space.log)}", f"The full log is {space.log}")
+        self.cpu_seconds += children_cpu_seconds() - cpu
+        self.wall_seconds += time.monotonic() - started
+
+    def compile(self, sources: list[str]) -> None:
+        if sources:
+            self.make(f"{self.space.source / source}^" for source in sources)
+
+    def kernels(self) -> set[KernelDigest]:
+        objects = self.space.build.glob("CMakeFiles/*.dir/**/*.cu.o")
+        return {kernel for file in objects for kernel in kernels(read_library(file.name, file))}
+
+    def sum_up(self) -> SideResult:
+        events = read_journal(self.space.journal)
+        return SideResult(
+            cpu_seconds=round(self.cpu_seconds, 1),
+            wall_seconds=round(self.wall_seconds, 1),
+            peak_mib=self.peak >> 20,
+            jobs=self.jobs,
+            unit_seconds=unit_seconds(self.space),
+            unit_peak_mib={unit: event.peak_mib for unit, event in events.items()},
+            unit_cpu_seconds={unit: event.cpu_seconds for unit, event in events.items()},
+        )

@@ -1,0 +1,115 @@
+"""What an index remembers. Its pages are made from this alone."""
+
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+from pydantic import Field
+
+from vllm_kiln.base.documents import read_text
+from vllm_kiln.base.errors import refusing
+from vllm_kiln.base.values import Frozen, unset
+from vllm_kiln.records.comparison import Comparison
+
+CATALOGUE = "kiln-index.json"
+FILES = "files"
+
+
+def folder_of(sha256: str) -> str:
+    """Named by content, so that no URL ever gives other bytes."""
+    return f"{FILES}/{sha256[:16]}"
+
+
+class FamilyFacts(Frozen):
+    title: str
+    status: str
+    kernels: int
+    refused: str | None
+
+
+class WheelFacts(Frozen):
+    """What the pages say about one wheel."""
+
+    version: str
+    size: int
+    requires_python: str | None
+    metadata_sha256: str
+    title: str
+    gpu: str
+    cpu: str
+    driver_cuda: str
+    torch_index: str | None
+    vllm: str
+    # The hash of what was compiled, or of the wheel that was retargeted.
+    source: str
+    toolchain: dict[str, str]
+    patches: dict[str, str]
+    families: dict[str, FamilyFacts]
+    features: dict[str, str]
+    # The models that started in a rehearsal.
+    started: tuple[str, ...] = Field((), exclude_if=unset)
+    comparison: Comparison | None = Field(None, exclude_if=unset)
+
+
+class Change(Frozen):
+    what: str
+    before: str
+    after: str
+
+
+class Build(Frozen):
+    profile: str
+    sha256: str
+    built_as: str
+    # With a build tag, if another wheel had the name first.
+    name: str
+    published: datetime
+    # None for a profile's first build.
+    changes: tuple[Change, ...] | None
+
+    @property
+    def partial(self) -> str:
+        """The end of its version, if it is for some models only."""
+        match = re.search(r"(\.partial(\.k[0-9a-f]+)?)-", self.built_as)
+        return match[1] if match else ""
+
+    @property
+    def index(self) -> str:
+        """Installers take the highest version of an index, which a partial wheel would be."""
+        return f"{self.profile}/partial" if self.partial else self.profile
+
+    @property
+    def folder(self) -> str:
+        return folder_of(self.sha256)
+
+    @property
+    def url(self) -> str:
+        return f"{self.folder}/{quote(self.name)}"
+
+
+class IndexCatalogue(Frozen):
+    format: Literal[1] = 1
+    base_url: str | None = None
+    # Every wheel ever published, oldest first: a name is never given twice, and an old wheel never counts as new.
+    history: tuple[Build, ...] = ()
+    # Both by hash: the wheels on the pages, and when each of those that await deletion left them.
+    listed: dict[str, WheelFacts] = Field(default_factory=dict)
+    leaving: dict[str, datetime] = Field(default_factory=dict)
+
+    def by_profile(self) -> dict[str, list[tuple[Build, WheelFacts]]]:
+        """The listed builds, whole ones first and then newest first. A profile with none keeps its pages."""
+        found: dict[str, list[tuple[Build, WheelFacts]]] = {
+            name: [] for name in sorted({it.profile for it in self.history})
+        }
+        for build in reversed(sorted(self.history, key=lambda build: not build.partial)):  # noqa: C413
+            if build.sha256 in self.listed:
+                found[build.profile].append((build, self.listed[build.sha256]))
+        return found
+
+
+def read_catalogue(out: Path) -> IndexCatalogue:
+    message = f"{out / CATALOGUE} is damaged or from a newer vllm-kiln."
+    with refusing(ValueError, message, "Upgrade vllm-kiln, or choose another --out."):
+        return IndexCatalogue.model_validate_json(read_text(out / CATALOGUE))

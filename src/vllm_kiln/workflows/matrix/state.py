@@ -1,0 +1,62 @@
+"""What a cell's folder remembers of its last good build."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import holds, write_atomically
+from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.values import Frozen, unset
+from vllm_kiln.pipeline.finish.deliver import is_our_record
+from vllm_kiln.records.lock import LOCK
+from vllm_kiln.records.manifest import MANIFEST
+from vllm_kiln.records.stored import read_published, record_prefix
+
+STATE = "cell.json"
+_OPENING = r'\A\W*"format":\s*\d+,\s*"inputs":'
+
+
+class State(Frozen):
+    format: Literal[1] = 1
+    # None if the inputs moved while it was built, so that it matches no later run.
+    inputs: str | None
+    source: str
+    version: str
+    units: int
+    wheel: str = Field(pattern=r"^[^/]+\.whl$")
+    sha256: str
+    rehearsed: bool = Field(False, exclude_if=unset)
+    compared: bool = Field(False, exclude_if=unset)
+
+    def is_published(self, folder: Path) -> bool:
+        """The wheel is still there with this hash, and so are its lock and manifest."""
+        wheel = folder / self.wheel
+        try:
+            return read_published(wheel, record_prefix(wheel) or "")[0].wheel.sha256 == self.sha256
+        except (InputError, FileNotFoundError):
+            return False
+
+
+def read_state(folder: Path) -> State | None:
+    """None if there is none or it is damaged: the cell is then built again."""
+    try:
+        return State.model_validate_json((folder / STATE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def write_state(folder: Path, state: State) -> None:
+    earlier, path = read_state(folder), folder / STATE
+    if os.path.lexists(path) and not earlier and not holds(path, _OPENING):
+        reporter().warn(f"{path} is not vllm-kiln's. Until it is moved away, this cell is built on every run.")
+        return
+    write_atomically(path, state.model_dump_json(indent=1) + "\n")
+    # Or `latest` would pile up wheels. An index is what keeps earlier ones.
+    if earlier and earlier.wheel != state.wheel:
+        records = filter(is_our_record, (folder / f"{earlier.wheel}.{name}" for name in (LOCK, MANIFEST)))
+        for file in filter(Path.is_file, (folder / earlier.wheel, *records)):
+            file.unlink()
+            reporter().step(f"Removed {file}")

@@ -1,0 +1,113 @@
+"""The entries of `vllm = [...]`: what each means, and what it stands for during one run."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from vllm_kiln.base.errors import InputError, did_you_mean
+from vllm_kiln.base.files import user_path
+from vllm_kiln.base.network import OFFLINE
+from vllm_kiln.base.redaction import redact
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.policy.releases import parse_release
+from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.remote import fetch_source, split_url
+from vllm_kiln.sources.vllm import open_source
+
+LATEST = "latest"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    kind: Literal["release", "latest", "git", "path"]
+    # As `build --vllm` takes it, so it may hold a password.
+    value: str = field(repr=False)
+    shown: str = field(compare=False)
+    label: str = field(compare=False)
+
+
+@dataclass(frozen=True)
+class CellSource:
+    # For `Request.vllm`. A release or a commit, which cannot move between one cell and the next.
+    value: str = field(repr=False)
+    version: str
+    commit: str | None = None
+    requires_python: str = ""
+
+
+def _slug(text: str) -> str:
+    """Safe as the name of a folder, a CI artifact or a cache key."""
+    return re.sub(r"[^a-z0-9._]+", "-", text.lower())[:60].strip("-.") or "source"
+
+
+def _git_entry(text: str) -> Wanted | None:
+    remote = split_url(text)
+    if "://" in text:
+        try:
+            sound = remote is not None and urlsplit(remote[0]).port != 0
+        except ValueError:
+            sound = False
+        if not sound:
+            # Not quoted, since nothing tells where the password of a broken URL ends.
+            raise InputError(
+                "An entry of vllm is not a URL such as https://HOST/vllm.git@REF.",
+                "Correct it. A / in a password is written %2F.",
+            )
+    if not remote:
+        return None
+    url, ref = remote
+    repository = re.split(r"[/:]", redact(url).rstrip("/"))[-1].removesuffix(".git")
+    return Wanted("git", f"{url}@{ref}", redact(text), _slug(f"{repository}-{ref}"))
+
+
+def parse_wanted(text: str, folder: Path) -> Wanted:
+    if text.lower() == LATEST:
+        return Wanted("latest", LATEST, LATEST, LATEST)
+    if entry := _git_entry(text):
+        return entry
+    path = (folder / user_path(text)).resolve()
+    try:
+        version = parse_release(text)
+    except InputError as error:
+        if "/" in text or text.startswith((".", "~")) or text.endswith(".tar.gz") or path.is_dir():
+            return Wanted("path", str(path), text, _slug(path.name.removesuffix(".tar.gz")))
+        choices = "Give a release such as 0.35.0, latest, GIT_URL@REF, or a path such as ./vllm."
+        raise InputError(error.message, did_you_mean(text.lower(), [LATEST]) + choices) from None
+    release = f"{version}.0" if re.fullmatch(r"\d+\.\d+", str(version)) else str(version)
+    return Wanted("release", release, release, _slug(release))
+
+
+class Resolver:
+    """Asks once for each entry, so that all its cells get the same source or the same error."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._answers: dict[Wanted, CellSource | Exception] = {}
+
+    def resolve(self, wanted: Wanted) -> CellSource:
+        if wanted not in self._answers:
+            try:
+                self._answers[wanted] = self._ask(wanted)
+            except Exception as error:
+                self._answers[wanted] = error
+        if isinstance(answer := self._answers[wanted], Exception):
+            raise answer
+        return answer
+
+    def _ask(self, wanted: Wanted) -> CellSource:
+        if wanted.kind == "path":
+            source = open_source(Path(wanted.value), self._cache)
+            return CellSource(wanted.value, source.version, None, source.requires_python)
+        if remote := split_url(wanted.value):
+            source = fetch_source(self._cache, *remote)
+            commit = source.name.rpartition("@")[2]
+            # Offline, a ref stays where it was last seen.
+            value = wanted.value if OFFLINE.get() else f"{remote[0]}@{commit}"
+            return CellSource(value, source.version, commit, source.requires_python)
+        index = Index(self._cache)
+        release = index.latest("vllm") if wanted.kind == "latest" else wanted.value
+        # Even if no cell can use it: 0.3.5 must fail as a typo, and not be skipped as too old.
+        index.sdist("vllm", release)
+        return CellSource(release, release)

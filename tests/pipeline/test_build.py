@@ -1,0 +1,326 @@
+"""The whole pipeline, with real nvcc, on the toy."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import zipfile
+from itertools import pairwise
+
+import pytest
+from conftest import KEPT, private_cache
+from support import CUTLASS_FILES, ROOT, TOY, dumped_images, git, kiln, write_files
+from uv import find_uv_bin
+
+from vllm_kiln.base.errors import GateError
+from vllm_kiln.base.files import sha256
+from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.values import Minor
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.host.trees import tree_digest
+from vllm_kiln.kernels.fatbin import pack
+from vllm_kiln.kernels.subject import read_wheel
+from vllm_kiln.kernels.verify import Check
+from vllm_kiln.pipeline.finish.gate2 import check_wheel
+from vllm_kiln.pipeline.plan.cmake import read_plan
+from vllm_kiln.pipeline.workspace.probe import providers
+from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.manifest import Manifest
+from vllm_kiln.sources.patches import read_patch
+from vllm_kiln.wheels.pack import write_wheel
+
+WHEEL = "vllm-0.35.0+thor.cu130-cp311-abi3-manylinux_2_28_aarch64.whl"
+
+
+@pytest.fixture(scope="module")
+def thor(profiles, arm_wheel):
+    return ["--profile", profiles["thor"], "--release-wheel", arm_wheel, "--cutlass", "bundled", "--json"]
+
+
+def remote_cache(folder):
+    return {"CCACHE_REMOTE_STORAGE": f"file:{folder}/remote"}
+
+
+@pytest.fixture(scope="module")
+def built(thor, cache, tmp_path_factory):
+    """One build for Thor, under an environment that would wreck a stock one."""
+    folder = tmp_path_factory.mktemp("built")
+    before = tree_digest(TOY)
+    for name in ("work", "ccache", "libraries", "costs"):
+        shutil.rmtree(cache.root / name, ignore_errors=True)
+    stray = {"TORCH_CUDA_ARCH_LIST": "12.0+PTX", "CUDA_HOME": "/nowhere", "CXX": "false"}
+    result = kiln("build", *thor, "--vllm", TOY, env=stray | remote_cache(folder), cwd=folder)
+    assert result.code == 0, result.err
+    assert tree_digest(TOY) == before
+    result.remote = remote_cache(folder)
+    result.dist = folder / "dist/thor"
+    result.plan = read_plan(cache.root / "work/thor-0.35.0/build/.cmake/api/v1/reply", find_profile(str(thor[1])))
+    result.timeline = json.loads((cache.root / "work/thor-0.35.0/timeline.json").read_text())
+    return result
+
+
+def test_publishes_wheel_lock_and_manifest(built):
+    assert sorted(path.name for path in built.dist.iterdir()) == ["kiln.lock", "manifest.json", WHEEL]
+    manifest = Manifest.model_validate_json((built.dist / "manifest.json").read_text())
+    lock = Lock.model_validate_json((built.dist / "kiln.lock").read_text())
+    assert manifest.wheel.sha256 == sha256(built.dist / WHEEL)
+    assert manifest.lock_sha256 == sha256(built.dist / "kiln.lock")
+    assert manifest.origins == {
+        "vllm/_C.abi3.so": "compiled",
+        "vllm/_moe_C.abi3.so": "compiled",
+        "vllm/vllm-rs": "release",
+        "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so": "release, assembled",
+    }
+    assert lock.compilation.source.sha256 == tree_digest(TOY)
+    assert (
+        zipfile.ZipFile(built.dist / WHEEL).read("vllm-0.35.0+thor.cu130.dist-info/kiln.lock").decode() == lock.text()
+    )
+
+
+def test_reports_progress_and_stray_variables(built):
+    assert "Ignoring CUDA_HOME, CXX, TORCH_CUDA_ARCH_LIST" in built.err
+    assert "6/6 units" in built.err
+    assert "\x1b" not in built.err
+
+
+def test_cuobjdump_finds_only_thor_sass(built, cuobjdump, tmp_path):
+    zipfile.ZipFile(built.dist / WHEEL).extractall(tmp_path)
+    assert {path.name: dumped_images(cuobjdump, path) for path in tmp_path.rglob("*.so")} == {
+        "_C.abi3.so": {"cubin": {"sm_110": 3, "sm_110f": 1}, "ptx": {}},
+        "_moe_C.abi3.so": {"cubin": {"sm_110": 1}, "ptx": {}},
+        "_vllm_fa2_C.abi3.so": {"cubin": {"sm_110": 1}, "ptx": {}},
+    }
+
+
+def test_wheel_installs_whole_for_aarch64(built, tmp_path):
+    platform = ["--python-platform", "aarch64-manylinux_2_28", "--python-version", "3.12"]
+    subprocess.run(
+        [find_uv_bin(), "pip", "install", "--no-deps", "--target", tmp_path, *platform, built.dist / WHEEL], check=True
+    )
+    assert (tmp_path / "vllm/vllm-rs").stat().st_mode & 0o111
+    assert (tmp_path / "vllm/third_party/triton_kernels/__init__.py").exists()
+    assert (tmp_path / "vllm/tuning.json").exists()
+
+
+def test_libraries_name_no_build_folder(built, cache):
+    wheel = zipfile.ZipFile(built.dist / WHEEL)
+    own = [name for name in wheel.namelist() if name.count("/") == 1]
+    assert [name for name in own if str(cache.root).encode() in wheel.read(name)] == []
+
+
+def test_writes_a_timeline_with_the_longest_expected_unit_first(built):
+    spans = built.timeline["traceEvents"]
+    assert {span["name"] for span in spans} == {unit.source for unit in built.plan.units}
+    assert any(span["name"].endswith("scaled_mm_sm100.cu") for span in spans[:2])
+    for slot in {span["tid"] for span in spans}:
+        row = [span for span in spans if span["tid"] == slot]
+        assert all(one["ts"] + one["dur"] <= other["ts"] + 1 for one, other in pairwise(row))
+
+
+def test_reproduces_in_another_folder_umask_locale_and_job_count(built, arm_wheel, tmp_path):
+    elsewhere = tmp_path / "a-cache-folder-of-quite-another-length"
+    elsewhere.mkdir()
+    umask = os.umask(0o077)
+    try:
+        source = shutil.copytree(TOY, tmp_path / "moved", copy_function=shutil.copyfile)
+        options = ["--vllm", source, "--release-wheel", arm_wheel, "--jobs", 1, "--cache-dir", private_cache(elsewhere)]
+        env = built.remote | {"LC_ALL": "C", "TZ": "Asia/Tokyo", "USER": "another", "SOURCE_DATE_EPOCH": "1"}
+        result = kiln("reproduce", built.dist / WHEEL, *options, "--json", env=env, cwd=tmp_path)
+    finally:
+        os.umask(umask)
+    assert (result.code, result.json["findings"]) == (0, []), result.err
+    again = tmp_path / "dist/thor-reproduced"
+    assert sha256(again / WHEEL) == sha256(built.dist / WHEEL)
+    assert {unit["cached"] for unit in json.loads((again / "manifest.json").read_text())["units"]} == {False}
+    assert "vllm-0.35.0+thor.cu130.dist-info/sboms/" in " ".join(zipfile.ZipFile(again / WHEEL).namelist())
+
+
+def test_debug_info_is_kept_on_request_and_reproduces_in_another_folder(built, thor, arm_wheel, tmp_path):
+    assert kiln("build", *thor, "--vllm", TOY, "--debug-info", "--out", tmp_path).code == 0
+    plain, debug = (zipfile.ZipFile(folder / WHEEL).read("vllm/_C.abi3.so") for folder in (built.dist, tmp_path))
+    assert (b".debug_info" in plain, b".debug_info" in debug) == (False, True)
+    assert re.findall(re.escape(bytes(KEPT.resolve())) + rb"[^\0]*", debug) == []
+    (tmp_path / "cache").mkdir()
+    options = ["--vllm", TOY, "--release-wheel", arm_wheel, "--cache-dir", private_cache(tmp_path / "cache")]
+    result = kiln("reproduce", tmp_path / WHEEL, *options, "--json", cwd=tmp_path)
+    assert (result.code, result.json["findings"]) == (0, []), result.err
+
+
+def test_a_locked_build_stops_at_an_input_that_differs(built, arm_wheel, unseen_toy, tmp_path):
+    def locked(*options, lock=built.dist / "kiln.lock"):
+        return kiln("build", "--locked", lock, "--release-wheel", arm_wheel, "--json", *options, cwd=tmp_path)
+
+    [refusal] = locked("--vllm", unseen_toy).errors("differs-from-lock")
+    assert refusal["message"].startswith("The source is")
+    (tmp_path / "extra.patch").write_text("--- a/x\n")
+    assert "'extra'" in locked("--vllm", TOY, "--patch", "extra.patch").errors("differs-from-lock")[0]["message"]
+    for result, cause in (
+        (locked(), "--vllm"),
+        (locked("--vllm", TOY, "--families", "none"), "The lock decides --families"),
+        (locked(lock=built.dist / "manifest.json"), "is not a lock"),
+    ):
+        assert (result.code, cause in result.err) == (2, True)
+    assert not (tmp_path / "dist").exists()
+
+
+@pytest.mark.parametrize("folders", [["superseded"], [".", "superseded/2"]], ids=["first", "second"])
+def test_a_lock_that_names_superseded_patches_still_builds(built, arm_wheel, tmp_path, folders):
+    lock = json.loads((built.dist / "kiln.lock").read_text())
+    files = (file for folder in folders for file in (ROOT / "patches" / folder).glob("*.patch"))
+    earlier = {patch.name: patch.sha256 for patch in map(read_patch, files)}
+    pins = [pin for pin in lock["compilation"]["patches"] if pin["name"] in earlier]
+    lock["compilation"]["patches"] = [pin | {"sha256": earlier[pin["name"]]} for pin in pins]
+    (tmp_path / "old.lock").write_text(json.dumps(lock))
+    result = kiln("build", "--locked", "old.lock", "--vllm", TOY, "--release-wheel", arm_wheel, "--json", cwd=tmp_path)
+    assert result.code == 0, result.err
+    assert result.json["manifest"]["verification"] == built.json["manifest"]["verification"]
+
+
+def test_another_release_in_another_cache_compiles_only_the_edited_unit(built, thor, tmp_path):
+    source = shutil.copytree(TOY, tmp_path / "edited")
+    unit = source / "csrc/layernorm.cu"
+    unit.write_text(unit.read_text().replace("rsqrtf", "sqrtf"))
+    (source / "PKG-INFO").unlink()
+    for command in (["init"], ["add", "."], ["commit", "-m", "Next"], ["tag", "v0.35.1"]):
+        git(source, *command)
+    (tmp_path / "cache").mkdir()
+    options = ["--vllm", source, "--out", tmp_path, "--cache-dir", private_cache(tmp_path / "cache"), "--offline"]
+    secret = {"UV_DEFAULT_INDEX": "http://user:hunter2@127.0.0.1:1/simple"}
+    manifest = kiln("build", *thor, *options, env=built.remote | secret).json["manifest"]
+    assert manifest["vllm"] == "0.35.1"
+    assert [unit["source"] for unit in manifest["units"] if not unit["cached"]] == ["csrc/layernorm.cu"]
+    written = [tmp_path / "kiln.lock", tmp_path / "manifest.json", tmp_path / "cache/work/thor-0.35.1/build.log"]
+    assert [file for file in written if "hunter2" in file.read_text()] == []
+
+
+def test_bench_measures_both_ways_and_warms_the_cache(thor, built, tmp_path):
+    (tmp_path / "cache").mkdir()
+    options = [*thor, "--vllm", TOY, "--cache-dir", private_cache(tmp_path / "cache")]
+    chosen = ["csrc/moe/topk.cu", "csrc/quantization/marlin/marlin.cu"]
+    result = kiln("bench", *options, "--units", "topk|marlin", "--samples", 1, cwd=tmp_path)
+    assert result.code == 0, result.err
+    assert "The whole wheel is not estimated" in result.err
+    assert not (tmp_path / "cache/bench/thor").exists()
+    assert json.loads((tmp_path / "dist/bench.json").read_text()) == result.json
+    for side in ("stock", "kiln"):
+        assert min(result.json[side][key] for key in ("cpu_seconds", "wall_seconds", "peak_mib")) > 0
+        assert sorted(result.json[side]["unit_seconds"]) == chosen
+    found = {fate: len(names) for fate, names in result.json["kernels"].items() if names}
+    assert found == {"same": 1, "other_arch": 2}
+    manifest = kiln("build", *options, cwd=tmp_path).json["manifest"]
+    assert sorted(unit["source"] for unit in manifest["units"] if unit["cached"]) == chosen
+    assert manifest["wheel"]["sha256"] == sha256(built.dist / WHEEL)
+
+
+@pytest.mark.parametrize(
+    ("patch", "named", "evidence"),
+    [
+        ("marlin-native", "Marlin (marlin)", "marlin.cu: sm_80, sm_80 PTX"),
+        ("no-foreign-images", "Core kernels (core)", "layernorm.cu: sm_103a, sm_110"),
+    ],
+)
+def test_gate_1_stops_before_any_unit(thor, cache, tmp_path, patch, named, evidence):
+    result = kiln("build", *thor, "--vllm", TOY, "--skip-patch", patch, "--out", tmp_path / "out")
+    assert result.code == 1
+    assert any(named in it["message"] and evidence in it["evidence"][0] for it in result.errors("wrong-arch"))
+    assert not list((cache.root / "work/thor-0.35.0/build").rglob("csrc/**/*.o"))
+    assert not (tmp_path / "out").exists()
+
+
+def test_gate_1_sees_a_dropped_family(thor, toy):
+    lists = toy / "CMakeLists.txt"
+    lists.write_text(lists.read_text().replace('"11.0f"', '"10.0f"'))
+    result = kiln("plan", *thor, "--vllm", toy)
+    assert result.code == 1
+    assert [it["message"] for it in result.errors("family-dropped")] == [
+        "CUTLASS FP8 GEMM (cutlass_fp8_sm100): CMake would compile none of it for sm_110."
+    ]
+
+
+def test_gate_2_names_the_family_of_a_missing_image(built, thor, arm, tmp_path):
+    subject = read_wheel(built.dist / WHEEL, tmp_path / "tree", everything=True)
+    library = subject.libraries[0]
+    marlin = library.containers[2]
+    with library.file.open("r+b") as stream:
+        stream.seek(marlin.offset)
+        stream.write(pack([]).ljust(marlin.size, b"\0"))
+    write_wheel(tmp_path / "tree", tmp_path / WHEEL)
+    check = Check(find_profile(str(thor[1])), Minor(13, 0), True, providers(arm.toolchain))
+    assert check_wheel(built.dist / WHEEL, check, built.plan).ok
+    with pytest.raises(GateError) as raised:
+        check_wheel(tmp_path / WHEEL, check, built.plan)
+    assert {(it.id, it.message.partition(":")[0]) for it in raised.value.findings} == {
+        ("container-lost", "Host code registers device code that is not there."),
+        ("kernels-absent", "Marlin (marlin)"),
+        ("differs-from-plan", "Marlin (marlin)"),
+    }
+
+
+def test_a_wheel_that_fails_gate_2_is_not_published(thor, tmp_path):
+    source = shutil.copytree(TOY, tmp_path / "broken")
+    unit = source / "csrc/quantization/cutlass/scaled_mm_sm100.cu"
+    text = unit.read_text().replace("__CUDA_ARCH_FAMILY_SPECIFIC__", "NEVER")
+    unit.write_text(text + "void gated_out();\nvoid caller() { gated_out(); }\n")
+    lists = source / "CMakeLists.txt"
+    lists.write_text(lists.read_text() + "target_link_options(_moe_C PRIVATE -Wl,-rpath,/build/lib)\n")
+    result = kiln("build", *thor, "--vllm", source, "--out", tmp_path / "out")
+    assert result.code == 1
+    assert {it["id"] for it in result.errors()} == {"kernels-hollow", "undefined-symbol", "rpath", "gate-failed"}
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_compile_error_shows_the_unit_the_error_and_the_log(thor, cache, tmp_path):
+    source = shutil.copytree(TOY, tmp_path / "broken")
+    (source / "csrc/entry.cu").write_text("int f() { return undeclared; }\n")
+    result = kiln("build", *thor, "--vllm", source, "--out", tmp_path / "out")
+    log = cache.root / "work/thor-0.35.0/build.log"
+    assert result.code == 1
+    assert "csrc/entry.cu failed to compile" in result.err
+    assert 'identifier "undeclared" is undefined' in result.err
+    assert str(log) in result.err
+    assert "undeclared" in log.read_text()
+
+
+def test_pinned_cutlass_and_a_patch_saved_with_crlf(thor, tmp_path):
+    repository = tmp_path / "cutlass"
+    write_files(repository, CUTLASS_FILES | {"CMakeLists.txt": "message(FATAL_ERROR slow)\n"})
+    for command in (["init"], ["add", "."], ["commit", "-m", "CUTLASS"], ["tag", "v1.0"]):
+        git(repository, *command)
+    patch = tmp_path / "my fix.patch"
+    hunk = '@@ -5 +5,2 @@\n __all__ = ["LLM", "SamplingParams"]\n+FIXED = 1\n'
+    diff = "--- a/vllm/__init__.py\n+++ b/vllm/__init__.py\n" + hunk
+    patch.write_bytes(diff.replace("\n", "\r\n").encode())
+    options = ["--cutlass", "pinned", "--cutlass-url", repository.as_uri(), "--patch", patch, "--out", tmp_path]
+    result = kiln("build", *thor, "--vllm", TOY, *options)
+    assert result.code == 0, result.err
+    compilation = json.loads((tmp_path / "kiln.lock").read_text())["compilation"]
+    assert compilation["cutlass"]["route"] == "pinned"
+    assert compilation["cutlass"]["revision"] == git(repository, "rev-parse", "HEAD")
+    assert compilation["patches"][0]["name"] == "my fix"
+    assert zipfile.ZipFile(tmp_path / WHEEL).read("vllm/__init__.py").endswith(b"\nFIXED = 1\n")
+
+
+def test_unreachable_cutlass_falls_back_with_a_warning(profiles, arm_wheel, tmp_path):
+    options = ["--profile", profiles["spark"], "--vllm", TOY, "--release-wheel", arm_wheel, "--json"]
+    result = kiln("plan", *options, "--cutlass-url", tmp_path / "none")
+    assert result.json["cutlass"]["route"] == "bundled"
+    assert "git cannot fetch CUTLASS v1.0" in result.err
+    assert kiln("plan", *options, "--cutlass-url", tmp_path / "none", "--cutlass", "pinned").code == 1
+
+
+@pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
+def test_a_native_build_is_loaded_and_its_ops_are_checked(profiles, x86_wheel, tmp_path):
+    source = shutil.copytree(TOY, tmp_path / "toy")
+    options = ["--profile", profiles["ampere"], "--vllm", source, "--release-wheel", x86_wheel, "--cutlass", "bundled"]
+    good = kiln("build", *options, "--json", "--out", tmp_path / "good")
+    assert good.code == 0, good.err
+    # FlashAttention's sm_80 code is kept as the official wheel has it.
+    assert [(it["id"], it["severity"], it["evidence"]) for it in good.json["findings"]] == [
+        ("compiler-fault", "note", ["fa2"])
+    ]
+    assert good.json["manifest"]["verification"]["libraries"]["vllm/_C.abi3.so"]["cubin"] == {"sm_86": 4}
+    marlin = source / "csrc/quantization/marlin/marlin.cu"
+    marlin.write_text(marlin.read_text().replace("gptq_marlin_repack", "renamed"))
+    bad = kiln("build", *options, "--json", "--out", tmp_path / "bad")
+    assert [it["evidence"] for it in bad.errors("op-missing")] == [["_C::gptq_marlin_repack"]]

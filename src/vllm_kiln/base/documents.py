@@ -3,23 +3,22 @@
 import io
 import tomllib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 from pydantic_core import ErrorDetails
 
 from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.files import MIB
 from vllm_kiln.base.values import Frozen, Minor
-
-MAX_TOML_BYTES = 1 << 20
-
 
 Document = TypeVar("Document", bound=Frozen)
 
 
 def decode_text(content: bytes, path: Path) -> str:
-    """Without a BOM, and with LF for every line ending."""
+    """Decode UTF-8, dropping a BOM and making every line ending LF."""
     with refusing(UnicodeDecodeError, f"{path} is not UTF-8 text.", "Save it as UTF-8, and not as UTF-16 or ANSI."):
         return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
 
@@ -29,7 +28,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_toml(content: bytes, path: Path) -> dict[str, Any]:
-    if len(content) > MAX_TOML_BYTES:
+    if len(content) > MIB:
         raise InputError(f"{path} is over the 1 MiB limit for a TOML file.", "Check that it is the right file.")
     try:
         return tomllib.loads(decode_text(content, path))
@@ -43,7 +42,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} is not a file.", "Check the path.")
     with path.open("rb") as stream:
-        return parse_toml(stream.read(MAX_TOML_BYTES + 1), path)
+        return parse_toml(stream.read(MIB + 1), path)
 
 
 def read_versioned_toml(path: Path, newest_format: int) -> dict[str, Any]:
@@ -72,6 +71,13 @@ def validate(model: type[Document], data: object, origin: object, remedy: str) -
 
 def read_builtin(model: type[Document], path: Path) -> Document:
     return validate(model, read_toml(path), path, "Reinstall vllm-kiln.")
+
+
+@cache
+def read_builtin_list(model: type[Document], path: Path, key: str) -> tuple[Document, ...]:
+    """Read a file of ours that holds only its format and the tables `[[key]]`."""
+    fields: dict[str, Any] = {"format": (Literal[1], ...), key: (tuple[model, ...], ...)}  # type: ignore[valid-type]
+    return tuple(getattr(read_builtin(create_model(path.stem, __base__=Frozen, **fields), path), key))
 
 
 def parse_minor(option: str, text: str | None) -> Minor | None:

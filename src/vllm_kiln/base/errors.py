@@ -15,7 +15,8 @@ class KilnError(Exception):
     exit_code = 1
 
     def __init__(self, message: str, remedy: str, findings: Iterable[Finding] = ()) -> None:
-        self.message, self.remedy = redact(message), redact(remedy)
+        self.message = redact(message)
+        self.remedy = redact(remedy)
         super().__init__(self.message)
         self.findings = tuple(findings)
 
@@ -24,12 +25,12 @@ class KilnError(Exception):
         return copyreg.__newobj__, (type(self), self.message), vars(self)  # type: ignore[attr-defined]
 
     def as_findings(self) -> tuple[Finding, ...]:
-        """Its causes, and then itself."""
+        """List its causes, and then itself."""
         return (*self.findings, Finding.error(self.id, self.message, self.remedy))
 
 
 class InputError(KilnError):
-    """Bad usage, an impossible request or unreadable input."""
+    """The usage is bad, the request impossible or the input unreadable."""
 
     id = "bad-input"
     exit_code = 2
@@ -48,7 +49,7 @@ class GateError(KilnError):
 
 
 class InternalError(KilnError):
-    """A failure that nothing here foresaw."""
+    """Something failed that nothing here foresaw."""
 
     id = "internal-error"
 
@@ -62,24 +63,20 @@ def refusing(kinds: type[Exception] | tuple[type[Exception], ...], message: str,
         raise InputError(f"{message} {error}." if message.endswith(":") else message, remedy) from None
 
 
-def from_os_error(error: OSError) -> KilnError:
-    unusable = FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
-    kind = InputError if isinstance(error, unusable) else BuildError
-    return kind(f"{error}.", "Check that path, its permissions and the free disk space.")
-
-
 def as_kiln_error(error: Exception) -> KilnError:
     if isinstance(error, KilnError):
         return error
     if isinstance(error, OSError):
-        return from_os_error(error)
+        unusable = FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+        kind = InputError if isinstance(error, unusable) else BuildError
+        return kind(f"{error}.", "Check that path, its permissions and the free disk space.")
     if isinstance(error, UnicodeError):
         return InputError(f"An argument, a name or a file is not UTF-8 text: {error}.", "Write it in UTF-8.")
     # Before Python 3.13, pathlib has no OSError for this.
     if isinstance(error, RuntimeError) and str(error).startswith("Symlink loop"):
         return InputError(f"{error}.", "Mend that link, or give another path.")
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((it for it in reversed(frames) if "/vllm_kiln/" in it.filename), frames[-1])
+    frame = next((frame for frame in reversed(frames) if "/vllm_kiln/" in frame.filename), frames[-1])
     remedy = f"This is a bug in vllm-kiln, met at {frame.filename}:{frame.lineno}. Please report it."
     return InternalError(f"{type(error).__name__}: {error}", remedy)
 
@@ -90,5 +87,5 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def choose_from(word: str, choices: Collection[str]) -> str:
-    """The remedy for a word that is none of the choices."""
+    """Write the remedy for a word that is none of the choices."""
     return f"{did_you_mean(word, choices)}Choose from {', '.join(choices)}."

@@ -13,17 +13,18 @@ from typing import cast
 
 from vllm_kiln.base.errors import BuildError
 
+MIB = 1 << 20
 GIB = 1 << 30
 PACKAGE = Path(__file__).parents[1]
 PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
-_HEAD_BYTES = 1 << 20
 
 
 class Subpath:
-    """A property for a fixed place below another path of the same object: `log = Subpath("root", "build.log")`."""
+    """This property gives a fixed place below another path of its object: `log = Subpath("root", "build.log")`."""
 
     def __init__(self, parent: str, relative: str) -> None:
-        self._parent, self._relative = attrgetter(parent), relative
+        self._parent = attrgetter(parent)
+        self._relative = relative
 
     def __get__(self, owner: object, _kind: type | None = None) -> Path:
         # Asked of the class, it gives itself, as a property does.
@@ -37,7 +38,7 @@ def shipped(folder: str) -> Path:
 
 
 def user_path(text: str | Path) -> Path:
-    """With `~` expanded. Path.expanduser raises for a user who does not exist."""
+    """Expand `~`, without raising as Path.expanduser does for a user who does not exist."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
@@ -51,16 +52,16 @@ def text_sha256(text: str) -> str:
 
 
 def holds(path: Path, pattern: str) -> bool:
-    """Whether this is a file with the pattern in its first MiB, which is how we know a file of ours again."""
+    """Say whether this is a file with the pattern in its first MiB, which is how we know a file of ours again."""
     if not path.is_file():
         return False
     with path.open("rb") as stream:
-        return re.search(pattern.encode(), stream.read(_HEAD_BYTES)) is not None
+        return re.search(pattern.encode(), stream.read(MIB)) is not None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path` only if the block ends well."""
+    """Give a scratch path that becomes `path` only if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

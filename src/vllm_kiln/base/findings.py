@@ -45,7 +45,7 @@ def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def sample(lines: Iterable[str], most: int = 3) -> tuple[str, ...]:
-    """The first few distinct lines, short enough to read, and a count of the rest."""
+    """Take the first few distinct lines, short enough to read, and add a count of the rest."""
     distinct = list(dict.fromkeys(lines))
     shown = [line if len(line) <= 200 else line[:200] + "..." for line in map(redact, distinct[:most])]
     return (*shown, f"and {len(distinct) - most} more") if len(distinct) > most else tuple(shown)

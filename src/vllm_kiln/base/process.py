@@ -36,7 +36,7 @@ COMPILER_HEAP = {
 
 
 def base_environment() -> dict[str, str]:
-    """Proxies, certificates and index settings pass; nothing else of the user's does."""
+    """Make an environment with the user's proxies, certificates and index settings, and nothing else of theirs."""
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     return inherited | {"PATH": "/usr/bin:/bin", "LC_ALL": "C.UTF-8", "TZ": "UTC", "NO_COLOR": "1"}
 
@@ -48,7 +48,7 @@ def tail(log: Path, lines: int = 25) -> str:
 
 
 def redact_log(log: Path, start: int) -> None:
-    """Tools write a log themselves, so their secrets can only be taken out when they have ended."""
+    """Take the secrets out of a log. Tools write it themselves, so that has to wait until they have ended."""
     with suppress(FileNotFoundError), log.open("r+b") as stream:
         stream.seek(start)
         text = stream.read().decode(errors="surrogateescape")
@@ -58,6 +58,19 @@ def redact_log(log: Path, start: int) -> None:
             stream.truncate()
 
 
+class OutgrownError(Exception):
+    """A process was stopped for the memory that it took."""
+
+
+def _measure_largest_mib(guard: int) -> int:
+    """Measure the largest process under the guard. Their sum would count one twice while it starts another."""
+    largest = 0
+    for process in psutil.Process(guard).children(recursive=True):
+        with suppress(psutil.Error):
+            largest = max(largest, process.memory_info().rss >> 20)
+    return largest
+
+
 def supervise(
     command: Command,
     stdout: IO[bytes],
@@ -65,19 +78,9 @@ def supervise(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     tick: Callable[[], None] = lambda: None,
+    memory_mib: int | None = None,
 ) -> int:
     """Run `command` under the guard, calling `tick` twice a second, and give its exit status."""
-    return _supervise(command, stdout, stderr, env, cwd, lambda _guard: tick())
-
-
-def _supervise(
-    command: Command,
-    stdout: IO[bytes],
-    stderr: IO[bytes],
-    env: Mapping[str, str] | None,
-    cwd: Path | None,
-    watch: Callable[[int], None],
-) -> int:
     with subprocess.Popen(
         [sys.executable, "-I", "-S", Path(__file__).with_name("guard.py"), *command],
         stdin=subprocess.PIPE,
@@ -88,28 +91,12 @@ def _supervise(
         start_new_session=True,
     ) as guard:
         while True:
-            try:
+            with suppress(subprocess.TimeoutExpired):
                 return guard.wait(timeout=0.5)
-            except subprocess.TimeoutExpired:
-                stop_if_abandoned()
-                watch(guard.pid)
-
-
-class _OverdueError(Exception):
-    pass
-
-
-class OutgrownError(Exception):
-    """A process was stopped for the memory that it took."""
-
-
-def _largest_mib(guard: int) -> int:
-    """Not their sum, which would count a process twice while it starts another."""
-    largest = 0
-    for process in psutil.Process(guard).children(recursive=True):
-        with suppress(psutil.Error):
-            largest = max(largest, process.memory_info().rss >> 20)
-    return largest
+            stop_if_abandoned()
+            tick()
+            if memory_mib is not None and _measure_largest_mib(guard.pid) > memory_mib:
+                raise OutgrownError
 
 
 def supervise_within(
@@ -120,22 +107,20 @@ def supervise_within(
     cwd: Path | None = None,
     memory_mib: int | None = None,
 ) -> int | None:
-    """None if it ran out of time, and OutgrownError if out of memory. All that it started is then stopped."""
+    """Give the exit status, None if time ran out, or OutgrownError if memory did. All that it started then stops."""
     deadline = time.monotonic() + seconds
 
-    def watch(guard: int) -> None:
+    def check_deadline() -> None:
         if time.monotonic() > deadline:
-            raise _OverdueError
-        if memory_mib is not None and _largest_mib(guard) > memory_mib:
-            raise OutgrownError
+            raise TimeoutError
 
-    with suppress(_OverdueError):
-        return _supervise(command, log, log, env, cwd, watch)
+    with suppress(TimeoutError):
+        return supervise(command, log, log, env, cwd, check_deadline, memory_mib)
     return None
 
 
 def ending_of(status: int | None, limit_seconds: float) -> str:
-    """How a process ended that should have left a result, and did not."""
+    """Say how a process ended that should have left a result, and did not."""
     if status is None:
         return f"did not end within {limit_seconds:g} s"
     signals = {128 + number: number.name for number in signal.Signals}
@@ -157,7 +142,7 @@ def capture(
 def run(
     command: Command, failure: str, remedy: str, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> str:
-    """The command's standard output, or a BuildError that quotes the end of what it printed."""
+    """Give the command's standard output, or raise a BuildError that quotes the end of what it printed."""
     result = capture(command, env, cwd)
     if result.returncode:
         output = "\n".join((result.stdout + result.stderr).strip().splitlines()[-25:])

@@ -8,16 +8,16 @@ from vllm_kiln.base.redaction import redact
 
 
 class Reporter:
-    """Says nothing; the command line overrides it."""
+    """This listener shows nothing. The command line overrides its methods."""
 
     def step(self, text: str) -> None:
-        """A stage begins."""
+        """Say that a stage begins."""
 
     def warn(self, text: str) -> None:
-        """Something that the user should know, and that does not stop the work."""
+        """Say something that the user should know, and that does not stop the work."""
 
     def advance(self, what: str, done: int, total: int, seconds_left: float | None) -> None:
-        """`done` of `total` pieces of a long stage are finished."""
+        """Say that `done` of `total` pieces of a long stage are finished."""
 
 
 class _Redacting(Reporter):

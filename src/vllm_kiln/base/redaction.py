@@ -37,11 +37,11 @@ _BARE = re.compile(
 
 
 def login_of(address: str) -> str:
-    """The `USER:PASSWORD@` that starts what follows a URL's scheme, or nothing."""
+    """Find the `USER:PASSWORD@` that starts what follows a URL's scheme, if there is one."""
     return next(match[1] for pattern in _LOGINS if (match := pattern.match(address)))
 
 
-def _redacted(url: re.Match[str]) -> str:
+def _redact_url(url: re.Match[str]) -> str:
     start, address = url.groups()
     address = _QUERY.sub("", address.removeprefix(login_of(address)))
     is_file = start == "://" and address.startswith("/")
@@ -49,18 +49,18 @@ def _redacted(url: re.Match[str]) -> str:
 
 
 def redact(text: str) -> str:
-    """Without the user, password and query of any URL, and the tokens in its path."""
-    text = _URL.sub(_redacted, text) if "/" in text else text
+    """Remove the user, password and query of any URL, and hide the tokens in its path."""
+    text = _URL.sub(_redact_url, text) if "/" in text else text
     return _BARE.sub("", text) if "@" in text or "?" in text else text
 
 
 def presentable(text: str) -> str:
-    """With no secret, and no surrogate from a file name, which JSON cannot carry."""
+    """Remove the secrets, and any surrogate from a file name, which JSON cannot carry."""
     return redact(text).encode(errors="replace").decode()
 
 
 def with_quoted_login(url: str) -> str:
-    """For a tool, which would take part of a password with / or @ for the host, and print it as that."""
+    """Quote the login, since a tool would take part of a password with / or @ for the host, and print it as that."""
     scheme, separator, address = url.partition("://")
     if not (login := login_of(address)):
         return url

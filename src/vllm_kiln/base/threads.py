@@ -14,7 +14,7 @@ _ABANDONED: ContextVar[Event] = ContextVar("abandoned")
 
 
 def stop_if_abandoned() -> None:
-    """For whatever waits long in one of the threads."""
+    """Raise if this thread's work is no longer wanted. Whatever waits long in one of the threads calls this."""
     if _ABANDONED.get(Event()).is_set():
         raise CancelledError
 
@@ -29,11 +29,11 @@ class Threads(ThreadPoolExecutor):
     def submit(
         self, work: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Future[Result]:
-        context = self.context()
+        context = self.make_context()
         return super().submit(lambda: context.run(work, *args, **kwargs))
 
-    def context(self) -> Context:
-        """The caller's, for work that is abandoned with these threads."""
+    def make_context(self) -> Context:
+        """Copy the caller's context, for work that is abandoned with these threads."""
         context = copy_context()
         context.run(_ABANDONED.set, self._abandoned)
         return context
@@ -48,14 +48,14 @@ class Threads(ThreadPoolExecutor):
 
 
 def side_by_side(here: Callable[[], object], *beside: Callable[[], object]) -> None:
-    """Only the first runs in the caller's thread, so the others should spend their time in tools."""
+    """Run all at once. Only the first has the caller's thread, so the others should spend their time in tools."""
     with Threads(len(beside)) as threads:
         runs = [threads.submit(work) for work in beside]
         for run in runs:
             run.add_done_callback(threads.abandon_if_failed)
         # The work that failed has the error to show, and not those that it stopped.
         with suppress(CancelledError):
-            threads.context().run(here)
+            threads.make_context().run(here)
         for run in runs:
             with suppress(CancelledError):
                 run.result()

@@ -16,12 +16,12 @@ class Frozen(BaseModel):
 
 
 def unset(value: object) -> bool:
-    """For `exclude_if`: a key that is younger than its format is written only when it is used."""
+    """Tell `exclude_if` to write a key that is younger than its format only when it is used."""
     return not value
 
 
 class Minor(NamedTuple):
-    """A major.minor version: of CUDA, Python, glibc or the PTX ISA."""
+    """This is a major.minor version of CUDA, Python, glibc or the PTX ISA."""
 
     major: int
     minor: int

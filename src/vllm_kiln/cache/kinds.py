@@ -1,8 +1,8 @@
 """The kinds of entry in the cache, and how one of ours is told from a stranger of a like name."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from vllm_kiln.base.files import PARTIAL
 
@@ -11,6 +11,8 @@ COMPLETE = ".complete"
 NOTES = ".notes"
 SIGNATURE = b"vllm-kiln"
 TRASH = ".kiln-trash-"
+# What `clean` renames an entry to before it removes it, with the kind.
+TRASHED = re.compile(rf"{re.escape(TRASH)}(\w+)-[0-9a-f]{{32}}")
 KINDS = {
     "work": "build folders and their logs",
     "reproduce": "rebuilds",
@@ -37,16 +39,14 @@ KINDS = {
 # Other tools fill these, and nothing in them says on whose behalf.
 BORROWED = ("ccache", "uv", "conda/packages", "conda/repodata")
 _HASH = r"[0-9a-f]{16}"
-_PARTIAL = PARTIAL.pattern
-_TEMPORARY = r"tmp[a-z0-9_]{8}"
-_RELEASE_FILE = rf"(vllm|flashinfer.python)-\d.*\.(whl|tar\.gz)|\..+\.sha256|{_PARTIAL}"
+_RELEASE_FILE = rf"(vllm|flashinfer.python)-\d.*\.(whl|tar\.gz)|\..+\.sha256|{PARTIAL.pattern}"
 
 
-@dataclass(frozen=True)
-class _Form:
+class _Form(NamedTuple):
     name: str
     # Where a person might choose such a name too, one of these must be inside, unless nothing is.
     holds: tuple[str, ...] = ()
+    holds_only: str = ""
     locked: bool = True
 
 
@@ -64,10 +64,10 @@ _FORMS = {
     "toolchains": (_Form(rf"{_HASH}(-[0-9a-f]{{8}})?"),),
     "assemblers": (_Form(r"\d+\.\d+\.\d+(-[\d.]+)?", ("nvidia",)),),
     "tools": (_Form(r"sccache-[\d.]+|bubblewrap", ("bin", "conda-meta")),),
-    "downloads": (_Form(r"(vllm|flashinfer-python)-\d.*"),),
+    "downloads": (_Form(r"(vllm|flashinfer-python)-\d.*", holds_only=_RELEASE_FILE),),
     "pins": (_Form(rf"{_HASH}\.json"),),
     "costs": (_Form(r".+-\d+\.\d+.*\.tsv"),),
-    "cubins": (_Form(r"[0-9a-f]{64}\.fatbin", locked=False), _Form(_TEMPORARY, ("unit.ptx",), locked=False)),
+    "cubins": (_Form(r"[0-9a-f]{64}\.fatbin", locked=False), _Form(r"tmp[a-z0-9_]{8}", ("unit.ptx",), locked=False)),
     "ptx": (_Form(r"[0-9a-f]{64}\.zip", locked=False),),
     "scratch": (_Form(r"kiln-[0-9a-f]{32}", locked=False),),
 }
@@ -78,7 +78,7 @@ def lock_of(path: Path) -> Path:
 
 
 def is_lock(path: Path) -> bool:
-    """Ours are empty, unlike a uv.lock or a Cargo.lock."""
+    """Say whether this is a lock of ours, which is empty, unlike a uv.lock or a Cargo.lock."""
     return path.suffix == ".lock" and path.is_file() and path.stat().st_size == 0
 
 
@@ -86,25 +86,21 @@ def is_signed(path: Path) -> bool:
     return (path / COMPLETE).is_file() and (path / COMPLETE).read_bytes().startswith(SIGNATURE)
 
 
-def _looks_like(form: _Form, path: Path) -> bool:
-    if not re.fullmatch(form.name, path.name):
+def _has_form(path: Path, form: _Form) -> bool:
+    if not re.fullmatch(form.name, path.name) or (form.locked and not is_lock(lock_of(path))):
         return False
-    return not form.holds or (
-        path.is_dir() and (not any(path.iterdir()) or any(any(path.glob(it)) for it in form.holds))
-    )
-
-
-def _holds_only_releases(folder: Path) -> bool:
-    return folder.is_dir() and all(re.fullmatch(_RELEASE_FILE, path.name) for path in folder.iterdir())
+    if not path.is_dir():
+        return not (form.holds or form.holds_only)
+    if form.holds_only:
+        return all(re.fullmatch(form.holds_only, child.name) for child in path.iterdir())
+    return not form.holds or not any(path.iterdir()) or any(any(path.glob(pattern)) for pattern in form.holds)
 
 
 def is_ours(kind: str, path: Path) -> bool:
-    """A home folder may well have a `work` or a `git`, so the kind's name alone proves nothing."""
-    if re.fullmatch(rf"{re.escape(TRASH)}\w+-[0-9a-f]{{32}}|{_PARTIAL}", path.name) or is_signed(path):
+    """Say whether we made an entry. A home folder may well have a `work` or a `git`, so the kind proves nothing."""
+    if TRASHED.fullmatch(path.name) or PARTIAL.fullmatch(path.name) or is_signed(path):
         return True
-    if kind == "downloads" and not _holds_only_releases(path):
-        return False
-    return any(_looks_like(it, path) and (not it.locked or is_lock(lock_of(path))) for it in _FORMS.get(kind, ()))
+    return any(_has_form(path, form) for form in _FORMS.get(kind, ()))
 
 
 def may_write(path: Path) -> bool:

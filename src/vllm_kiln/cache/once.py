@@ -16,10 +16,10 @@ Pinned = TypeVar("Pinned")
 
 def pin_once(cache: Cache, name: str, shape: TypeAdapter[Pinned], choose: Callable[[], Pinned]) -> Pinned:
     with cache.locked(f"pins/{name}.json") as path:
-        if path.exists():
+        if is_sound(path):
             with suppress(ValidationError):
-                if is_sound(path):
-                    return shape.validate_json(path.read_bytes())
+                return shape.validate_json(path.read_bytes())
+        if path.exists():
             reporter().warn(f"{path} is damaged, so the versions are chosen again.")
         text = shape.dump_json(choose()).decode()
         write_atomically(path, text)

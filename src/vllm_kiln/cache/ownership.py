@@ -7,28 +7,17 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from vllm_kiln.base.files import PARTIAL, holds, write_atomically
-from vllm_kiln.cache.kinds import KINDS, TRASH
+from vllm_kiln.cache.kinds import KINDS
 
 TAG = "CACHEDIR.TAG"
 # The cache's name inside a folder of the user's.
 SUBFOLDER = "vllm-kiln-cache"
 _MAKER = "This file is a cache directory tag created by vllm-kiln."
 _TAG_TEXT = f"Signature: 8a477f597d28d172789f06886806bc55\n# {_MAKER}\n# See https://bford.info/cachedir/\n"
-_TRASHED_KIND = re.compile(rf"{re.escape(TRASH)}(\w+)-[0-9a-f]{{32}}")
 
 
 def default_root() -> Path:
     return user_cache_path("vllm-kiln")
-
-
-def is_tagged(root: Path) -> bool:
-    return holds(root / TAG, re.escape(_MAKER))
-
-
-def trashed_kind(top: Path) -> str | None:
-    """The kind that a stopped `clean` had renamed to this."""
-    match = _TRASHED_KIND.fullmatch(top.name)
-    return match[1] if match and match[1] in KINDS else None
 
 
 def _is_free(folder: Path) -> bool:
@@ -40,7 +29,7 @@ def _is_free(folder: Path) -> bool:
 
 def is_all_ours(root: Path) -> bool:
     # The tag comes last, since another process may write it meanwhile.
-    return root == default_root().resolve() or _is_free(root) or is_tagged(root)
+    return root == default_root().resolve() or _is_free(root) or holds(root / TAG, re.escape(_MAKER))
 
 
 def find_root(folder: Path) -> Path:

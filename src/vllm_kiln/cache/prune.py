@@ -12,9 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.cache.checksums import checksum_file, described_file
-from vllm_kiln.cache.kinds import BORROWED, COMPLETE, KINDS, TRASH, is_lock, is_ours, lock_of
-from vllm_kiln.cache.ownership import TAG, is_all_ours, trashed_kind
+from vllm_kiln.cache.checksums import checksum_file, is_checksum_file
+from vllm_kiln.cache.kinds import BORROWED, COMPLETE, KINDS, TRASH, TRASHED, is_lock, is_ours, lock_of
+from vllm_kiln.cache.ownership import TAG, is_all_ours
 
 # An entry of these serves one run. Any run may be reading those of the other kinds, with no lock.
 _PRIVATE = ("work", "reproduce", "bench")
@@ -36,75 +36,70 @@ def disk_bytes(entries: Iterable[Entry]) -> int:
 
 
 def freed_bytes(entries: Iterable[Entry]) -> int:
-    """A file is freed only with the last of its hard links."""
+    """Count the bytes that removing these would free. A file is freed only with the last of its hard links."""
     names = Counter(file for entry in entries for file in entry.files)
     return sum(size for (_, size, links), count in names.items() if count >= links)
 
 
-def _statuses(path: str) -> Iterator[tuple[str, os.stat_result]]:
+def _walk_statuses(path: str) -> Iterator[tuple[str, os.stat_result]]:
     with suppress(FileNotFoundError, PermissionError):  # A build may be writing here.
         yield path, (status := os.lstat(path))
         if stat.S_ISDIR(status.st_mode):
             for child in list(os.scandir(path)):
-                yield from _statuses(child.path)
+                yield from _walk_statuses(child.path)
 
 
 def _measure(kind: str, path: Path) -> Entry:
-    used, files = 0.0, []
-    for name, it in _statuses(str(path)):
+    used = 0.0
+    files = []
+    for name, status in _walk_statuses(str(path)):
         # Listing a folder, or reading a link or the entry's mark, as we do here, is not using it.
-        content = stat.S_ISREG(it.st_mode) and not name.endswith(COMPLETE)
-        used = max(used, it.st_mtime, it.st_atime if content else 0)
-        files.append(((it.st_dev, it.st_ino), it.st_blocks * 512, 1 if stat.S_ISDIR(it.st_mode) else it.st_nlink))
+        content = stat.S_ISREG(status.st_mode) and not name.endswith(COMPLETE)
+        used = max(used, status.st_mtime, status.st_atime if content else 0)
+        links = 1 if stat.S_ISDIR(status.st_mode) else status.st_nlink
+        files.append(((status.st_dev, status.st_ino), status.st_blocks * 512, links))
     return Entry(kind, path, used, tuple(files))
 
 
 def _is_held(lock: Path, probe: int = fcntl.LOCK_SH) -> bool:
     try:
-        with lock.open("rb") as stream:
+        with suppress(FileNotFoundError, NotADirectoryError), lock.open("rb") as stream:
             fcntl.flock(stream, probe | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except (FileNotFoundError, NotADirectoryError):
-        pass
     return False
 
 
-def _locks(root: Path) -> list[Path]:
-    """Seen through linked folders too, and in the caches that `reproduce` and `bench` may keep inside this one."""
-    patterns = [f"{kind}/*.lock" for kind in KINDS if kind not in BORROWED]
-    patterns += [f"{kind}/*/work/*.lock" for kind in ("reproduce", "bench")]
-    return [path for pattern in patterns for path in root.glob(pattern) if is_lock(path)]
-
-
 def survey(root: Path) -> tuple[list[Entry], list[Path]]:
-    """Our entries; and the links and strangers, which are neither measured nor removed."""
-    all_ours, entries, others = is_all_ours(root), [], []
+    """Find our entries, and apart from them the links and strangers, which are neither measured nor removed."""
+    entries = []
+    others = []
     for top in sorted(root.iterdir()) if root.exists() else ():
-        kind = trashed_kind(top) or top.name
+        kind = trashed[1] if (trashed := TRASHED.fullmatch(top.name)) else top.name
         if kind not in KINDS or top.is_symlink() or not top.is_dir():
             others += [] if top.name == TAG else [top]
             continue
         for path in [top] if kind in BORROWED else sorted(top.iterdir()):
-            borrowed = all_ours and path.relative_to(root).as_posix() in BORROWED
+            borrowed = path.relative_to(root).as_posix() in BORROWED and is_all_ours(root)
             if not path.is_symlink() and (borrowed or is_ours(kind, path)):
                 entries.append(_measure(kind, path))
             # Locks stay, since a build may be waiting on that very file. A checksum goes with its file.
-            elif not is_lock(path) and not described_file(path):
+            elif not is_lock(path) and not is_checksum_file(path):
                 others.append(path)
     return entries, others
 
 
 def in_use(root: Path, entries: Sequence[Entry]) -> dict[Path, str]:
-    """Why each entry that must stay must."""
-    held = [lock for lock in _locks(root) if _is_held(lock)]
+    """Find the entries that must stay, each with the reason."""
+    locks = (path for kind in KINDS if kind not in BORROWED for path in root.glob(f"{kind}/*.lock"))
+    held = [lock for lock in locks if is_lock(lock) and _is_held(lock)]
     # uv shares this lock among its runs, such as those of `install`.
     installing = _is_held(root / "uv/.lock", fcntl.LOCK_EX)
     reasons = {}
     for entry in entries:
         if entry.path.name.startswith(TRASH):
             continue
-        if any(lock == lock_of(entry.path) or lock.is_relative_to(entry.path) for lock in held):
+        if lock_of(entry.path) in held:
             reasons[entry.path] = "a running command holds it"
         elif held and (entry.kind not in _PRIVATE or not lock_of(entry.path).exists()):
             reasons[entry.path] = f"the command that holds {held[0].relative_to(root).with_suffix('')} may use it"
@@ -115,26 +110,24 @@ def in_use(root: Path, entries: Sequence[Entry]) -> dict[Path, str]:
     return reasons
 
 
-def _unlock_folders(path: Path) -> None:
-    """Some packages unpack read-only folders."""
+def _make_writable(path: Path) -> None:
+    """Make the folders writable, since some packages unpack read-only ones."""
     if not path.is_symlink() and path.is_dir():
         path.chmod(0o700)
         for child in path.iterdir():
-            _unlock_folders(child)
+            _make_writable(child)
 
 
 def remove(entries: Sequence[Entry]) -> None:
-    """All are renamed first, so that neither a build that starts now nor a kill meets half an entry."""
+    """Rename them all and then delete them, so that neither a build that starts now nor a kill meets half an entry."""
     trash = []
     for entry in entries:
         with suppress(FileNotFoundError):
             trash.append(entry.path.rename(entry.path.with_name(f"{TRASH}{entry.kind}-{uuid.uuid4().hex}")))
             checksum_file(entry.path).unlink()
     for path in trash:
-        if not path.is_dir():
-            path.unlink(missing_ok=True)
-            continue
         shutil.rmtree(path, ignore_errors=True)
-        if path.exists():
-            _unlock_folders(path)
+        if path.is_dir():
+            _make_writable(path)
             shutil.rmtree(path)
+        path.unlink(missing_ok=True)  # It may be a file.

@@ -19,7 +19,7 @@ from vllm_kiln.cache.kinds import COMPLETE, NOTES, SIGNATURE, lock_of, may_write
 from vllm_kiln.cache.ownership import claim, default_root, find_root
 
 
-def _record(folder: Path, read: bool = True) -> bytes:
+def _make_checksum(folder: Path, read: bool) -> bytes:
     files = fingerprints(folder, lambda name: name not in (COMPLETE, NOTES), read)
     return SIGNATURE + f" {text_sha256(ascii(files))}\n".encode()
 
@@ -38,17 +38,17 @@ class Cache:
 
     @classmethod
     def at(cls, root: str | Path | None) -> Self:
-        """A folder that holds the user's own things gets the cache in a subfolder."""
+        """Open the cache in this folder, or in a subfolder of it if it holds the user's own things."""
         return cls(find_root(user_path(root or os.environ.get("VLLM_KILN_CACHE") or default_root()).resolve()))
 
     def place(self, name: str) -> Path:
-        """The path of `name`, for whoever is about to write there."""
+        """Give the path of `name` to whoever is about to write there."""
         claim(self.root)
         return self.root / name
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """The path for a folder that goes when the block ends. /tmp is often in memory, and libraries are large."""
+        """Give the path for a folder that goes with the block. /tmp is often in memory, and libraries are large."""
         folder = self.place(f"scratch/kiln-{uuid.uuid4().hex}")
         try:
             yield folder
@@ -77,20 +77,18 @@ class Cache:
             )
         lock = FileLock(lock_of(path))
         try:
-            lock.acquire(timeout=1)
+            held = lock.acquire(timeout=1)
         except Timeout:
             reporter().step(f"Waiting for another vllm-kiln that is using {path}")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             yield path
-        finally:
-            lock.release()
 
     def has(self, name: str) -> bool:
         return (self.root / name / COMPLETE).exists()
 
     def folder(self, name: str, fill: Callable[[Path], None]) -> Path:
-        """The folder `name`, filled on first use: in place, since environments cannot be moved."""
+        """Give the folder `name`, filled on first use. It is filled in place, since environments cannot be moved."""
         with self.locked(name) as path:
             if not self.has(name):
                 _fill_anew(path, fill)
@@ -98,23 +96,23 @@ class Cache:
             return path
 
     def checked_folder(self, name: str, fill: Callable[[Path], None], read: bool = True) -> Path:
-        """As `folder`, for files that never change: each use checks them, and fills it again if they have.
+        """Do as `folder`, for files that never change: each use checks them, and fills it again if they have.
 
         Files that are too many to `read` are checked by their sizes and times.
         """
         with self.locked(name) as path:
-            recorded = (path / COMPLETE).read_bytes() if self.has(name) else None
-            if recorded is None or recorded != _record(path, read):
-                if recorded:
-                    reporter().warn(f"{path} is damaged, so it is made again.")
-                _fill_anew(path, fill)
-                (path / COMPLETE).write_bytes(_record(path, read))
+            if self.has(name):
+                if (path / COMPLETE).read_bytes() == _make_checksum(path, read):
+                    return path
+                reporter().warn(f"{path} is damaged, so it is made again.")
+            _fill_anew(path, fill)
+            (path / COMPLETE).write_bytes(_make_checksum(path, read))
             return path
 
 
 @dataclass(frozen=True)
 class ColdCache(Cache):
-    """For a build that must reuse nothing: what is compiled goes into an empty folder."""
+    """This serves a build that must reuse nothing: what is compiled goes into an empty folder."""
 
     empty: Path
 

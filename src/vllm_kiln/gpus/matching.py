@@ -13,6 +13,8 @@ from vllm_kiln.gpus.names import UNSERVED_CARDS, parse_arch_name, spell_card
 from vllm_kiln.gpus.profile import Device, Profile, builtin_profiles, read_profile
 from vllm_kiln.policy.arch import Arch
 
+_TOML = re.compile(r"\.toml\Z", re.IGNORECASE)
+
 
 def match_gpu(gpu: Arch, cpu: str, driver: Minor | None = None) -> list[Profile]:
     """Find the shipped profiles for this GPU, with those for this CPU first, and then those for the newest driver."""
@@ -85,17 +87,13 @@ def _find_shipped(name: str) -> Profile:
     )
 
 
-def _is_toml(name: str) -> bool:
-    return name.lower().endswith(".toml")
-
-
 def find_profile(name: str, folder: Path = Path()) -> Profile:
     """Find a profile by its name, a card's or an arch's, or by the path of a TOML file from `folder`.
 
     `+` joins several, unless it is part of a file's path.
     """
     parts = [part.strip() for part in name.split("+")]
-    is_list = len(parts) > 1 and all(part and ("/" not in part or _is_toml(part)) for part in parts)
+    is_list = len(parts) > 1 and all(part and ("/" not in part or _TOML.search(part)) for part in parts)
     if is_list and not os.path.exists(folder / user_path(name)):  # noqa: PTH110 - Path's raises for a long name.
         return combine_profiles(find_profile(part, folder) for part in parts)
-    return read_profile(folder / user_path(name)) if "/" in name or _is_toml(name) else _find_shipped(name)
+    return read_profile(folder / user_path(name)) if "/" in name or _TOML.search(name) else _find_shipped(name)

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from vllm_kiln.base.documents import read_versioned_toml, validate
 from vllm_kiln.base.errors import did_you_mean
@@ -19,16 +19,17 @@ FORMAT = 1
 _CPU_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
 
 
-def _lowered(value: object) -> object:
+def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-ANY_CASE = BeforeValidator(_lowered)
+ANY_CASE = BeforeValidator(_lower)
 Word = Annotated[str, ANY_CASE]
+_Cpu = Annotated[Literal["aarch64", "x86_64"], BeforeValidator(lambda name: _CPU_NAMES.get(str(name), name)), ANY_CASE]
 
 
 class ArchSets(Frozen):
-    """What to compile for, from one CUDA version on."""
+    """These are the archs to compile for, from one CUDA version on."""
 
     since_cuda: MinorField
     core: ArchField
@@ -45,7 +46,7 @@ class ArchSets(Frozen):
 
 
 class Platform(Frozen):
-    """What the target machine runs."""
+    """This is what the target machine runs."""
 
     driver_cuda: MinorField
     python: MinorField
@@ -57,7 +58,7 @@ class Platform(Frozen):
 
 
 class Device(Frozen):
-    """What the GPU tells a program about itself, for `rehearse`."""
+    """This is what the GPU tells a program about itself, for `rehearse`."""
 
     name: str = Field(pattern=r"^[ -~]{1,63}$")
     memory_gib: int = Field(gt=0, le=4096)
@@ -77,7 +78,7 @@ class Profile(Frozen):
     # Patterns for the names of its cards, as `spell_card` writes them.
     cards: tuple[re.Pattern[str], ...] = Field((), exclude_if=unset)
     gpu: ArchField
-    cpu: Literal["aarch64", "x86_64"]
+    cpu: _Cpu
     vllm: str
     families: tuple[Word, ...]
     platform: Platform
@@ -90,7 +91,7 @@ class Profile(Frozen):
 
     @property
     def members(self) -> tuple["Profile", ...]:
-        """A profile for each GPU, oldest first, on this profile's machine. For one GPU, that is itself."""
+        """Give a profile for each GPU, oldest first, on this profile's machine. For one GPU, that is itself."""
         shared = {"cpu": self.cpu, "vllm": self.vllm, "platform": self.platform, "family": self.family}
         return tuple(member.model_copy(update=shared) for member in self.combines) or (self,)
 
@@ -100,42 +101,41 @@ class Profile(Frozen):
 
     @property
     def version_label(self) -> str:
-        """The name as a wheel's version can hold it."""
+        """Give the name as a wheel's version can hold it."""
         return self.name.replace("+", ".")
 
     @property
     def catalogue(self) -> Families:
-        return builtin_families().extended(self.family)
+        return builtin_families().model_copy(update={"family": (*self.family, *builtin_families().family)})
 
     @property
     def reachable(self) -> tuple[str, ...]:
-        """The listed families, as corrected by what vLLM's dispatch is known to pick on this GPU."""
+        """Give the listed families, as corrected by what vLLM's dispatch is known to pick on this GPU."""
         if self.combines:
             return tuple(dict.fromkeys(name for member in self.members for name in member.reachable))
         gpu = str(self.gpu.capability)
-        picks = {it.name: covers(it.called_on, gpu) for it in self.catalogue.family if it.called_on}
+        picks = {family.name: covers(family.called_on, gpu) for family in self.catalogue.family if family.called_on}
         return tuple(name for name in dict.fromkeys((*self.families, *picks)) if picks.get(name, True))
 
     def needs(self, vllm: str | None) -> list[Family]:
-        """The families that this release must have; all that are listed, if the release is unknown."""
+        """List the families that this release must have, or all that are listed if the release is unknown."""
         listed = (self.catalogue[name] for name in self.reachable if name in self.families)
         return [family for family in listed if vllm is None or covers(family.releases, vllm)]
 
     def omits(self, vllm: str) -> list[Family]:
-        """The families that this release calls on this GPU, and that are not listed."""
+        """Find the families that this release calls on this GPU, and that are not listed."""
         if self.combines:
             return list(dict.fromkeys(family for member in self.members for family in member.omits(vllm)))
         unlisted = (self.catalogue[name] for name in self.reachable if name not in self.families)
-        return [it for it in unlisted if covers(it.releases, vllm) and not it.refusal(self.gpu, vllm)]
+        return [family for family in unlisted if covers(family.releases, vllm) and not family.refusal(self.gpu, vllm)]
 
     def omission_findings(self, vllm: str) -> list[Finding]:
-        """A warning for each GPU that `omits` something."""
+        """Make a warning for each GPU whose profile omits something."""
         remedy = "Add them to the profile's `families`, so that a wheel without them is refused."
-        omitted = {it.gpu.sm: ", ".join(family.name for family in it.omits(vllm)) for it in self.members}
         return [
-            Finding.warning("profile-incomplete", f"The profile omits {names}, which vLLM calls on {gpu}.", remedy)
-            for gpu, names in omitted.items()
-            if names
+            Finding.warning("profile-incomplete", f"The profile omits {names}, which vLLM calls on {gpu.sm}.", remedy)
+            for gpu, member in zip(self.gpus, self.members, strict=True)
+            if (names := ", ".join(family.name for family in member.omits(vllm)))
         ]
 
     def find_member(self, gpu: Arch) -> "Profile | None":
@@ -143,24 +143,18 @@ class Profile(Frozen):
         return next((member for member in self.members if member.gpu.capability == gpu.capability), None)
 
     def has_use_for(self, family: Family) -> bool:
-        """False for an external project that is for other GPUs, such as FA3 off Hopper."""
+        """Say no only for an external project that is for other GPUs, such as FA3 off Hopper."""
         return not family.external or family.name in self.families
 
     def uses_project(self, name: str, vllm: str) -> bool:
-        """Whether to fetch this file of cmake/external_projects. A project that the policy does not know is."""
+        """Say whether to fetch this file of cmake/external_projects, as is done if the policy does not know it."""
         if rules := [project for project in self.catalogue.project if project.name == name]:
             majors = {member.gpu.capability.major for member in self.members}
-            return any(majors.intersection(it.gpu_majors) and covers(it.releases, vllm) for it in rules)
+            return any(majors.intersection(rule.gpu_majors) and covers(rule.releases, vllm) for rule in rules)
         return name not in self.catalogue.names() or self.has_use_for(self.catalogue[name])
 
-    @field_validator("cpu", mode="before")
-    @classmethod
-    def _usual_cpu_name(cls, value: object) -> object:
-        name = _lowered(value)
-        return _CPU_NAMES.get(name, name) if isinstance(name, str) else name
-
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if not self.combines and ("+" in self.name or len(self.name) > 64):
             raise ValueError("name: it may have at most 64 characters, and no +, which joins profiles")
         known = self.catalogue.names()

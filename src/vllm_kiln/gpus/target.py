@@ -43,14 +43,15 @@ class Target(Frozen):
         return f"manylinux_{GLIBC.major}_{GLIBC.minor}_{self.profile.cpu}"
 
     def environment(self) -> dict[str, str]:
-        """What vLLM's build, and our patches to it, read."""
+        """Give the variables that vLLM's build, and our patches to it, read."""
         # The patch `several-gpus` finds each GPU's lists by its core arch.
-        each = {f"_{it.archs.core.sm.removeprefix('sm_')}": it.archs for it in self.members if self.profile.combines}
+        each = [member.archs for member in self.members if self.profile.combines]
+        by_ending = {"": self.archs} | {archs.core.sm.removeprefix("sm"): archs for archs in each}
         return {
             "TORCH_CUDA_ARCH_LIST": self.torch_cuda_arch_list,
             **{
                 f"KILN_{name.upper()}_ARCHS{ending}": ";".join(map(str, archs.named(name)))
-                for ending, archs in {"": self.archs, **each}.items()
+                for ending, archs in by_ending.items()
                 for name in ARCH_SETS
             },
             "VLLM_TARGET_DEVICE": "cuda",
@@ -85,7 +86,7 @@ def resolve(
 ) -> Target:
     version = parse_release(vllm or profile.vllm)
     release = release_facts(version)
-    if gpu := next((it.gpu for it in profile.members if it.gpu in release.unknown_gpus), None):
+    if gpu := next((gpu for gpu in profile.gpus if gpu in release.unknown_gpus), None):
         raise InputError(
             f"vLLM {version} cannot be built for {profile.name}: its list of supported archs lacks {gpu}, "
             f"so it would go on with no arch at all and compile no {gpu.sm} kernel.",
@@ -96,7 +97,7 @@ def resolve(
         profile=profile, vllm=str(version), cuda=cuda or platform.cuda or release.cuda, python=python or platform.python
     )
     for member in profile.members:
-        arch_sets(member, target.cuda)
+        arch_sets(member, target.cuda)  # It refuses a CUDA that is too old.
     require_python(target.vllm, release.python, target.python)
     if target.cuda.major > platform.driver_cuda.major:
         raise InputError(

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_kiln.base.errors import InputError, refusing
 from vllm_kiln.base.files import user_path
+from vllm_kiln.base.values import as_list
 from vllm_kiln.models.scheme import DamagedError, Scheme, word
 from vllm_kiln.models.scheme_methods import Settings, schemes_of
 from vllm_kiln.models.selection import Needs
@@ -32,7 +33,7 @@ _EXPERT_KEY = re.compile(r"expert|moe")
 _EXPERT_TYPE = re.compile(r"moe|mixtral|gpt_?oss|deepseek|dbrx|llama4")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise InputError(f"{path} does not exist.", _REMEDY)
     if not path.is_file() or path.stat().st_size > MAX_CONFIG_BYTES:
@@ -45,45 +46,47 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def read_model_files(path: Path) -> ModelFiles:
-    """A model's config and the quantisation settings beside it, by file name. `path` is the config or its folder."""
+    """Read a model's config and the quantisation settings beside it. `path` is the config or its folder."""
     path = path / CONFIG if path.is_dir() else path
-    config = _read(path)
+    config = _read_json(path)
     if not config.keys() & {"model_type", "architectures", "hidden_size", *_QUANTISATION_KEYS}:
         raise InputError(f"{path} is not a model's config: it has no model_type or architectures.", _REMEDY)
-    return {CONFIG: config} | {name: _read(path.with_name(name)) for name in SIDECARS if path.with_name(name).exists()}
+    return {CONFIG: config} | {
+        name: _read_json(path.with_name(name)) for name in SIDECARS if path.with_name(name).exists()
+    }
 
 
-def _items(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Its keys and values, and then those of its parts, such as the text_config of a multimodal model."""
+def _walk_items(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Give a config's keys and values, and then those of its parts, such as the text_config of a multimodal model."""
     parts = deque([config])
     while parts:
         for key, value in parts.popleft().items():
             yield key, value
             if key not in _QUANTISATION_KEYS:
-                parts.extend(it for it in (value if isinstance(value, list) else [value]) if isinstance(it, dict))
+                parts.extend(part for part in as_list(value) if isinstance(part, dict))
 
 
 def _has_experts(config: dict[str, Any]) -> bool:
     return any(
         _EXPERT_TYPE.search(word(value)) if key in ("model_type", "architectures") else _EXPERT_KEY.search(key)
-        for key, value in _items(config)
+        for key, value in _walk_items(config)
         if value and value != "0"
     )
 
 
 def stated_settings(config: dict[str, Any]) -> list[Any]:
-    """The quantisation settings in the config itself, outermost first."""
-    return [value for key, value in _items(config) if key in _QUANTISATION_KEYS and value]
+    """List the quantisation settings in the config itself, outermost first."""
+    return [value for key, value in _walk_items(config) if key in _QUANTISATION_KEYS and value]
 
 
-def _flattened(settings: Settings) -> Settings:
-    """ModelOpt's own file keeps its settings one level down."""
+def _flatten(settings: Settings) -> Settings:
+    """Bring up the settings that ModelOpt's own file keeps one level down."""
     inner = settings.get("quantization")
     return settings | inner if isinstance(inner, dict) else settings
 
 
 def undetected_method(files: ModelFiles) -> tuple[str, str] | None:
-    """The sidecar and its method, if vLLM will see that the model is quantised only with `--quantization`."""
+    """Find the sidecar and its method, if vLLM will see that the model is quantised only with `--quantization`."""
     if stated_settings(files[CONFIG]) or files.get(MODELOPT_SIDECAR):
         return None
     for name, method in _SIDECAR_METHODS.items():
@@ -92,36 +95,38 @@ def undetected_method(files: ModelFiles) -> tuple[str, str] | None:
     return None
 
 
-def _settings(files: ModelFiles) -> list[Settings]:
+def _collect_settings(files: ModelFiles) -> list[Settings]:
     if undetected := undetected_method(files):
         return [files[undetected[0]] | {"quant_method": undetected[1]}]
-    config, modelopt = files[CONFIG], _flattened(files.get(MODELOPT_SIDECAR, {}))
+    config = files[CONFIG]
+    modelopt = _flatten(files.get(MODELOPT_SIDECAR, {}))
     found = []
     for stated in stated_settings(config) or ([modelopt] if modelopt else []):
         if not isinstance(stated, dict):
             raise DamagedError("its settings are not a JSON object")
-        settings = _flattened(stated)
-        method, kind = word(settings.get("quant_method")), word(config.get("model_type"))
+        settings = _flatten(stated)
+        method = word(settings.get("quant_method"))
         if not method or method.startswith("modelopt") or settings.get("quant_algo"):
             settings = modelopt | {key: value for key, value in settings.items() if value}
-        if method == "deepseek_v4_fp8" or (method == "fp8" and kind.startswith("deepseek_v4")):
-            settings = {"expert_dtype": dict(_items(config)).get("expert_dtype", "fp4")} | settings
+        if method == "deepseek_v4_fp8" or (
+            method == "fp8" and word(config.get("model_type")).startswith("deepseek_v4")
+        ):
+            settings = {"expert_dtype": dict(_walk_items(config)).get("expert_dtype", "fp4")} | settings
         found.append(settings)
     return found
 
 
 def model_schemes(files: ModelFiles, name: str) -> list[Scheme]:
-    """Empty for a model that shows no quantisation."""
+    """Find a model's schemes. One that shows no quantisation has none."""
     config = files[CONFIG]
-    experts = _has_experts(config)
     message = f"{name}: vLLM cannot read this form of quantisation:"
     with refusing(DamagedError, message, "Download the model's config again, or name the kernels with --families."):
-        settings = _settings(files)
+        settings = _collect_settings(files)
         if settings and "inkling2" in word(config.get("architectures")):
             return [Scheme.unknown("vLLM chooses Inkling2's kernels tensor by tensor")]
         if config.get("text_model_id") and not config.get("text_config"):
             return [Scheme.unknown("the config of its language model is in another repository")]
-        return [scheme for each in settings for scheme in schemes_of(each, experts)]
+        return [scheme for each in settings for scheme in schemes_of(each, _has_experts(config))]
 
 
 def may_lack_sidecar(files: ModelFiles, name: str) -> bool:
@@ -141,7 +146,3 @@ def needs_of(files: ModelFiles, name: str) -> Needs:
         blockwise=any(scheme.blockwise for scheme in schemes),
         unsure=may_lack_sidecar(files, name) or any(scheme.doubt for scheme in schemes),
     )
-
-
-def read_needs(path: Path) -> Needs:
-    return needs_of(read_model_files(path), str(path))

@@ -17,9 +17,8 @@ from vllm_kiln.models.config import (
 from vllm_kiln.models.parts import ModelCode, find_unused_parts
 from vllm_kiln.models.scheme import Scheme
 from vllm_kiln.models.selection import left_out_families
-from vllm_kiln.models.shape import shape_of
 from vllm_kiln.models.size import PLAIN_BITS, count_parameters
-from vllm_kiln.policy.parts import LeftOut, Part
+from vllm_kiln.policy.parts import LeftOut
 
 # The estimate may be a little high, and vLLM leaves a part of the memory alone.
 _MARGIN = 0.9
@@ -27,14 +26,14 @@ _BITS_WITH_A_SIDECAR = 4
 
 
 def needed_families(files: ModelFiles, name: str, profile: Profile) -> set[str]:
-    """The profile's families that a build for this model keeps."""
+    """Find the profile's families that a build for this model keeps."""
     left_out = left_out_families(profile, (), [needs_of(files, name)])
     return {family.name for family in profile.needs(None)} - {*left_out}
 
 
-def _limit_findings(schemes: list[Scheme], name: str, profile: Profile, vllm: str) -> Iterator[Finding]:
+def _check_limits(schemes: list[Scheme], name: str, profile: Profile, vllm: str) -> Iterator[Finding]:
     for limit in dict.fromkeys(limit for scheme in schemes for limit in scheme.limits):
-        if not (gpus := [it.gpu.sm for it in profile.members if limit.applies(it.gpu, vllm)]):
+        if not (gpus := [gpu.sm for gpu in profile.gpus if limit.applies(gpu, vllm)]):
             continue
         where = f"{name} on {' or '.join(gpus)}"
         # With several GPUs, the model can still be served from another.
@@ -46,7 +45,7 @@ def _limit_findings(schemes: list[Scheme], name: str, profile: Profile, vllm: st
             yield Finding.warning("model-maybe-unsupported", message, limit.remedy)
 
 
-def _assumptions(files: ModelFiles, schemes: list[Scheme], name: str) -> Iterator[Finding]:
+def _warn_of_assumptions(files: ModelFiles, schemes: list[Scheme], name: str) -> Iterator[Finding]:
     for doubt in dict.fromkeys(scheme.doubt for scheme in schemes if scheme.doubt):
         message = f"Every kernel family is kept for {name}, since {doubt}."
         yield Finding.warning("model-unknown-quantisation", message, "To build less, name the kernels with --families.")
@@ -65,7 +64,7 @@ def _assumptions(files: ModelFiles, schemes: list[Scheme], name: str) -> Iterato
         )
 
 
-def _size_findings(files: ModelFiles, schemes: list[Scheme], name: str, memory_gib: float) -> Iterator[Finding]:
+def _check_size(files: ModelFiles, schemes: list[Scheme], name: str, memory_gib: float) -> Iterator[Finding]:
     if not (parameters := count_parameters(files[CONFIG])):
         message = f"The size of {name} cannot be estimated from its config, so it is assumed to fit."
         yield Finding.warning("model-size-unknown", message, f"Compare its files' size with {memory_gib:.0f} GiB.")
@@ -84,14 +83,15 @@ def _size_findings(files: ModelFiles, schemes: list[Scheme], name: str, memory_g
 def model_findings(
     files: ModelFiles, name: str, profile: Profile, memory_gib: float | None = None, vllm: str | None = None
 ) -> list[Finding]:
-    """Errors if vLLM cannot run the model on this GPU, or in `memory_gib`, and warnings for what was assumed.
+    """Give errors if vLLM cannot run the model on this GPU, or in `memory_gib`, and warnings for what was assumed.
 
     `name` is the MODEL as the user gave it. `vllm` is a release, by default the profile's.
     """
     schemes = model_schemes(files, name)
-    findings = [*_limit_findings(schemes, name, profile, vllm or profile.vllm), *_assumptions(files, schemes, name)]
+    findings = list(_check_limits(schemes, name, profile, vllm or profile.vllm))
+    findings += _warn_of_assumptions(files, schemes, name)
     if memory_gib:
-        findings += _size_findings(files, schemes, name, memory_gib)
+        findings += _check_size(files, schemes, name, memory_gib)
     return gravest_first(findings)
 
 
@@ -108,23 +108,17 @@ def choose_families(
     return LeftOut(left_out_families(profile, families, needs)), findings
 
 
-def _find_unused_parts(
-    models: Mapping[str, ModelFiles], kept: Collection[str], code: ModelCode | None
-) -> tuple[Part, ...]:
-    return find_unused_parts([shape_of(files, name) for name, files in models.items()], kept, code) if models else ()
-
-
 def choose_parts(
     models: Mapping[str, ModelFiles], profile: Profile, left_out: LeftOut, code: ModelCode | None = None
 ) -> LeftOut:
     """Also leave out the parts that these models never launch. Without their `code`, more parts stay."""
-    return LeftOut(left_out.families, _find_unused_parts(models, {*profile.families} - {*left_out.families}, code))
+    return LeftOut(left_out.families, find_unused_parts(models, {*profile.families} - {*left_out.families}, code))
 
 
 def find_needed(lacking: LeftOut, models: Mapping[str, ModelFiles], profile: Profile, code: ModelCode) -> LeftOut:
     """Find what these models may launch, of all that a wheel is `lacking`."""
     kept = {family for name, files in models.items() for family in needed_families(files, name, profile)}
-    unused = _find_unused_parts(models, kept, code)
+    unused = find_unused_parts(models, kept, code)
     return LeftOut(
         tuple(name for name in lacking.families if name in kept),
         tuple(part for part in lacking.parts if kept.intersection(part.families) and part not in unused),

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from logging import CRITICAL
 from pathlib import Path
 
-from vllm_kiln.base.errors import BuildError, InputError, KilnError, from_os_error
+from vllm_kiln.base.errors import BuildError, InputError, KilnError
 from vllm_kiln.base.files import user_path
 from vllm_kiln.base.network import OFFLINE
 from vllm_kiln.models.config import (
@@ -30,16 +30,17 @@ _OR_FOLDER = "or give the model's folder"
 
 
 def is_model_name(text: str) -> bool:
-    """Whether it has the form of a name on Hugging Face, such as gpt2 or Qwen/Qwen3-8B."""
+    """Say whether it has the form of a name on Hugging Face, such as gpt2 or Qwen/Qwen3-8B."""
     return bool(_NAME.fullmatch(text)) and not text.lower().endswith(_FILE_ENDINGS)
 
 
 @contextmanager
-def _quiet_hub() -> Iterator[None]:
+def _silencing_hub() -> Iterator[None]:
     from huggingface_hub.utils import logging
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    level, had_bars = logging.get_verbosity(), not are_progress_bars_disabled()
+    level = logging.get_verbosity()
+    had_bars = not are_progress_bars_disabled()
     with warnings.catch_warnings(action="ignore"):
         logging.set_verbosity(CRITICAL)
         disable_progress_bars()
@@ -57,16 +58,17 @@ def _is_offline() -> bool:
     return OFFLINE.get() or constants.HF_HUB_OFFLINE
 
 
-def _status(error: BaseException) -> int | None:
-    """Of the answer behind it. The library reports most as a file that its cache lacks."""
-    answers = (getattr(it, "response", None) for it in (error, error.__cause__))
+def _find_status(error: BaseException) -> int | None:
+    """Find the HTTP status behind an error. The library reports most as a file that its cache lacks."""
+    answers = (getattr(raised, "response", None) for raised in (error, error.__cause__))
     return next((answer.status_code for answer in answers if answer is not None), None)
 
 
-def _explained(error: Exception, name: str, file: str) -> KilnError:
+def _explain(error: Exception, name: str, file: str) -> KilnError:
     from huggingface_hub import errors
 
-    unknown, status = f"'{name}' is not a file or folder here", _status(error)
+    unknown = f"'{name}' is not a file or folder here"
+    status = _find_status(error)
     token = "set HF_TOKEN or run `hf auth login`"
     if isinstance(error, errors.HFValidationError):
         return InputError(f"{unknown}, nor a valid name on Hugging Face.", "Write it like Qwen/Qwen3-8B.")
@@ -78,29 +80,28 @@ def _explained(error: Exception, name: str, file: str) -> KilnError:
         message = f"{unknown}, and Hugging Face has no such model, or does not let you read it (HTTP {status})."
         return InputError(message, f"Check the name. For a private model, {token}.")
     if isinstance(error, OSError) and error.filename:
-        return InputError(from_os_error(error).message, "Set HF_HOME to a folder that you can write to.")
+        return InputError(f"{error}.", "Set HF_HOME to a folder that you can write to.")
     cause = f"HTTP {status}" if status else str(error.__cause__ or error).partition("\n")[0][:200].rstrip(".")
     message = f"The {file} of {name} could not be fetched from Hugging Face ({cause})."
     return BuildError(message, f"Check the network, its proxy and HF_ENDPOINT and try again, {_OR_FOLDER}.")
 
 
 def _fetch_sidecar(name: str, file: str, commit: str) -> bool:
-    """False if it stays unknown whether the model has this file."""
+    """Fetch the file if the model has it, and say whether that is now known."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     # The cache also remembers which files a commit lacks.
-    if try_to_load_from_cache(name, file, revision=commit) is not None:
-        return True
-    if _is_offline():
-        return False
+    is_known = try_to_load_from_cache(name, file, revision=commit) is not None
+    if is_known or _is_offline():
+        return is_known
     try:
         hf_hub_download(name, file, revision=commit)
     except Exception as error:
-        if _status(error) == 404:
+        if _find_status(error) == 404:
             return True
-        if isinstance(error, errors.LocalEntryNotFoundError) and not _status(error):
+        if isinstance(error, errors.LocalEntryNotFoundError) and not _find_status(error):
             return False
-        raise _explained(error, name, file) from None
+        raise _explain(error, name, file) from None
     return True
 
 
@@ -112,7 +113,7 @@ def _fetch_config(name: str) -> Path:
         config = try_to_load_from_cache(name, CONFIG) if _is_offline() else hf_hub_download(name, CONFIG)
     # Its errors have no common root, and those of its HTTP client differ from release to release.
     except Exception as error:
-        raise _explained(error, name, CONFIG) from None
+        raise _explain(error, name, CONFIG) from None
     if not isinstance(config, str):
         switch = "--offline" if OFFLINE.get() else "HF_HUB_OFFLINE"
         message = f"'{name}' is neither a path here nor in Hugging Face's cache, and {switch} forbids fetching it."
@@ -120,25 +121,20 @@ def _fetch_config(name: str) -> Path:
     return Path(config)
 
 
-def _download(name: str) -> tuple[Path, bool]:
-    config = _fetch_config(name)
-    stated = stated_settings(read_model_files(config)[CONFIG])
-    # Only ModelOpt's file can add to what the config states. `all` gives up after the first that goes unanswered.
-    sidecars = [MODELOPT_SIDECAR] if stated else SIDECARS
-    return config, all(_fetch_sidecar(name, file, config.parent.name) for file in sidecars)
-
-
 def _locate(model: str | Path) -> tuple[Path, bool]:
     """Find the config, and say whether all its sidecars are known. A path that exists wins over a name."""
-    path, text = user_path(model), str(model).strip()
-    if not text:
+    path = user_path(model)
+    if not (text := str(model).strip()):
         raise InputError("The model's name is empty.", f"Give its name on Hugging Face, {_OR_FOLDER}.")
     if page := _PAGE.match(text):
         raise InputError(f"{text} is the address of a page.", f"Give the model's name: {page['name']}.")
     if not is_model_name(text) or path.exists():
         return path, True
-    with _quiet_hub():
-        return _download(text)
+    with _silencing_hub():
+        config = _fetch_config(text)
+        # Only ModelOpt's file can add to what the config states. `all` gives up after the first that goes unanswered.
+        sidecars = [MODELOPT_SIDECAR] if stated_settings(read_model_files(config)[CONFIG]) else SIDECARS
+        return config, all(_fetch_sidecar(text, file, config.parent.name) for file in sidecars)
 
 
 def locate_config(model: str | Path) -> Path:
@@ -151,5 +147,5 @@ def _read_model(name: str) -> ModelFiles:
 
 
 def read_models(models: Iterable[str | Path]) -> dict[str, ModelFiles]:
-    """The files of each MODEL, by the name or path that was given."""
+    """Read the files of each MODEL, by the name or path that was given."""
     return {name: _read_model(name) for name in dict.fromkeys(map(str, models))}

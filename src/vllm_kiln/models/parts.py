@@ -1,8 +1,9 @@
 """Which parts of the kernel families a model launches."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from vllm_kiln.models.shape import Shape
+from vllm_kiln.models.config import ModelFiles
+from vllm_kiln.models.shape import Shape, shape_of
 from vllm_kiln.policy.parts import Part, builtin_parts
 
 # The Python code of a model's architectures, or None if one of them is not found.
@@ -14,7 +15,7 @@ def _round_head_size(head_size: int) -> int:
     return min((size for size in sizes if size >= head_size), default=max(sizes))
 
 
-def serves(part: Part, shape: Shape, code: str | None) -> bool:
+def _may_launch(part: Part, shape: Shape, code: str | None) -> bool:
     """Say whether a model may launch the part. Whatever is not known of the model counts for the part."""
     if part.head_size:
         return not shape.head_sizes or part.head_size in map(_round_head_size, shape.head_sizes)
@@ -31,9 +32,10 @@ def serves(part: Part, shape: Shape, code: str | None) -> bool:
 
 
 def find_unused_parts(
-    shapes: Iterable[Shape], families: Collection[str], code: ModelCode | None = None
+    models: Mapping[str, ModelFiles], families: Collection[str], code: ModelCode | None
 ) -> tuple[Part, ...]:
-    """Find the parts of these families that none of the models launches."""
-    models = [(shape, code(shape.architectures) if code and shape.architectures else None) for shape in shapes]
+    """Find the parts of these families that none of the models launches. With no model, all are used."""
+    shapes = (shape_of(files, name) for name, files in models.items())
+    known = [(shape, code(shape.architectures) if code and shape.architectures else None) for shape in shapes]
     present = (part for part in builtin_parts() if any(name in families for name in part.families))
-    return tuple(part for part in present if not any(serves(part, *model) for model in models))
+    return tuple(part for part in present if known and not any(_may_launch(part, *model) for model in known))

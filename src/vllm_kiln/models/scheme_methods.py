@@ -40,37 +40,34 @@ _PLAIN_METHODS = {
 }
 
 
-def _modelopt_algorithm(name: object) -> Scheme:
+def _look_up_algorithm(name: object) -> Scheme:
     doubt = f"vllm-kiln does not know ModelOpt's algorithm '{name!s:.40}', and vLLM may refuse it"
     return _MODELOPT_ALGORITHMS.get(word(name)) or Scheme.unknown(doubt)
 
 
-def _is_weights_only(groups: dict[str, Any] | None) -> bool:
-    return any(group.get("input_activations") is None for group in (groups or {}).values())
-
-
-def _modelopt(settings: Settings) -> Iterator[Scheme]:
-    algorithm, layers = settings.get("quant_algo"), settings.get("quantized_layers")
+def _read_modelopt(settings: Settings) -> Iterator[Scheme]:
+    algorithm = settings.get("quant_algo")
+    groups = settings.get("config_groups") or {}
     if not algorithm:
         yield Scheme.unknown("its ModelOpt settings name no quant_algo")
-    elif word(algorithm) == "nvfp4" and _is_weights_only(settings.get("config_groups")):
+    elif word(algorithm) == "nvfp4" and any(group.get("input_activations") is None for group in groups.values()):
         # vLLM then runs it as W4A16. Older releases do not look, so both kinds of kernel stay.
-        yield from (_modelopt_algorithm(name) for name in (algorithm, "w4a16_nvfp4"))
+        yield from (_look_up_algorithm(name) for name in (algorithm, "w4a16_nvfp4"))
     elif word(algorithm) != "mixed_precision":
-        yield _modelopt_algorithm(algorithm)
-    elif layers:
+        yield _look_up_algorithm(algorithm)
+    elif layers := settings.get("quantized_layers"):
         # Its config_groups only summarise these, and call weight-only layers W4A4.
-        yield from (_modelopt_algorithm(layer["quant_algo"]) for layer in layers.values())
+        yield from (_look_up_algorithm(layer["quant_algo"]) for layer in layers.values())
     else:
         yield Scheme.unknown("it has mixed precision, and the quantized_layers of hf_quant_config.json are missing")
 
 
-def _awq(settings: Settings, _experts: bool) -> Iterator[Scheme]:
+def _read_awq(settings: Settings, _experts: bool) -> Iterator[Scheme]:
     bits = bits_of(settings, "w_bit", "bits", default=4)
     yield Scheme.of(bits, "awq", limits=(limits.AWQ_BITS,) if bits != 4 else ())
 
 
-def _gptq(settings: Settings, _experts: bool) -> Iterator[Scheme]:
+def _read_gptq(settings: Settings, _experts: bool) -> Iterator[Scheme]:
     bits = bits_of(settings, "bits", default=4)
     broken = {
         limits.GPTQ_TYPE: bits not in (4, 8) or settings.get("sym") is False,
@@ -81,16 +78,17 @@ def _gptq(settings: Settings, _experts: bool) -> Iterator[Scheme]:
         yield Scheme.of(bits_of(layers or {}, "bits", default=bits), WEIGHTS_ONLY)
 
 
-def _fp8(settings: Settings, _experts: bool) -> Iterator[Scheme]:
+def _read_fp8(settings: Settings, _experts: bool) -> Iterator[Scheme]:
     yield Scheme.fp8(settings.get("weight_block_size"))
     if "fp4" in word(settings.get("store_dtype") or settings.get("expert_dtype")):
         yield Scheme.of(4, "mxfp4")
 
 
-def _auto_round(settings: Settings, _experts: bool) -> Iterator[Scheme]:
+def _read_auto_round(settings: Settings, _experts: bool) -> Iterator[Scheme]:
     overrides = (settings.get("extra_config") or {}).values()
     for layers in (settings, *(settings | override for override in overrides)):
-        bits, kind = bits_of(layers, "bits", default=4), word(layers.get("data_type") or "int")
+        bits = bits_of(layers, "bits", default=4)
+        kind = word(layers.get("data_type") or "int")
         if bits >= 16:
             continue
         if kind == "int":
@@ -104,23 +102,23 @@ def _auto_round(settings: Settings, _experts: bool) -> Iterator[Scheme]:
 
 
 _READERS: dict[str, Callable[[Settings, bool], Iterable[Scheme]]] = {
-    r"(auto_)?awq(_marlin)?": _awq,
-    r"(auto_)?gptq(_marlin)?": _gptq,
-    r"(deepseek_v4_)?fp8": _fp8,
-    r"auto_round|inc": _auto_round,
+    r"(auto_)?awq(_marlin)?": _read_awq,
+    r"(auto_)?gptq(_marlin)?": _read_gptq,
+    r"(deepseek_v4_)?fp8": _read_fp8,
+    r"auto_round|inc": _read_auto_round,
     r"compressed_tensors": compressed_tensors,
     r"quark": quark,
 }
 
 
-def _schemes(settings: Settings, experts: bool) -> Iterator[Scheme]:
+def _read_by_method(settings: Settings, experts: bool) -> Iterator[Scheme]:
     method = word(settings.get("quant_method"))
     by_modelopt = method.startswith("modelopt") or (not method and "quant_algo" in settings)
     if by_modelopt or settings.get("quant_algo"):
-        yield from _modelopt(settings)
+        yield from _read_modelopt(settings)
     if settings.get("moe_quant_algo"):
-        yield _modelopt_algorithm(settings["moe_quant_algo"])
-    if reader := next((it for pattern, it in _READERS.items() if re.fullmatch(pattern, method)), None):
+        yield _look_up_algorithm(settings["moe_quant_algo"])
+    if reader := next((read for pattern, read in _READERS.items() if re.fullmatch(pattern, method)), None):
         yield from reader(settings, experts)
     elif method in _PLAIN_METHODS:
         yield from _PLAIN_METHODS[method]
@@ -132,6 +130,6 @@ def _schemes(settings: Settings, experts: bool) -> Iterator[Scheme]:
 
 def schemes_of(settings: Settings, experts: bool) -> list[Scheme]:
     try:
-        return list(dict.fromkeys(_schemes(settings, experts)))
+        return list(dict.fromkeys(_read_by_method(settings, experts)))
     except (LookupError, TypeError, AttributeError):
         return [Scheme.unknown("its quantisation settings have a form that vllm-kiln does not know")]

@@ -34,35 +34,37 @@ class Shape:
     architectures: tuple[str, ...]
 
 
-def _tables(config: dict[str, Any]) -> list[dict[str, Any]]:
+def _list_tables(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [value for key, value in config.items() if isinstance(value, dict) and not _PLAIN_TABLE.search(key)]
 
 
 def _is_one_of(kinds: str, config: dict[str, Any]) -> bool:
     named = config.get("architectures")
-    return any(named == [f"{kind}ForCausalLM"] for kind in kinds.split()) and not _tables(config)
+    return any(named == [f"{kind}ForCausalLM"] for kind in kinds.split()) and not _list_tables(config)
 
 
-def _dtype(config: dict[str, Any]) -> str | None:
-    """What vLLM makes of float32 depends on the GPU and the task."""
-    stated = {word(it.get(key)) for it in (config, *_tables(config)) for key in ("dtype", "torch_dtype")} - {""}
+def _find_dtype(config: dict[str, Any]) -> str | None:
+    """Find the data type, unless it is in doubt: what vLLM makes of float32 depends on the GPU and the task."""
+    tables = (config, *_list_tables(config))
+    stated = {word(table.get(key)) for table in tables for key in ("dtype", "torch_dtype")} - {""}
     if stated == {"float16"} and _is_one_of(f"{_DIVIDING} {_STATING}", config):
         return "float16"
     return "bfloat16" if stated == {"bfloat16"} else None
 
 
-def _head_sizes(config: dict[str, Any]) -> frozenset[int]:
+def _find_head_sizes(config: dict[str, Any]) -> frozenset[int]:
     # MLA attends with sums of its sizes.
     if not _is_one_of(TEXT_ONLY if config.get("head_dim") else _DIVIDING, config) or config.get("kv_lora_rank"):
         return frozenset()
     sizes = [value for key, value in config.items() if _HEAD_SIZE.search(key) and value is not None]
-    width, heads = config.get("hidden_size"), config.get("num_attention_heads")
+    width = config.get("hidden_size")
+    heads = config.get("num_attention_heads")
     if config.get("head_dim") is None:
         sizes.append(width // heads if type(width) is int and type(heads) is int and heads else None)
     return frozenset(sizes if all(type(size) is int and size > 0 for size in sizes) else ())
 
 
-def _weights(schemes: Iterable[Scheme]) -> frozenset[str] | None:
+def _find_weights(schemes: Iterable[Scheme]) -> frozenset[str] | None:
     found: set[str] = set()
     for scheme in schemes:
         if scheme.doubt or scheme.bits not in _WEIGHTS_BY_BITS or "w4a8" in scheme.formats:
@@ -72,14 +74,15 @@ def _weights(schemes: Iterable[Scheme]) -> frozenset[str] | None:
     return frozenset(found)
 
 
-def _architectures(config: dict[str, Any]) -> tuple[str, ...]:
-    """A model with several networks may load each by a name that its config need not give."""
+def _list_architectures(config: dict[str, Any]) -> tuple[str, ...]:
+    """List the architectures, unless there are several networks: each may be loaded by a name that is not given."""
     names = config.get("architectures")
-    return tuple(map(str, names)) if isinstance(names, list) and not _tables(config) else ()
+    return tuple(map(str, names)) if isinstance(names, list) and not _list_tables(config) else ()
 
 
 def shape_of(files: ModelFiles, name: str) -> Shape:
-    config, needs = files[CONFIG], needs_of(files, name)
-    weights = None if needs.unsure else _weights(model_schemes(files, name))
+    config = files[CONFIG]
+    needs = needs_of(files, name)
+    weights = None if needs.unsure else _find_weights(model_schemes(files, name))
     experts = needs.experts or not _is_one_of(TEXT_ONLY, config)
-    return Shape(_dtype(config), _head_sizes(config), weights, experts, _architectures(config))
+    return Shape(_find_dtype(config), _find_head_sizes(config), weights, experts, _list_architectures(config))

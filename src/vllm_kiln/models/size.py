@@ -1,6 +1,5 @@
 """The size of a model's weights, estimated from its config. What is in doubt is counted low, or not at all."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,75 +20,77 @@ class Parameters:
         return (self.embeddings * PLAIN_BITS + self.layers * bits) / 8 / 2**30
 
 
-def _number(config: dict[str, Any], *keys: str) -> int:
-    """The first of these that is a plausible size, or 0."""
-    return next((it for key in keys if type(it := config.get(key)) is int and 0 < it < _LARGEST_NUMBER), 0)
+def _get_size(config: dict[str, Any], *keys: str) -> int:
+    """Take the first of these that is a plausible size, or else 0."""
+    return next((size for size in map(config.get, keys) if type(size) is int and 0 < size < _LARGEST_NUMBER), 0)
 
 
-def _language_model(config: dict[str, Any]) -> dict[str, Any]:
+def _merge_text_parts(config: dict[str, Any]) -> dict[str, Any]:
     for key in _TEXT_PARTS:
         if isinstance(config.get(key), dict):
             config = config | config[key]
     return config
 
 
-def _attention(config: dict[str, Any], width: int) -> int:
-    heads = _number(config, "num_attention_heads", "n_head", "n_heads")
-    if latent := _number(config, "kv_lora_rank"):
-        key, value = _number(config, "qk_nope_head_dim"), _number(config, "v_head_dim")
-        queries, rank = heads * (key + _number(config, "qk_rope_head_dim")), _number(config, "q_lora_rank")
+def _count_attention(config: dict[str, Any], width: int) -> int:
+    heads = _get_size(config, "num_attention_heads", "n_head", "n_heads")
+    if latent := _get_size(config, "kv_lora_rank"):
+        key = _get_size(config, "qk_nope_head_dim")
+        value = _get_size(config, "v_head_dim")
+        queries = heads * (key + _get_size(config, "qk_rope_head_dim"))
+        rank = _get_size(config, "q_lora_rank")
         query = rank * (width + queries) if rank else width * queries
         return query + latent * (width + heads * (key + value)) + heads * value * width
-    if not heads or _number(config, "q_lora_rank", "o_lora_rank"):
+    if not heads or _get_size(config, "q_lora_rank", "o_lora_rank"):
         return 0
-    shared = _number(config, "num_key_value_heads", "num_kv_heads", "multi_query_group_num")
+    shared = _get_size(config, "num_key_value_heads", "num_kv_heads", "multi_query_group_num")
     shared = shared or (1 if config.get("multi_query") else heads)
-    return 2 * width * (heads + shared) * (_number(config, "head_dim") or width // heads)
+    return 2 * width * (heads + shared) * (_get_size(config, "head_dim") or width // heads)
 
 
-def _expert_layers(config: dict[str, Any], layers: int) -> int:
+def _count_expert_layers(config: dict[str, Any], layers: int) -> int:
     for key in ("moe_layer_freq", "mlp_layer_types"):
         if isinstance(config.get(key), list):
-            return min(layers, sum(it not in (0, "dense") for it in config[key]))
+            return min(layers, sum(kind not in (0, "dense") for kind in config[key]))
     if isinstance(config.get("moe_layers"), list):
         return min(layers, len(config["moe_layers"]))
     steps = ("decoder_sparse_step", "moe_layer_freq", "interleave_moe_layer_step", "expert_layer_period")
-    dense = _number(config, "first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+    dense = _get_size(config, "first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
     dense += len(config["mlp_only_layers"]) if isinstance(config.get("mlp_only_layers"), list) else 0
-    return max(layers - dense, 0) // (_number(config, *steps, "moe_layer_interval") or 1)
+    return max(layers - dense, 0) // (_get_size(config, *steps, "moe_layer_interval") or 1)
 
 
-def _layer_counts(config: dict[str, Any], experts: int) -> tuple[int, int, int]:
-    """How many layers have attention, a dense MLP and experts."""
+def _count_layers(config: dict[str, Any], experts: int) -> tuple[int, int, int]:
+    """Count the layers that have attention, a dense MLP and experts."""
     # In Nemotron-H, a layer has only one of the three, or Mamba.
     if isinstance(pattern := config.get("hybrid_override_pattern"), str):
         return pattern.count("*") + pattern.count("M"), pattern.count("-"), pattern.count("E")
     if isinstance(kinds := config.get("layers_block_type"), list) and {"mlp", "moe"} & set(map(str, kinds)):
         return kinds.count("attention") + kinds.count("mamba"), kinds.count("mlp"), kinds.count("moe")
-    layers = _number(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
-    sparse = _expert_layers(config, layers) if experts else 0
+    layers = _get_size(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
+    sparse = _count_expert_layers(config, layers) if experts else 0
     return layers, layers - sparse, sparse
 
 
 def count_parameters(config: dict[str, Any]) -> Parameters | None:
-    """Of the language model alone. None if the config does not give its shape."""
-    config = _language_model(config)
-    width = _number(config, "hidden_size", "n_embd", "d_model")
-    experts = _number(config, "n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
-    attention, dense, sparse = _layer_counts(config, experts)
+    """Count those of the language model alone, or give None if the config does not give its shape."""
+    config = _merge_text_parts(config)
+    width = _get_size(config, "hidden_size", "n_embd", "d_model")
+    experts = _get_size(config, "n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+    attention, dense, sparse = _count_layers(config, experts)
     # With block_configs, each layer has a shape of its own.
     if not width or not 0 < attention <= _MOST_LAYERS or "block_configs" in config:
         return None
     activation = str(config.get("mlp_hidden_act") or config.get("hidden_act") or config.get("activation_function"))
     gated = "gemma" in str(config.get("model_type")) or not (activation == "None" or activation.startswith(_UNGATED))
     matrices = 3 if gated or (experts and activation == "None") else 2
-    inner = _number(config, "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+    inner = _get_size(config, "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
     # The first Qwen gives the width of its gate and up projections together.
     inner = inner * 3 // 4 if config.get("model_type") == "qwen" else inner
     expert_keys = ("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "moe_ffn_hidden_size")
-    expert = _number(config, "moe_latent_size", "routed_expert_hidden_size") or width
-    expert *= _number(config, *expert_keys) or inner
+    expert = _get_size(config, "moe_latent_size", "routed_expert_hidden_size") or width
+    expert *= _get_size(config, *expert_keys) or inner
     feed_forward = matrices * (dense * width * (inner or 4 * width) + sparse * experts * expert)
     tables = 2 if config.get("tie_word_embeddings") is False else 1
-    embeddings = math.prod((tables, width, _number(config, "vocab_size", "padded_vocab_size")))
-    return Parameters(embeddings, attention * _attention(config, width) + feed_forward)
+    embeddings = tables * width * _get_size(config, "vocab_size", "padded_vocab_size")
+    return Parameters(embeddings, attention * _count_attention(config, width) + feed_forward)

@@ -17,7 +17,7 @@ ORIN_JOINS_AMPERE = Minor(13, 2)
 
 
 class Status(StrEnum):
-    """How well a kernel serves a GPU, best first."""
+    """This says how well a kernel serves a GPU, best first."""
 
     NATIVE = "native"
     COMPATIBLE = "compatible"
@@ -39,7 +39,7 @@ class Arch:
 
     @classmethod
     def parse(cls, text: object) -> Self:
-        """From `11.0f`, `sm_110f` or `compute_110f`."""
+        """Read `11.0f`, `sm_110f` or `compute_110f`."""
         if isinstance(text, cls):
             return text
         spelled = text.strip().lower() if isinstance(text, str) else ""
@@ -59,17 +59,18 @@ class Arch:
 
     @property
     def gencode(self) -> str:
-        """nvcc's flag for SASS of this arch."""
+        """Give nvcc's flag for SASS of this arch."""
         return f"-gencode=arch={self.sm.replace('sm', 'compute')},code={self.sm}"
 
     @property
     def capability(self) -> Minor:
-        """The compute capability, with Thor under its present name."""
+        """Give the compute capability, with Thor under its present name."""
         written = Minor(self.major, self.minor)
         return THOR if written == THOR_BEFORE_CUDA_13 else written
 
     def sass_on(self, gpu: "Arch") -> Status:
-        code, target = self.capability, gpu.capability
+        code = self.capability
+        target = gpu.capability
         if code == target:
             return Status.NATIVE
         # For Orin the archs alone do not tell: see ORIN_JOINS_AMPERE.
@@ -88,7 +89,7 @@ _CUDA_OF_ISA_8 = {0: 0, 1: 1, 2: 2, 3: 3, 4: 4, 5: 5, 6: 7, 7: 8, 8: 9}
 
 
 def cuda_of_ptx(isa: Minor) -> Minor:
-    """The first CUDA release, and so the oldest driver, that reads this PTX ISA."""
+    """Find the first CUDA release, and so the oldest driver, that reads this PTX ISA."""
     if isa.major == 8:
         return Minor(12, _CUDA_OF_ISA_8.get(isa.minor, 9))
     return Minor(isa.major + 4, isa.minor)

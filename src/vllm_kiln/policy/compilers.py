@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from functools import cache
 from pathlib import Path
-from typing import Literal
 
 from packaging.version import Version
 
-from vllm_kiln.base.documents import read_builtin
+from vllm_kiln.base.documents import read_builtin_list
 from vllm_kiln.base.values import Frozen, Minor
 from vllm_kiln.policy.arch import Arch, ArchField
 
@@ -28,31 +26,19 @@ class CompilerFault(Frozen):
     effect: str
     source: str
 
-    def holds_for(self, version: Version) -> bool:
-        return Version(self.since) <= version < Version(self.fixed)
-
     def __str__(self) -> str:
         return f"{self.effect} (fixed in {self.fixed}; {self.source})"
 
 
-class _FaultFile(Frozen):
-    format: Literal[1]
-    fault: tuple[CompilerFault, ...]
-
-
-@cache
-def _every_fault() -> tuple[CompilerFault, ...]:
-    return read_builtin(_FaultFile, Path(__file__).with_name("compilers.toml")).fault
-
-
-def _faults_on(gpus: Iterable[Arch]) -> list[CompilerFault]:
+def _find_faults_on(gpus: Iterable[Arch]) -> list[CompilerFault]:
+    faults = read_builtin_list(CompilerFault, Path(__file__).with_name("compilers.toml"), "fault")
     present = {gpu.capability for gpu in gpus}
-    return [fault for fault in _every_fault() if not fault.gpus or present & {gpu.capability for gpu in fault.gpus}]
+    return [fault for fault in faults if not fault.gpus or present & {gpu.capability for gpu in fault.gpus}]
 
 
 def compiler_faults(version: str, gpus: Iterable[Arch]) -> list[CompilerFault]:
     """Find the faults that this version of nvcc or ptxas has on any of these GPUs."""
-    return [fault for fault in _faults_on(gpus) if fault.holds_for(Version(version))]
+    return [fault for fault in _find_faults_on(gpus) if Version(fault.since) <= Version(version) < Version(fault.fixed)]
 
 
 def describe_faults(tool: str, version: str, gpus: Collection[Arch]) -> str:
@@ -62,7 +48,7 @@ def describe_faults(tool: str, version: str, gpus: Collection[Arch]) -> str:
     return f"{tool} {version} is known to make wrong code for {archs}: {'; '.join(map(str, faults))}." if faults else ""
 
 
-def first_sound_version(series: Minor, gpus: Collection[Arch]) -> Version:
+def _find_first_sound(series: Minor, gpus: Collection[Arch]) -> Version:
     """Find the oldest version, from this series on, that has no known fault on these GPUs."""
     version = Version(str(series))
     while faults := compiler_faults(str(version), gpus):
@@ -71,13 +57,13 @@ def first_sound_version(series: Minor, gpus: Collection[Arch]) -> Version:
 
 
 def sound_series(series: Minor, gpus: Collection[Arch]) -> Minor:
-    return Minor.parse(str(first_sound_version(series, gpus)))
+    return Minor.parse(str(_find_first_sound(series, gpus)))
 
 
 def sound_versions(series: Minor, gpus: Collection[Arch]) -> str:
     """Give the specifier of the versions without a fault, in the first series from this one on that has any."""
-    first = first_sound_version(series, gpus)
-    later = (f",<{fault.since}" for fault in _faults_on(gpus) if Version(fault.since) > first)
+    first = _find_first_sound(series, gpus)
+    later = (f",<{fault.since}" for fault in _find_faults_on(gpus) if Version(fault.since) > first)
     return f"=={first.major}.{first.minor}.*,>={first}" + "".join(later)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Literal
 
 from vllm_kiln.base.documents import read_builtin
@@ -14,9 +14,10 @@ _LENGTH = re.compile(r"L?(\d{1,4})")
 
 
 def _split(mangled: str) -> tuple[str, str]:
-    """A C++ symbol's own name, and all that follows it."""
+    """Split a C++ symbol into its own name, and all that follows it."""
     nested = mangled.startswith("_ZN")
-    name, place = mangled, 3 if nested else 2
+    name = mangled
+    place = 3 if nested else 2
     while length := _LENGTH.match(mangled, place):
         place = length.end() + int(length[1])
         name = mangled[length.end() : place]
@@ -26,12 +27,12 @@ def _split(mangled: str) -> tuple[str, str]:
 
 
 def plain_name(mangled: str) -> str:
-    """A function's own name, without namespaces, template arguments or parameters."""
+    """Find a function's own name, without namespaces, template arguments or parameters."""
     return _split(mangled)[0] if mangled.startswith("_Z") else mangled
 
 
 def may_be_kernel(mangled: str) -> bool:
-    """False for a variable, which has no parameters, and for a template that returns something."""
+    """Say no for a variable, which has no parameters, and for a template that returns something."""
     name, rest = _split(mangled)
     return name != mangled and ("Ev" in rest if rest.startswith("I") else rest not in ("", "E"))
 
@@ -41,12 +42,6 @@ class Known(Frozen):
     kernels: frozenset[str]
     # File names alone, since releases move them about.
     sources: frozenset[str]
-
-    def has_kernel(self, mangled: str) -> bool:
-        return plain_name(mangled) in self.kernels
-
-    def has_source(self, source: str) -> bool:
-        return PurePosixPath(source).name in self.sources
 
 
 @cache

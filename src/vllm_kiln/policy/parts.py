@@ -2,13 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import PlainSerializer, PlainValidator
 
-from vllm_kiln.base.documents import read_builtin
+from vllm_kiln.base.documents import read_builtin_list
 from vllm_kiln.base.files import text_sha256
 from vllm_kiln.base.values import Frozen
 
@@ -27,19 +26,13 @@ class Part(Frozen):
     latent_attention: bool = False
 
 
-class _PartsFile(Frozen):
-    format: Literal[1]
-    part: tuple[Part, ...]
-
-
-@cache
 def builtin_parts() -> tuple[Part, ...]:
-    return read_builtin(_PartsFile, Path(__file__).with_name("parts.toml")).part
+    return read_builtin_list(Part, Path(__file__).with_name("parts.toml"), "part")
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """What a wheel lacks on purpose: whole families, and parts of others. It is false for a whole wheel."""
+    """This is what a wheel lacks on purpose: whole families, and parts of others. It is false for a whole wheel."""
 
     families: tuple[str, ...] = ()
     parts: tuple[Part, ...] = ()

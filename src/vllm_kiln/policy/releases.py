@@ -1,11 +1,10 @@
 """What vLLM's releases ask for, so that an impossible request is refused before any download."""
 
 from pathlib import Path
-from typing import Literal
 
 from packaging.version import Version
 
-from vllm_kiln.base.documents import read_builtin
+from vllm_kiln.base.documents import read_builtin_list
 from vllm_kiln.base.errors import InputError, refusing
 from vllm_kiln.base.values import Frozen, MinorField
 from vllm_kiln.policy.arch import ArchField
@@ -21,18 +20,13 @@ class Release(Frozen):
     unknown_gpus: tuple[ArchField, ...] = ()
 
 
-class _ReleasesFile(Frozen):
-    format: Literal[1]
-    release: tuple[Release, ...]
-
-
 def parse_release(text: str) -> Version:
     with refusing(ValueError, f"'{text}' is not a vLLM release.", "Write it like 0.35.0."):
         return Version(text.strip().lower().removeprefix("vllm=="))
 
 
 def release_facts(vllm: Version) -> Release:
-    releases = read_builtin(_ReleasesFile, Path(__file__).with_name("releases.toml")).release
+    releases = read_builtin_list(Release, Path(__file__).with_name("releases.toml"), "release")
     known = [release for release in releases if Version(release.since) <= Version(vllm.base_version)]
     if not known:
         raise InputError(f"vLLM {vllm} is too old.", f"Choose {releases[0].since} or newer.")

@@ -1,13 +1,12 @@
 """Which code of vllm-kiln wrote a lock. Only that code is sure to make the same bytes from it."""
 
-import hashlib
 import os
 from functools import cache
 from pathlib import Path
 
 from pydantic import Field
 
-from vllm_kiln.base.files import PACKAGE, shipped
+from vllm_kiln.base.files import PACKAGE, shipped, text_sha256
 from vllm_kiln.base.process import base_environment, capture
 from vllm_kiln.base.values import Frozen, unset
 
@@ -32,12 +31,13 @@ def read_shipped_files(folder: Path) -> dict[str, bytes]:
 def hash_code() -> str:
     package = read_shipped_files(PACKAGE).items()
     own = [(name, content) for name, content in package if not name.startswith(("profiles/", "patches/"))]
-    return hashlib.sha256(repr((own, read_shipped_files(shipped("patches")))).encode()).hexdigest()
+    return text_sha256(repr((own, read_shipped_files(shipped("patches")))))
 
 
 @cache
 def pin_code() -> CodePin:
-    checkout = PACKAGE.parents[1]
+    # Once installed, that is the package itself, so a repository of the user's around it is never asked.
+    checkout = shipped("patches").parent
 
     def ask_git(*arguments: str) -> str:
         env = base_environment() | {"PATH": os.environ.get("PATH", os.defpath)}

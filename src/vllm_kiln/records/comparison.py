@@ -12,9 +12,6 @@ class Comparison(Frozen):
     explained: dict[str, tuple[str, ...]]
     not_compared: dict[str, int]
 
-    @property
-    def compared(self) -> int:
-        return self.same + len(self.different) + sum(map(len, self.explained.values()))
-
     def summary(self) -> str:
-        return f"{self.same} of {self.compared} kernels are the same"
+        compared = self.same + len(self.different) + sum(map(len, self.explained.values()))
+        return f"{self.same} of {compared} kernels are the same"

@@ -22,7 +22,7 @@ _MergedSource = Annotated[str, Field(pattern=MERGEABLE)]
 
 
 def without_secrets(profile: Profile) -> Profile:
-    """As a record may hold it."""
+    """Copy a profile as a record may hold it, with no login in its index."""
     index = profile.platform.torch_index
     platform = profile.platform.model_copy(update={"torch_index": index and redact(index)})
     return profile.model_copy(update={"platform": platform, "combines": tuple(map(without_secrets, profile.combines))})
@@ -43,7 +43,7 @@ class PatchPin(Pinned):
 
 
 class Compilation(Frozen):
-    """All that decides what the compiler makes."""
+    """This is all that decides what the compiler makes."""
 
     source: Pinned
     patches: tuple[PatchPin, ...]

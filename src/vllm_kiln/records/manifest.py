@@ -15,7 +15,7 @@ MANIFEST = "manifest.json"
 
 
 class Origin(StrEnum):
-    """Where a library of a wheel came from."""
+    """This says where a library of a wheel came from."""
 
     COMPILED = "compiled"
     EARLIER_BUILD = "reused"
@@ -33,7 +33,7 @@ class UnitCost(Frozen):
 
 
 class Reused(Frozen):
-    """The wheel whose libraries took the place of a compile: one of our builds, or the official one."""
+    """This is the wheel whose libraries took the place of a compile: one of our builds, or the official one."""
 
     origin: Literal["build", "release"]
     wheel: Pinned

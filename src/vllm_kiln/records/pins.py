@@ -27,7 +27,7 @@ class CondaPackage(Frozen):
 
 
 class OwnPin(Frozen):
-    """What the lock keeps of a thing of the user's: no path, since another machine may have it elsewhere."""
+    """This pins a tool of the user's. It has no path, since another machine may have the tool elsewhere."""
 
     name: OwnTool
     version: str
@@ -52,8 +52,7 @@ class ToolchainPins(Frozen):
     cuda_compiler: tuple[PythonPackage, ...]
     target_packages: tuple[PythonPackage, ...]
     target_python: tuple[CondaPackage, ...]
-    # What the user brought, in place of packages above.
-    # Written only if any: the digest names the toolchain's folder, and older releases refuse a key they do not know.
+    # What the user brought, in place of packages above. Written only if any: the digest names the toolchain's folder.
     own: tuple[OwnPin, ...] = Field((), exclude_if=unset)
 
     @property
@@ -65,9 +64,9 @@ class ToolchainPins(Frozen):
         return Minor.parse(self.versions()["nvcc"])
 
     def compiler_digest(self) -> str:
-        """Of the programs that make an object. ccache hashes the headers itself."""
-        gnu = [it.sha256 for it in self.compilers if it.name.startswith(("gcc_impl", "gxx_impl", "binutils_impl"))]
-        others = [*(it.requirement() for it in self.cuda_compiler), *(it.sha256 for it in self.own)]
+        """Hash the programs that make an object. ccache hashes the headers itself."""
+        gnu = [pin.sha256 for pin in self.compilers if pin.name.startswith(("gcc_impl", "gxx_impl", "binutils_impl"))]
+        others = [*(pin.requirement() for pin in self.cuda_compiler), *(pin.sha256 for pin in self.own)]
         return hashlib.sha256(repr((gnu, others)).encode()).hexdigest()
 
     def versions(self) -> dict[str, str]:

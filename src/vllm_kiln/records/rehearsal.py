@@ -36,7 +36,7 @@ class Rehearsal(Frozen):
 
 
 class Recipe(Frozen):
-    """How FlashInfer would compile one module: ninja, run in `folder`, makes `library`."""
+    """This is how FlashInfer would compile one module: ninja, run in `folder`, makes `library`."""
 
     name: str
     units: int

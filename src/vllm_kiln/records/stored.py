@@ -45,9 +45,8 @@ def _parse_lock(stream: IO[bytes], path: Path) -> Lock:
         raise InputError(message, "Upgrade vllm-kiln.")
     with refusing((LookupError, TypeError), f"The text in {path} is not a whole lock.", _LOCK_REMEDY):
         lock = lock if "kind" in lock else _migrate_from_0_1(lock)
-    if lock["kind"] == "retarget":
-        return validate(RetargetLock, lock, path, _LOCK_REMEDY)
-    return validate(BuildLock, lock, path, _LOCK_REMEDY)
+    model: type[Lock] = RetargetLock if lock["kind"] == "retarget" else BuildLock
+    return validate(model, lock, path, _LOCK_REMEDY)
 
 
 def read_carried_lock(wheel: Path) -> Lock | None:
@@ -80,7 +79,7 @@ def _read_manifest(path: Path) -> Manifest:
 
 
 def record_prefix(wheel: Path) -> str | None:
-    """What the names of this wheel's records start with: nothing for a folder's newest wheel."""
+    """Find what the names of this wheel's records start with, which is nothing for a folder's newest wheel."""
     for prefix in ("", f"{wheel.name}."):
         path = wheel.with_name(prefix + MANIFEST)
         if path.exists() and _read_manifest(path).wheel.name == wheel.name:
@@ -89,8 +88,9 @@ def record_prefix(wheel: Path) -> str | None:
 
 
 def read_published(wheel: Path, prefix: str = "") -> tuple[Manifest, Lock]:
-    """The records beside a wheel, if the three belong together."""
-    manifest, lock_file = _read_manifest(wheel.with_name(prefix + MANIFEST)), wheel.with_name(prefix + LOCK)
+    """Read the records beside a wheel, and check that the three belong together."""
+    manifest = _read_manifest(wheel.with_name(prefix + MANIFEST))
+    lock_file = wheel.with_name(prefix + LOCK)
     if (digest := sha256(wheel)) != manifest.wheel.sha256:
         raise InputError(f"{wheel} has SHA-256 {digest}, and its manifest says {manifest.wheel.sha256}.", REBUILD)
     lock = read_lock(lock_file)

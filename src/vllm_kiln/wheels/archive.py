@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from isal import igzip_lib, isal_zlib
 
 from vllm_kiln.base.errors import InputError, refusing
-from vllm_kiln.base.files import GIB, require_disk
+from vllm_kiln.base.files import GIB, MIB, require_disk
 
 _BINARY = re.compile(r"\.so(\.\d+)*$|(^|/)vllm-rs$")
 
@@ -26,7 +26,6 @@ MAX_FILES = 200_000
 MAX_RATIO = 500
 _RATIO_FROM_BYTES = 256 << 20
 _MAX_METADATA_BYTES = 16 << 20
-_BLOCK = 1 << 20
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError)
 _REMEDY = "Download or build the wheel again, and check its hash."
 
@@ -52,7 +51,7 @@ def _check_listing(path: Path, wheel: zipfile.ZipFile) -> None:
 
 @contextmanager
 def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
-    """A zip that is safe to unpack. Damage found while reading it is an InputError too."""
+    """Open a zip that is safe to unpack. Damage found while reading it is an InputError too."""
     if not path.is_file():
         raise InputError(f"{path} is not a file.", "Check the path.")
     with refusing(_DAMAGE, f"{path} is truncated, damaged or not a wheel:", _REMEDY), zipfile.ZipFile(path) as wheel:
@@ -63,36 +62,40 @@ def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
 def _inflate(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
     # Told that the member is stored, zipfile checks its header and hands over the compressed bytes.
     raw = copy.copy(member)
-    raw.compress_type, raw.file_size = zipfile.ZIP_STORED, member.compress_size
+    raw.compress_type = zipfile.ZIP_STORED
+    raw.file_size = member.compress_size
     del raw.CRC
-    inflater, left, crc = igzip_lib.IgzipDecompressor(), member.file_size, 0
+    inflater = igzip_lib.IgzipDecompressor()
+    left = member.file_size
+    crc = 0
     with wheel.open(raw) as source:
         while left and not inflater.eof:
-            data = source.read(_BLOCK // 4) if inflater.needs_input else b""
+            data = source.read(MIB // 4) if inflater.needs_input else b""
             used_up = inflater.needs_input and not data
             try:
-                block = inflater.decompress(data, min(left, _BLOCK))
+                block = inflater.decompress(data, min(left, MIB))
             except igzip_lib.IsalError as error:  # type: ignore[misc]
                 raise zipfile.BadZipFile(f"{member.filename} does not inflate ({error})") from None
             if used_up and not block:
                 break
-            left, crc = left - len(block), isal_zlib.crc32(block, crc)
+            left -= len(block)
+            crc = isal_zlib.crc32(block, crc)
             yield block
     if left or crc != member.CRC:
         raise zipfile.BadZipFile(f"{member.filename} is not of its stated size and CRC")
 
 
 def member_blocks(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """A member's checked content. Inflating is most of `verify`'s work, and ISA-L does it in half zlib's time."""
+    """Read and check a member. Inflating is most of `verify`'s work, and ISA-L does it in half zlib's time."""
     if member.compress_type == zipfile.ZIP_DEFLATED:
         yield from _inflate(wheel, member)
     else:
         with wheel.open(member) as source:
-            yield from iter(lambda: source.read(_BLOCK), b"")
+            yield from iter(lambda: source.read(MIB), b"")
 
 
 def dist_info(wheel: zipfile.ZipFile) -> str:
-    """The name of vLLM's .dist-info folder."""
+    """Find the name of vLLM's .dist-info folder."""
     for name in wheel.namelist():
         folder, _, leaf = name.partition("/")
         if leaf == "METADATA" and folder.lower().startswith("vllm-") and folder.endswith(".dist-info"):
@@ -101,7 +104,7 @@ def dist_info(wheel: zipfile.ZipFile) -> str:
 
 
 def read_headers(wheel: zipfile.ZipFile, leaf: str) -> Message:
-    """METADATA or WHEEL."""
+    """Read METADATA or WHEEL."""
     name = f"{dist_info(wheel)}/{leaf}"
     if name not in wheel.namelist() or wheel.getinfo(name).file_size > _MAX_METADATA_BYTES:
         raise InputError(f"{wheel.filename} has no {leaf} file of at most 16 MiB.", _REMEDY)

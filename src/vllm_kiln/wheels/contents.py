@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from vllm_kiln.base.files import MIB
 from vllm_kiln.wheels.archive import dist_info, member_blocks
-
-_BLOCK = 1 << 20
 
 
 def file_blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as stream:
-        yield from iter(lambda: stream.read(_BLOCK), b"")
+        yield from iter(lambda: stream.read(MIB), b"")
 
 
 @dataclass(frozen=True)
@@ -27,21 +26,21 @@ class Files:
 
     @classmethod
     def packed(cls, wheel: zipfile.ZipFile, unpacked: Collection[str] = (), folder: Path = Path()) -> Self:
-        """Members that lie unpacked in `folder` are not inflated again."""
+        """Take a wheel's members. Those that lie unpacked in `folder` are not inflated again."""
         members = {member.filename: member for member in wheel.infolist() if not member.is_dir()}
 
-        def blocks(name: str) -> Iterator[bytes]:
+        def read_member(name: str) -> Iterator[bytes]:
             return file_blocks(folder / name) if name in unpacked else member_blocks(wheel, members[name])
 
-        return cls(members, blocks, dist_info(wheel))
+        return cls(members, read_member, dist_info(wheel))
 
     @classmethod
     def installed(cls, info: Path, root: Path) -> Self:
-        """`root` holds the package: site-packages, or the checkout of an editable install."""
+        """Take an installed vLLM. `root` holds the package: site-packages, or the checkout of an editable install."""
         found = ((base, file) for base, top in ((info.parent, info), (root, root / "vllm")) for file in top.rglob("*"))
         files = {file.relative_to(base).as_posix(): file for base, file in found if file.is_file()}
         return cls(files, lambda name: file_blocks(files[name]), info.name, is_installed=True)
 
     def text(self, name: str) -> bytes:
-        """Empty if there is no such file."""
+        """Read a file, or give no bytes if there is no such file."""
         return b"".join(self.blocks(name)).removeprefix(BOM_UTF8) if name in self.names else b""

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from vllm_kiln.wheels.contents import Files
@@ -17,6 +18,8 @@ _STATEMENT = re.compile(
 _MODULE_FILE = re.compile(r"vllm/(\w+/)*\w+\.(py|(abi3\.|cpython-[\w-]+\.)?so)")
 # A module that has one of these can offer names that it never spells out.
 _DYNAMIC = re.compile(rb"\ndef __getattr__|import \*|globals\(\)|sys\.modules\[")
+# Each module's files. A folder with no __init__.py has none, and a library may have one for each Python.
+_Modules = dict[str, tuple[str, ...]]
 
 
 class Import(NamedTuple):
@@ -34,21 +37,21 @@ class Import(NamedTuple):
 
 @dataclass(frozen=True)
 class Package:
-    # Each module's files. A folder with no __init__.py has none, and a library may have one for each Python.
-    modules: Mapping[str, tuple[str, ...]]
+    modules: _Modules
     imports: Mapping[str, tuple[Import, ...]]
     unresolved: tuple[Import, ...]
     # Those of the given names that stand anywhere in the code, as in a string that importlib is given.
     mentioned: frozenset[str]
 
     def loaded_with(self, modules: Iterable[str]) -> set[str]:
-        """All that Python runs in order to import these."""
-        found, queue = set(), list(modules)
+        """Find all the modules that Python runs in order to import these."""
+        found = set()
+        queue = list(modules)
         while queue:
             if (module := queue.pop()) and module not in found:
                 found.add(module)
                 queue.append(module.rpartition(".")[0])
-                queue += (it.whole for it in self.imports.get(module, ()) if it.unconditional)
+                queue += (entry.whole for entry in self.imports.get(module, ()) if entry.unconditional)
         return found
 
 
@@ -57,8 +60,8 @@ def module_name(path: str) -> str:
     return ".".join([*folders, leaf.partition(".")[0]]).removesuffix(".__init__")
 
 
-def _modules(paths: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    modules: dict[str, tuple[str, ...]] = {}
+def _find_modules(paths: Iterable[str]) -> _Modules:
+    modules: _Modules = {}
     for file in sorted(paths):
         if _MODULE_FILE.fullmatch(file):
             name = module_name(file)
@@ -69,40 +72,41 @@ def _modules(paths: Iterable[str]) -> dict[str, tuple[str, ...]]:
 
 
 def imports_in(path: str, code: bytes) -> Iterator[Import]:
-    importer, is_package = module_name(path), path.endswith("/__init__.py")
     for indent, origin, names, plain in _STATEMENT.findall(b"\n" + code):
         module = (origin or plain).decode()
         if dots := len(module) - len(module.lstrip(".")):
-            parts = [*importer.split("."), *(["__init__"] if is_package else [])]
-            module = ".".join([*parts[:-dots], *filter(None, [module[dots:]])])
+            module = ".".join([*path.split("/")[:-dots], *filter(None, [module[dots:]])])
         taken = re.findall(rb"(?:^|[(,])\s*(\w+)", re.sub(rb"#.*|;.*", b"", names))
-        yield from (Import(importer, module, name.decode(), not indent) for name in taken or [b""])
+        yield from (Import(module_name(path), module, name.decode(), not indent) for name in taken or [b""])
 
 
-def _unresolved(imports: Iterable[Import], modules: Mapping[str, tuple[str, ...]], files: Files) -> Iterator[Import]:
+def _find_unresolved(imports: Iterable[Import], modules: _Modules, files: Files) -> Iterator[Import]:
     wanted: dict[str, list[Import]] = defaultdict(list)
-    for it in imports:
-        if it.module not in modules:
-            yield it._replace(name="")
-        elif it.whole not in modules:
-            wanted[it.module].append(it)
+    for entry in imports:
+        if entry.module not in modules:
+            yield entry._replace(name="")
+        elif entry.whole not in modules:
+            wanted[entry.module].append(entry)
     for module, takers in wanted.items():
         if any(file.endswith(".so") for file in modules[module]):
             continue
         code = b"".join(map(files.text, modules[module]))
         is_package = any(file.endswith("/__init__.py") for file in modules[module])
-        for it in takers:
+        for entry in takers:
             # `from . import x` in a package's own __init__.py is no sign that the package has an x.
-            if (is_package and it.importer == module) or (it.name.encode() not in code and not _DYNAMIC.search(code)):
-                yield it
+            is_own = is_package and entry.importer == module
+            if is_own or (entry.name.encode() not in code and not _DYNAMIC.search(code)):
+                yield entry
 
 
 def read_package(files: Files, names: Collection[str]) -> Package:
-    modules, imports, mentioned = _modules(files.names), {}, set()
+    modules = _find_modules(files.names)
+    imports = {}
+    mentioned = set()
     for module, paths in modules.items():
         for path in (path for path in paths if path.endswith(".py")):
             code = files.text(path)
             imports[module] = tuple(imports_in(path, code))
             mentioned |= {name for name in names if name not in mentioned and name.encode() in code}
-    unresolved = _unresolved((it for found in imports.values() for it in found), modules, files)
+    unresolved = _find_unresolved(chain.from_iterable(imports.values()), modules, files)
     return Package(modules, imports, tuple(dict.fromkeys(unresolved)), frozenset(mentioned))

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from vllm_kiln.wheels.record import record_hash
 _EPOCH = (1980, 1, 1, 0, 0, 0)
 
 
-def _member(name: str, executable: bool, size: int) -> zipfile.ZipInfo:
+def _make_member(name: str, executable: bool, size: int) -> zipfile.ZipInfo:
     member = zipfile.ZipInfo(name, _EPOCH)
     member.external_attr = (0o100755 if executable else 0o100644) << 16
     member.compress_type = zipfile.ZIP_DEFLATED
@@ -50,7 +49,7 @@ def require_torch(tree: Path, version: str) -> None:
     """Make an unpacked wheel ask for this torch, and for whichever torchvision and torchaudio go with it."""
     file = info_folder(tree) / "METADATA"
     pinned = re.compile(rb"^(Requires-Dist: torch(vision|audio)?) ?==[^;\s]+", re.MULTILINE)
-    file.write_bytes(pinned.sub(lambda it: it[1] + (b"" if it[2] else f"=={version}".encode()), file.read_bytes()))
+    file.write_bytes(pinned.sub(lambda pin: pin[1] + (b"" if pin[2] else f"=={version}".encode()), file.read_bytes()))
 
 
 def write_wheel(tree: Path, path: Path) -> None:
@@ -63,9 +62,9 @@ def write_wheel(tree: Path, path: Path) -> None:
             if name.startswith(record):
                 continue  # With its signatures, if any: they are for the old RECORD.
             status = (tree / name).stat()
-            member = _member(name, bool(status.st_mode & 0o100), status.st_size)
+            member = _make_member(name, bool(status.st_mode & 0o100), status.st_size)
             writer.writerow((name, record_hash(file_blocks(tree / name)), status.st_size))
-            with (tree / name).open("rb") as source, wheel.open(member, "w") as destination:
-                shutil.copyfileobj(source, destination, 1 << 20)
+            with wheel.open(member, "w") as destination:
+                destination.writelines(file_blocks(tree / name))
         writer.writerow((record, "", ""))
-        wheel.writestr(_member(record, False, 0), rows.getvalue())
+        wheel.writestr(_make_member(record, False, 0), rows.getvalue())

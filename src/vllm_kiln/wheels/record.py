@@ -4,10 +4,8 @@ import base64
 import csv
 import hashlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from vllm_kiln.wheels.archive import open_wheel
 from vllm_kiln.wheels.contents import Files
 
 _ALGORITHMS = ("sha256", "sha384", "sha512")
@@ -40,7 +38,7 @@ def file_faults(files: Files) -> Iterator[Fault]:
     hashes = {row[0]: "".join(row[1:2]) for row in rows if row and not row[0].endswith("/")}
     if files.is_installed:
         # An installer also lists bytecode, with no hash, and scripts, which lie elsewhere.
-        hashes = {name: it for name, it in hashes.items() if it and name.partition("/")[0] in ("vllm", files.info)}
+        hashes = {name: text for name, text in hashes.items() if text and name.split("/")[0] in ("vllm", files.info)}
     # RECORD's signatures have its name as their stem.
     for name in sorted(name for name in {*hashes, *files.names} if not name.startswith(record)):
         algorithm = hashes.get(name, "").partition("=")[0]
@@ -50,8 +48,3 @@ def file_faults(files: Files) -> Iterator[Fault]:
             yield from (() if files.is_installed else [Fault(f"{name} does not match the RECORD, which lacks it")])
         elif algorithm not in _ALGORITHMS or record_hash(files.blocks(name), algorithm) != hashes[name]:
             yield Fault(f"{name} does not match the RECORD", edited=files.is_installed)
-
-
-def record_faults(path: Path) -> Iterator[str]:
-    with open_wheel(path) as wheel:
-        yield from (fault.text for fault in file_faults(Files.packed(wheel)))

@@ -26,23 +26,20 @@ class Labels:
     faults: tuple[str, ...]
 
 
-def _pythons(tags: frozenset[Tag]) -> list[Minor]:
-    def installs(python: Minor) -> bool:
-        platforms, name = [tag.platform for tag in tags], f"cp3{python.minor}"
-        accepted = {*cpython_tags(python, [name], platforms), *compatible_tags(python, name, platforms)}
-        return not accepted.isdisjoint(tags)
-
-    return list(filter(installs, _PYTHONS))
+def _can_install(python: Minor, tags: frozenset[Tag]) -> bool:
+    platforms = [tag.platform for tag in tags]
+    name = f"cp3{python.minor}"
+    return not tags.isdisjoint({*cpython_tags(python, [name], platforms), *compatible_tags(python, name, platforms)})
 
 
-def _platform_faults(where: str, tags: frozenset[Tag], cpus: set[str]) -> Iterator[str]:
+def _check_platforms(where: str, tags: frozenset[Tag], cpus: set[str]) -> Iterator[str]:
     for platform in sorted({tag.platform for tag in tags}):
         linux = _LINUX.fullmatch(platform)
         if cpus and (not linux or {linux[3]} != cpus):
             yield f"{where} says {platform}, and the libraries are for Linux on {' and '.join(sorted(cpus))}"
 
 
-def _stated_tags(files: Files, faults: list[str]) -> frozenset[Tag]:
+def _read_tags(files: Files, faults: list[str]) -> frozenset[Tag]:
     if not (text := files.text(f"{files.info}/WHEEL")):
         faults.append("there is no WHEEL file")
         return frozenset()
@@ -58,22 +55,23 @@ def _stated_tags(files: Files, faults: list[str]) -> frozenset[Tag]:
 
 def read_labels(filename: str, files: Files, version: str, requires_python: str, cpus: set[str]) -> Labels:
     faults: list[str] = []
-    tags = _stated_tags(files, faults)
-    faults += _platform_faults("the WHEEL file", tags, cpus)
+    tags = _read_tags(files, faults)
+    faults += _check_platforms("the WHEEL file", tags, cpus)
     try:
         project, named, _, tags = parse_wheel_filename(filename)
     except InvalidWheelFilename:
         faults.append("the file is not named like a wheel, so no installer takes it")
     else:
-        faults += _platform_faults("the file's name", tags, cpus)
+        faults += _check_platforms("the file's name", tags, cpus)
         if (project, named.public) != ("vllm", Version(version).public):
             faults.append(f"the file's name says {project} {named}, and the METADATA vllm {version}")
     try:
-        pythons = tuple(python for python in _pythons(tags) if SpecifierSet(requires_python).contains(str(python)))
+        allowed = SpecifierSet(requires_python)
+        pythons = tuple(python for python in _PYTHONS if _can_install(python, tags) and str(python) in allowed)
     except InvalidSpecifier:
         pythons = ()
     if tags and not pythons:
         faults.append(f"no Python fits both {min(map(str, tags))} and the METADATA's Requires-Python {requires_python}")
     linux = filter(None, (_LINUX.fullmatch(tag.platform) for tag in tags))
-    glibcs = (Minor(int(it[1] or 2), int(it[2] or 0)) for it in linux)
+    glibcs = (Minor(int(match[1] or 2), int(match[2] or 0)) for match in linux)
     return Labels(pythons, min(glibcs, default=None), tuple(faults))

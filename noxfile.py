@@ -51,12 +51,22 @@ for command in COMMANDS:
     nox.session(name=command)(forward)
 
 
-@nox.session
-def tests(session: nox.Session) -> None:
-    """Run the tests; arguments go to pytest."""
+def run_pytest(session: nox.Session, marks: str) -> None:
     sync(session)
     in_parallel = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", "--no-loadscope-reorder")
-    session.run(VENV / "bin/pytest", *in_parallel, *session.posargs)
+    session.run(VENV / "bin/pytest", *in_parallel, "-m", marks, *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the quick tests and the toy's real builds; arguments go to pytest."""
+    run_pytest(session, "not release")
+
+
+@nox.session(name="release-tests")
+def release_tests(session: nox.Session) -> None:
+    """Run the tests on real vLLM releases; arguments go to pytest."""
+    run_pytest(session, "release")
 
 
 @nox.session

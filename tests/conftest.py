@@ -27,8 +27,6 @@ from vllm_kiln.toolchain.provision import provision
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 os.environ.pop("MAX_JOBS", None)
-# The command starts hundreds of times, and takes twice as long to start without bytecode.
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 KEPT = Path(os.environ.setdefault("VLLM_KILN_TEST_CACHE", f"{Cache.at(None).root}-tests"))
 # What the stand-in for the official wheel is compiled with, as that of 0.35.0 was.
 UPSTREAM_CUDA = Minor(13, 0)

@@ -1,15 +1,19 @@
 """Ways to run the product, and to make real libraries and wheels for it to read."""
 
+import atexit
 import difflib
 import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from vllm_kiln.base.process import base_environment
@@ -20,6 +24,9 @@ ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests/toy"
 KILN = [sys.executable, "-m", "vllm_kiln"]
 PATIENCE_SECONDS = 600
+# The command starts many times, and takes twice as long to start without bytecode.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+AT_START = dict(os.environ)
 CUTLASS_FILES = {
     "include/cutlass/cutlass.h": "#define CUTLASS_TILE 4\n",
     "tools/util/include/cutlass/util/packed_stride.hpp": "#pragma once\n",
@@ -52,13 +59,42 @@ class Warnings(Reporter):
         self.said.append(text)
 
 
+@cache
+def start_fork_server():
+    folder = Path(tempfile.mkdtemp())
+    quiet = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
+    server = subprocess.Popen([sys.executable, ROOT / "tests/fork_server.py", folder / "socket"], env=AT_START, **quiet)
+    atexit.register(shutil.rmtree, folder)
+    atexit.register(server.kill)
+    wait_for(lambda: (folder / "socket").exists() or server.poll() is not None)
+    return folder
+
+
+def run_forked(arguments, env, cwd):
+    folder = start_fork_server()
+    with (
+        tempfile.NamedTemporaryFile("r", dir=folder) as out,
+        tempfile.NamedTemporaryFile("r", dir=folder) as err,
+        socket.socket(socket.AF_UNIX) as connection,
+    ):
+        connection.connect(str(folder / "socket"))
+        request = {"arguments": arguments, "env": env, "cwd": str(Path(cwd or ".").absolute())}
+        connection.sendall(json.dumps(request | {"out": out.name, "err": err.name}, default=str).encode() + b"\n")
+        return Result(int(connection.recv(16)), out.read(), err.read())
+
+
 def kiln(*arguments, env=None, cwd=None):
     """Run the command as a user would. No outcome may be a traceback."""
-    done = subprocess.run(
-        [*KILN, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd
-    )
-    assert "Traceback" not in done.stderr and "This is a bug in vllm-kiln" not in done.stderr, done.stderr
-    return Result(done.returncode, done.stdout, done.stderr)
+    words = list(map(str, arguments))
+    variables = os.environ | (env or {})
+    # Python reads these as it starts, so a fork would not see them change.
+    if any(re.match("PYTHON|LANG|LC_", name) for name, _ in variables.items() ^ AT_START.items()):
+        done = subprocess.run([*KILN, *words], capture_output=True, text=True, env=variables, cwd=cwd)
+        result = Result(done.returncode, done.stdout, done.stderr)
+    else:
+        result = run_forked(words, variables, cwd)
+    assert "Traceback" not in result.err and "This is a bug in vllm-kiln" not in result.err, result.err
+    return result
 
 
 def wait_for(condition, seconds=PATIENCE_SECONDS):

@@ -1,4 +1,8 @@
 cmake_minimum_required(VERSION 3.26)
+# CMake's trial compiles would take longer than the toy's own.
+set(CMAKE_CXX_COMPILER_FORCED ON)
+set(CMAKE_CUDA_COMPILER_FORCED ON)
+set(CMAKE_SIZEOF_VOID_P 8)
 project(toy LANGUAGES CXX)
 # Parsing the standard library is most of a toy compile, and C++14's is much smaller than C++20's.
 set(CMAKE_CXX_STANDARD 14)
@@ -8,6 +12,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/cmake/utils.cmake)
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
+link_directories(${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 set(TORCH "${Torch_DIR}/../../..")
 

@@ -18,7 +18,8 @@ FOREVER = ["sleep", str(10 * PATIENCE_SECONDS)]
 
 
 def sleepers(pid=None):
-    return [it for it in psutil.process_iter(["cmdline"]) if it.info["cmdline"] == FOREVER and is_under(it, pid)]
+    processes = psutil.process_iter(["cmdline"])
+    return [process for process in processes if process.info["cmdline"] == FOREVER and is_under(process, pid)]
 
 
 def is_under(process, pid):
@@ -26,7 +27,8 @@ def is_under(process, pid):
 
 
 def test_all_run_at_once():
-    barrier, places = Barrier(3, timeout=PATIENCE_SECONDS), []
+    barrier = Barrier(3, timeout=PATIENCE_SECONDS)
+    places = []
     side_by_side(*[lambda: places.append(barrier.wait())] * 3)
     assert sorted(places) == [0, 1, 2]
 

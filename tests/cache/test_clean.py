@@ -24,7 +24,7 @@ CUBIN = f"cubins/{'0' * 64}.fatbin"
 @pytest.fixture
 def small(tmp_path):
     cache = Cache(tmp_path / "cache")
-    write_files(cache.root, {"ccache/0/unit": "o", CUBIN: "c", "conda/packages/gcc/bin": "g", "uv/.lock": ""})
+    write_files(cache.place(""), {"ccache/0/unit": "o", CUBIN: "c", "conda/packages/gcc/bin": "g", "uv/.lock": ""})
     (cache.root / "uv/torch.so").write_bytes(os.urandom(MIB))
     tools = cache.folder("toolchains/a", lambda folder: (folder / "torch.so").hardlink_to(cache.root / "uv/torch.so"))
     cache.folder("sources/s", lambda folder: write_files(folder, {"setup.py": "s"}))
@@ -104,17 +104,18 @@ def test_a_running_build_keeps_all_that_it_may_use(small):
     assert removable(small.root) >= {"work/thor-0.35.0", "toolchains/a", "uv", "ccache", "sources/s", CUBIN}
 
 
-@pytest.mark.parametrize("lock", ["toolchains/b", "reproduce/r", "bench/b/work/thor"])
+@pytest.mark.parametrize("lock", ["toolchains/b", "reproduce/r", "bench/b"])
 def test_other_locks_keep_the_shared_kinds_too(small, lock):
     with small.locked(lock):
         assert removable(small.root) == {"work/thor-0.35.0", "work/spark-0.35.0"}
 
 
 def test_what_uv_and_verify_are_using_stays(small):
-    write_files(small.root, {"scratch/tmp12345678/a.so": "", "scratch/tmp_abcdefg/a.so": ""})
-    age(small.root / "scratch/tmp12345678", 1)
+    stale = f"scratch/kiln-{'0' * 32}"
+    write_files(small.root, {f"{stale}/a.so": "", f"scratch/kiln-{'1' * 32}/a.so": ""})
+    age(small.root / stale, 1)
     everything = removable(small.root)
-    assert {name for name in everything if "scratch" in name} == {"scratch/tmp12345678"}
+    assert {name for name in everything if "scratch" in name} == {stale}
     with (small.root / "uv/.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         assert everything - removable(small.root) == {"uv"}

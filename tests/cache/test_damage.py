@@ -12,14 +12,13 @@ from pydantic import TypeAdapter
 from support import CUTLASS_FILES, TOY, commit, git, make_wheel, write_files
 
 from vllm_kiln.base.errors import BuildError, InputError
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import sha256, text_sha256
 from vllm_kiln.base.network import using_network
 from vllm_kiln.cache.checksums import checksum_file, fingerprints
 from vllm_kiln.cache.once import pin_once
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.pipeline.compile import costs
-from vllm_kiln.pipeline.compile.schedule import Schedule, write_schedule
 from vllm_kiln.records.plan import Unit
 from vllm_kiln.sources.cutlass import fetch_cutlass
 from vllm_kiln.sources.externals import Declared, fetch_external
@@ -30,7 +29,8 @@ from vllm_kiln.sources.vllm import open_source
 
 def flip(path):
     """With its size and times kept."""
-    status, data = path.stat(), bytearray(path.read_bytes())
+    status = path.stat()
+    data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.unlink()
     path.write_bytes(data)
@@ -58,10 +58,12 @@ def empty(tmp_path):
 
 @pytest.fixture(params=["archive", "ref", "bundled", "pinned", "external"])
 def fetch_tree(request, empty, tmp_path):
-    source, repository = open_source(TOY, empty), shutil.copytree(TOY, tmp_path / "repository")
+    source = open_source(TOY, empty)
+    repository = shutil.copytree(TOY, tmp_path / "repository")
     commit(repository, CUTLASS_FILES)
     git(repository, "tag", "v1.0")
-    url, archive = repository.as_uri(), archive_of(TOY, tmp_path / "toy.tar.gz")
+    url = repository.as_uri()
+    archive = archive_of(TOY, tmp_path / "toy.tar.gz")
     wheel = make_wheel(tmp_path, "x86_64", {f"vllm/cutlass/{name}": text for name, text in CUTLASS_FILES.items()})
     return {
         "archive": lambda: open_source(archive, empty).tree,
@@ -72,7 +74,7 @@ def fetch_tree(request, empty, tmp_path):
     }[request.param]
 
 
-def test_a_damaged_tree_is_made_again_whichever_version_made_it(fetch_tree, empty, request):
+def test_a_damaged_tree_is_made_again(fetch_tree, empty, request):
     def files():
         return fingerprints(fetch_tree(), lambda name: name not in (".git", ".complete"))
 
@@ -83,14 +85,26 @@ def test_a_damaged_tree_is_made_again_whichever_version_made_it(fetch_tree, empt
         damage(victim)
         assert files() == sound
     [mark] = empty.root.glob("*/*/.complete")
-    mark.write_text("")  # As earlier versions leave it.
-    with using_network(False):
-        assert files() == sound
     mark.write_text("")
     flip(victim)
     assert (files(), mark.read_text()[:9]) == (sound, "vllm-kiln")
     write_files(victim.parent, {"__pycache__/a.pyc": ""})
     assert (files(), (victim.parent / "__pycache__").exists()) == (sound, True)
+
+
+def test_a_toolchain_is_checked_by_sizes_and_times_in_the_form_that_stored_checksums_have(empty):
+    def fill(folder):
+        write_files(folder, {"bin/gcc": "gcc", "bin-old": "", "lib/__pycache__/a.pyc": "", ".notes/probed": ""})
+        (folder / "cc").symlink_to("bin")
+        for name in ("bin/gcc", "bin-old", "cc"):
+            os.utime(folder / name, (1, 1000.5), follow_symlinks=False)
+
+    folder = empty.checked_folder("toolchains/a", fill, read=False)
+    checksum = text_sha256("{'bin-old': '0 1000', 'bin/gcc': '3 1000', 'cc': '3 1000'}")
+    assert (folder / ".complete").read_text() == f"vllm-kiln {checksum}\n"
+    empty.checked_folder("toolchains/a", pytest.fail, read=False)
+    (folder / "bin/gcc").write_text("g++")
+    assert (empty.checked_folder("toolchains/a", fill, read=False) / "bin/gcc").read_text() == "gcc"
 
 
 def test_a_damaged_clone_is_made_again(empty, toy):
@@ -120,7 +134,8 @@ def releases(tmp_path, monkeypatch):
 
 
 def test_a_damaged_or_swapped_download_is_fetched_again(releases, empty, tmp_path):
-    index, other = Index(empty), make_wheel(tmp_path / "other", "x86_64", {}, "0.34.0")
+    index = Index(empty)
+    other = make_wheel(tmp_path / "other", "x86_64", {}, "0.34.0")
     for fetch in (partial(index.wheel, "vllm", "0.35.0", "x86_64"), partial(index.sdist, "vllm", "0.35.0")):
         path = fetch()
         for recorded in (True, False):
@@ -129,7 +144,6 @@ def test_a_damaged_or_swapped_download_is_fetched_again(releases, empty, tmp_pat
                     checksum_file(path).unlink()
                 damage(path)
                 assert fetch().read_bytes() == (releases / path.name).read_bytes()
-        checksum_file(path).unlink()
         shutil.copy(other, path.with_name(other.name.replace("0.34", "0.99")))
         with using_network(False):
             assert fetch() == path
@@ -139,14 +153,15 @@ def test_a_damaged_or_swapped_download_is_fetched_again(releases, empty, tmp_pat
                     fetch()
 
 
-def test_a_damaged_pin_is_chosen_again_and_one_without_a_checksum_is_kept(empty):
+def test_a_pin_is_kept_and_a_damaged_one_is_chosen_again(empty):
     pin = partial(pin_once, empty, "ptxas-13.0", TypeAdapter(list[str]))
     first = pin(lambda: ["13.0.88-13.0.88"])
     for damage in DAMAGES:
         damage(path := empty.root / "pins/ptxas-13.0.json")
         assert pin(lambda: first) == first
-    checksum_file(path).unlink()
     assert pin(pytest.fail) == first
+    checksum_file(path).unlink()
+    assert pin(lambda: ["13.0.99"]) == ["13.0.99"]
 
 
 @pytest.mark.parametrize("rows", [b"\xff\xfe", b"a.cu\t1", b"a.cu\tnan\t5", b"a.cu\t1\t" + b"9" * 400, b"a.cu\t1\t-5"])
@@ -159,14 +174,6 @@ def test_damaged_costs_give_way_to_the_shipped_ones(empty, warnings_offline, row
     assert (estimate(), "is damaged" in warnings_offline[0]) == (shipped, True)
     costs.remember(measured := {"a.cu": costs.Cost(1, 2)}, empty, "thor-0.35.0.tsv")
     assert estimate() == measured
-
-
-@pytest.mark.parametrize("found", ["", "build a.o: c {}/light.cu\n"])
-def test_a_pool_that_cannot_be_written_is_an_error(tmp_path, found):
-    (file := tmp_path / "build.ninja").write_text("build b.o: c ../heavy.cu\n" + found.format(tmp_path))
-    units = {"light.cu": costs.Cost(1, 100), "heavy.cu": costs.Cost(1, 9000)}
-    with pytest.raises(BuildError, match=r"memory pools cannot be written.*heavy\.cu"):
-        write_schedule(file, tmp_path, units, Schedule(2, 1, 0, 0))
 
 
 def test_a_folder_edited_between_its_hash_and_its_copy_is_refused(toy, empty, tmp_path):

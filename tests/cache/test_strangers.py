@@ -136,25 +136,30 @@ UNTAGGED = {
     **dict.fromkeys(("work/thor-0.35.0.lock", "work/thor-0.35.0/launcher.py", "work/compile.lock"), ""),
     **dict.fromkeys(("pins/ptxas-13.0.json", "pins/ptxas-13.0.json.lock", "uv/wheels-v5/a", "ccache/0/a"), ""),
 }
-PROVEN = {f"toolchains/{HASH}", "work/thor-0.35.0", "pins/ptxas-13.0.json"}
 
 
 @pytest.mark.parametrize(
-    ("beside", "linked", "tagged", "removed"),
-    [
-        ({}, (), True, {*PROVEN, "uv", "ccache"}),
-        ({}, ("toolchains", "pins", "uv"), True, {"work/thor-0.35.0", "ccache"}),
-        ({".bashrc": ""}, (), False, PROVEN),
-    ],
+    ("files", "removed"), [(UNTAGGED, OURS), ({f"{SUBFOLDER}/uv/wheels-v5/a": ""}, OURS - {*BORROWED})]
 )
-def test_a_cache_of_an_earlier_version_is_adopted_where_it_lies(tmp_path, beside, linked, tagged, removed):
-    write_files(root := tmp_path / "cache", UNTAGGED | beside)
-    for name in linked:
-        (root / name).symlink_to((root / name).rename(tmp_path / name))
+def test_an_untagged_folder_is_the_users_even_if_it_looks_like_a_cache(tmp_path, files, removed):
+    write_files(tmp_path, files)
+    placed = {tmp_path / name: text for name, text in files.items()}
+    assert cleaned(tmp_path) == set()
+    use(cache := Cache.at(tmp_path))
+    assert (cache.root, (tmp_path / TAG).exists()) == (tmp_path / SUBFOLDER, False)
+    assert (cleaned(tmp_path), changed(placed)) == (removed, [])
+
+
+def test_a_folder_with_only_links_to_shared_kinds_becomes_a_tagged_cache(tmp_path):
+    write_files(shared := tmp_path / "shared", UNTAGGED)
+    (root := tmp_path / "cache").mkdir()
+    for name in ("toolchains", "pins", "uv"):
+        (root / name).symlink_to(shared / name)
     assert (Cache.at(root).folder(f"toolchains/{HASH}", pytest.fail) / "nvcc").exists()
-    assert ((root / TAG).exists(), cleaned(root), Cache.at(root).root) == (tagged, removed, root)
-    if tagged:
-        assert (root / TAG).read_text().startswith("Signature: 8a477f597d28d172789f06886806bc55\n")
+    use(Cache.at(root))
+    assert (cleaned(root), Cache.at(root).root) == (OURS - {"uv"}, root)
+    assert changed({shared / name: text for name, text in UNTAGGED.items()}) == []
+    assert (root / TAG).read_text().startswith("Signature: 8a477f597d28d172789f06886806bc55\n")
 
 
 @pytest.fixture(scope="module")
@@ -194,8 +199,9 @@ def test_no_command_touches_a_stranger_among_its_results(results, data):
         blocking = data.draw(st.sets(st.sampled_from(names), max_size=4))
         text = data.draw(st.sampled_from(CONTENTS))
         everywhere = [*LOOK_ALIKES[:1], *LOOK_ALIKES[5:8], *((name,) for name in blocking)]
-        placed = place(folders, [(number, it, text) for number in range(len(folders)) for it in everywhere])
-        cache, outcome = Cache(top / "cache"), CellOutcome(name="cell", profile="thor", vllm="", status="built")
+        placed = place(folders, [(number, files, text) for number in range(len(folders)) for files in everywhere])
+        cache = Cache(top / "cache")
+        outcome = CellOutcome(name="cell", profile="thor", vllm="", status="built")
         use(cache)
         for command in (
             lambda: built(root / "out"),
@@ -231,7 +237,8 @@ def test_what_is_removed_is_listed(results, tmp_path):
 
 def test_doctor_removes_only_a_stale_link_that_it_lists(results, tmp_path):
     home = shutil.copytree(results.root / "cuda", tmp_path / "cuda", symlinks=True)
-    mend, link = Mend(None, home, {}), home / "lib/libcudart.so"
+    mend = Mend(None, home, {})
+    link = home / "lib/libcudart.so"
     (home / "lib/libmine.so").symlink_to("libmine.so.1")
     link.symlink_to("/mnt/away/libcudart.so")
     with pytest.raises(InputError, match="did not make it"):

@@ -1,17 +1,21 @@
 """Cards and archs as people name them, and profiles joined for several GPUs."""
 
-import pytest
-from support import kiln, small_profile
-from vllm_kiln.gpus.cards import every_series
+import re
 
+import pytest
+from support import ROOT, kiln, small_profile, write_files
+
+from vllm_kiln.base import files
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.values import Minor
-from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.gpus.profile import Profile, builtin_profiles, combined
+from vllm_kiln.gpus.combining import combine_profiles
+from vllm_kiln.gpus.matching import find_device, find_profile, fit_profile, match_card
+from vllm_kiln.gpus.profile import Profile, builtin_profiles
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.host.gpu import with_driver
 from vllm_kiln.models.selection import left_out_families
+from vllm_kiln.policy.arch import Arch
 from vllm_kiln.records.lock import without_secrets
 
 NAMES = {
@@ -24,10 +28,22 @@ NAMES = {
     "hopper": "NVIDIA H100 80GB HBM3;H100 NVL;H800;H20",
     "gh200": "NVIDIA GH200 480GB;GH200 144G HBM3e",
     "b200": "NVIDIA B200;HGX B200;sm_100",
+    "b300": "NVIDIA B300 SXM6;HGX B300;sm_103",
     "thor": "sm_110;sm_101;NVIDIA Jetson AGX Thor",
     "spark": "12.1;NVIDIA GB10;NVIDIA DGX Spark",
     "orin": "Jetson Orin Nano Super;Orin NX 16GB",
 }
+
+
+@pytest.fixture
+def shipped_folder(tmp_path, monkeypatch):
+    """Ship only the profiles that these tests name, since a new one may rightly change what a name means."""
+    names = [f"profiles/{name}.toml" for name in (*NAMES, "orin-jp6")]
+    write_files(tmp_path, {name: ROOT / name for name in names})
+    monkeypatch.setattr(files, "PACKAGE", tmp_path)
+    builtin_profiles.cache_clear()
+    yield tmp_path / "profiles"
+    builtin_profiles.cache_clear()
 
 
 def refusal(name):
@@ -37,12 +53,12 @@ def refusal(name):
 
 
 @pytest.mark.parametrize("profile", NAMES)
-def test_a_card_or_an_arch_names_its_profile(profile):
+def test_a_card_or_an_arch_names_its_profile(shipped_folder, profile):
     names = NAMES[profile].split(";")
     assert {name: find_profile(name).name for name in names} == dict.fromkeys(names, profile)
 
 
-def test_this_machines_cpu_decides_between_the_hoppers():
+def test_this_machines_cpu_decides_between_the_hoppers(shipped_folder):
     assert find_profile("sm_90").cpu == host_cpu()
 
 
@@ -54,7 +70,8 @@ def test_this_machines_cpu_decides_between_the_hoppers():
         ("Blackwell", ["b200 (", "spark ("]),
         ("RTX 2080 Ti", ["compute capability 7.5", "docs/profiles.md"]),
         ("Quadro RTX 6000", ["compute capability 7.5"]),
-        ("sm_103", ["compute capability 10.3"]),
+        ("sm_70", ["compute capability 7.0"]),
+        ("GB300", ["compute capability 10.3 with an aarch64 CPU"]),
         ("RTX 9999", ["There is no profile 'RTX 9999'"]),
         ("rtx3090+", ["There is no profile 'rtx3090+'"]),
         ("rtx3090+thro", ["Did you mean 'thor'?"]),
@@ -64,14 +81,34 @@ def test_this_machines_cpu_decides_between_the_hoppers():
         ("/missing/c++/mine.toml", ["/missing/c++/mine.toml"]),
     ],
 )
-def test_a_name_that_gives_no_one_profile_says_why(name, words):
+def test_a_name_that_gives_no_one_profile_says_why(shipped_folder, name, words):
     said = refusal(name)
     assert [word for word in words if word not in said] == []
 
 
-def test_each_series_names_shipped_profiles_or_its_gpu():
-    shipped = {profile.name for profile in builtin_profiles()}
-    assert all(bool(it.profiles) != bool(it.gpu) and shipped.issuperset(it.profiles) for it in every_series())
+@pytest.mark.parametrize("profile", builtin_profiles(), ids=lambda profile: profile.name)
+def test_each_shipped_profile_is_found_by_its_names_and_its_card_is_served(profile):
+    assert {find_profile(name) for name in (profile.name, *profile.aliases)} == {profile}
+    fitting, _ = match_card(find_device(profile).name)
+    assert profile.gpu in [found.gpu for found in fitting]
+
+
+@pytest.mark.parametrize("cards", ["", "cards = ['x[19]00']"])
+def test_a_new_gpu_is_one_new_file(shipped_folder, cards):
+    assert "There is no profile" in refusal("NVIDIA X900 SXM7")
+    text = re.sub(r"(?m)^cards = .*", cards, (shipped_folder / "b300.toml").read_text())
+    text = text.replace("b300", "next").replace("B300 SXM6", "X900 SXM7").replace('"10.3', '"10.7')
+    write_files(shipped_folder, {"next.toml": text})
+    builtin_profiles.cache_clear()
+    assert {find_profile(name).name for name in ("next", "NVIDIA X900 SXM7", "x900 288GB", "sm_107")} == {"next"}
+    assert len(match_card("X100")[0]) == bool(cards)
+    assert fit_profile(Arch(10, 7), "x86_64", Minor(13, 0)).name == "next"
+    assert resolve(find_profile("X900")).wheel_version.endswith("+next.cu130")
+
+
+def test_the_command_finds_the_b300_by_its_cards_name():
+    answer = kiln("resolve", "-p", "NVIDIA B300 SXM6", "--json").json
+    assert (answer["profile"], answer["torch_cuda_arch_list"], answer["findings"]) == ("b300", "10.3", [])
 
 
 def test_two_gpus_make_one_profile_in_any_order():
@@ -79,7 +116,7 @@ def test_two_gpus_make_one_profile_in_any_order():
     assert both == find_profile("ampere+rtx-blackwell") == find_profile(both.name)
     assert both.members == (find_profile("ampere"), find_profile("rtx-blackwell"))
     assert Profile.model_validate_json(both.model_dump_json()) == both
-    assert {it.platform.driver_cuda for it in with_driver(both, Minor(13, 2)).members} == {Minor(13, 2)}
+    assert {member.platform.driver_cuda for member in with_driver(both, Minor(13, 2)).members} == {Minor(13, 2)}
 
 
 def test_one_kind_of_gpu_is_the_plain_profile():
@@ -99,7 +136,7 @@ def test_no_members_secret_reaches_a_lock():
         platform = profile.platform.model_copy(update={"torch_index": "https://me:hunter2@example.org/simple"})
         return profile.model_copy(update={"platform": platform})
 
-    both = combined(private(find_profile(name)) for name in ("ampere", "ada"))
+    both = combine_profiles(private(find_profile(name)) for name in ("ampere", "ada"))
     assert "hunter2" not in without_secrets(both).model_dump_json()
 
 
@@ -118,6 +155,6 @@ def test_a_partial_build_keeps_each_gpus_kernels_for_a_format():
 
 
 def test_resolve_tells_a_profile_what_it_omits(tmp_path):
-    assert [it.name for it in builtin_profiles() if it.omission_findings(it.vllm)] == []
+    assert [profile.name for profile in builtin_profiles() if profile.omission_findings(profile.vllm)] == []
     said = kiln("resolve", "--profile", small_profile(tmp_path, "ada", ["core", "cutlass_int8_sm80"])).out
     assert "omits cutlass_sm89, which vLLM calls on sm_89" in said

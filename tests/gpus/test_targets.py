@@ -37,7 +37,8 @@ THOR = (ROOT / "profiles/thor.toml").read_text()
     ],
 )
 def test_which_code_runs_where(code, gpu, sass, ptx):
-    code, gpu = Arch.parse(code), Arch.parse(gpu)
+    code = Arch.parse(code)
+    gpu = Arch.parse(gpu)
     assert (code.sass_on(gpu), code.ptx_on(gpu)) == (sass, ptx)
 
 
@@ -66,6 +67,8 @@ def test_cuda_of_ptx(isa, cuda):
         ("a100", None, "x86_64", "8.0", "8.0", "8.0", []),
         ("ada", None, "x86_64", "8.9", "8.9", "8.9", []),
         ("b200", None, "x86_64", "10.0", "10.0f", "10.0", []),
+        ("b300", None, "x86_64", "10.3", "10.0f", "10.3", []),
+        ("b300", "12.9", "x86_64", "10.3", "10.3a", "10.3", []),
         ("gh200", None, "aarch64", "9.0a", "9.0a", "9.0", ["9.0a"]),
         ("hopper", None, "x86_64", "9.0a", "9.0a", "9.0", ["9.0a"]),
     ],
@@ -86,7 +89,7 @@ def test_resolve_command():
 
 def test_profiles_command():
     listed = kiln("profiles").out
-    assert all(name in listed for name in ("thor", "spark", "rtx-blackwell", "orin-jp6", "ampere", "hopper"))
+    assert all(path.stem in listed for path in ROOT.glob("profiles/*.toml"))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +105,7 @@ def test_profiles_command():
         ("plan --profile thro", "Did you mean 'thor'?"),
         ("plan --profile thor --vllm newest", "'newest' is not a vLLM release"),
         ("plan --profile ~nobody-here/p.toml", "is not a file"),
-        ("plan --profile thor --cuda thirteen", "--cuda is 'thirteen'"),
+        ("plan --profile thor --cuda thirteen", "--cuda: 'thirteen' is not a version"),
     ],
 )
 def test_impossible_requests_are_refused_before_any_download(arguments, reason, tmp_path):
@@ -131,12 +134,14 @@ def test_a_profile_as_people_save_it(tmp_path):
         ("title =", "titel =", "titel: unknown key"),
         ('"marlin",', '"marlim",', "Did you mean 'marlin'"),
         ('cutlass = ["11.0f"]', 'cutlass = ["10.0f"]', "code for 10.0f does not run on a 11.0 GPU"),
+        ('cpu = "aarch64"', 'cpu = ["arm64"]', "cpu: Input should be 'aarch64' or 'x86_64'"),
+        ("'jetson',", "'(jetson',", "cards.1: Input should be a valid regular expression"),
         ("format = 1", "format = 2", "has format 2"),
         ('name = "thor"', 'name = "../thor"', "name: String should match"),
         ('name = "thor"', "name = thor", "not valid TOML"),
         ("format = 1", "#" * (1 << 20), "1 MiB limit"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_profile_names_its_fault(tmp_path, old, new, message):
     (tmp_path / "p.toml").write_text(THOR.replace(old, new))
@@ -154,5 +159,7 @@ def test_a_profile_can_add_a_family(tmp_path):
 def test_shipped_data_agrees_with_itself():
     families = builtin_families()
     assert len(set(families.names())) == len(families.names())
-    assert {name for it in families.feature for name in (*it.families, *it.fallback)} <= set(families.names())
-    assert [profile.name for profile in builtin_profiles() if "fa3" in profile.families] == ["gh200", "hopper"]
+    assert {name for feature in families.feature for name in (*feature.families, *feature.fallback)} <= set(
+        families.names()
+    )
+    assert all(("fa3" in profile.families) == (profile.gpu.major == 9) for profile in builtin_profiles())

@@ -13,7 +13,7 @@ import vllm_kiln
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.models.config import read_model_files
-from vllm_kiln.models.fit import left_out_with_parts, model_findings, needed_families
+from vllm_kiln.models.fit import choose_families, choose_parts, model_findings, needed_families
 from vllm_kiln.models.selection import left_out_families
 from vllm_kiln.models.size import count_parameters
 
@@ -61,8 +61,13 @@ def kept(profile, files):
     return needed_families(files, "org/model", profile) & {*left_out_families(profile, ["none"], ())}
 
 
+def list_left_out(name, files):
+    left_out, _ = choose_families({name: files}, PROFILES["thor"], vllm="0.36.0")
+    return choose_parts({name: files}, PROFILES["thor"], left_out).names
+
+
 def found(profile, files, name="org/model", **options):
-    return [(it.severity, it.id) for it in model_findings(files, name, PROFILES[profile], **options)]
+    return [(finding.severity, finding.id) for finding in model_findings(files, name, PROFILES[profile], **options)]
 
 
 @pytest.mark.parametrize(
@@ -206,17 +211,18 @@ def test_modelopts_nvfp4_without_activations_keeps_marlin(inputs, families):
     groups = {"group_0": {"weights": NVFP4, "input_activations": inputs}}
     files = files_of(LLAMA_8B | method("modelopt", quant_algo="NVFP4", config_groups=groups))
     assert kept("thor", files) == families
-    assert "marlin_e2m1" not in left_out_with_parts({"org/model": files}, PROFILES["thor"], "0.36.0")
+    assert "marlin_e2m1" not in list_left_out("org/model", files)
 
 
 def test_only_a_config_without_its_weights_is_in_doubt(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
-    files, name = read_model_files(tmp_path), str(tmp_path / "config.json")
+    files = read_model_files(tmp_path)
+    name = str(tmp_path / "config.json")
     doubts = [("warning", "model-unknown-quantisation"), ("warning", "model-barely-fits")]
     assert found("thor", files, name, memory_gib=8) == doubts
-    assert left_out_with_parts({name: files}, PROFILES["thor"], "0.36.0") == ()
+    assert list_left_out(name, files) == []
     (tmp_path / "model.safetensors").touch()
-    assert "marlin" in left_out_with_parts({name: files}, PROFILES["thor"], "0.36.0")
+    assert "marlin" in list_left_out(name, files)
     assert found("thor", files, name, memory_gib=8) == [("error", "model-too-large")]
 
 

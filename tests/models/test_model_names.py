@@ -29,7 +29,8 @@ MODELS = {
 class Hub(http.server.BaseHTTPRequestHandler):
     def answer(self):
         name, _, rest = self.path[1:].partition("/resolve/")
-        file, known = rest.partition("/")[2], self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        file = rest.partition("/")[2]
+        known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         self.server.asked.append((self.command, file))
         commit = {"X-Repo-Commit": "a" * 40}
         if name == "org/behind-a-portal":
@@ -155,7 +156,7 @@ def test_the_address_of_a_page_is_answered_with_the_name():
 
 def test_a_matrix_takes_names_and_paths_beside_itself(tmp_path):
     (tmp_path / "models/mine").mkdir(parents=True)
-    given = Options(for_model=["org/nvfp4", "gpt2", "models/mine", "./gone"]).given(tmp_path.joinpath)
+    given = Options(for_model=["org/nvfp4", "gpt2", "models/mine", "./gone"]).get_given(tmp_path)
     assert [*map(str, given["for_model"])] == ["org/nvfp4", "gpt2", f"{tmp_path}/models/mine", f"{tmp_path}/gone"]
 
 

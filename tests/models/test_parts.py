@@ -8,10 +8,10 @@ from support import write_files
 
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.models.architectures import model_code
-from vllm_kiln.models.fit import left_out_parts
+from vllm_kiln.models.fit import choose_parts, find_needed
 from vllm_kiln.models.shape import TEXT_ONLY
 from vllm_kiln.policy.families import builtin_families
-from vllm_kiln.policy.parts import builtin_parts, is_source_left_out, kernel_left_out_by
+from vllm_kiln.policy.parts import LeftOut, builtin_parts
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import open_source
 
@@ -22,12 +22,12 @@ MODELS = "vllm/model_executor/models"
 
 def left_out(*configs, code=None):
     models = {str(number): {"config.json": config} for number, config in enumerate(configs)}
-    return left_out_parts(models, find_profile("thor"), (), code)
+    return choose_parts(models, find_profile("thor"), LeftOut(), code)
 
 
 def kept(key, *configs, code=None):
     gone = left_out(*configs, code=code)
-    parts = [part for part in builtin_parts() if getattr(part, key) and part.name not in gone]
+    parts = [part for part in builtin_parts() if getattr(part, key) and part not in gone.parts]
     return {part.name if key in ("mentions", "experts") else getattr(part, key) for part in parts}
 
 
@@ -90,11 +90,11 @@ def test_marlins_weight_types(settings, weights):
 def test_several_models_keep_what_any_of_them_launches():
     other = LLAMA | {"head_dim": 128, "num_experts": 8}
     assert (kept("head_size", LLAMA, other), kept("experts", LLAMA, other)) == ({64, 128}, {"experts"})
-    assert (kept("experts", LLAMA), left_out()) == (set(), ())
+    assert (kept("experts", LLAMA), left_out()) == (set(), LeftOut())
 
 
 def test_latent_attention_is_left_out_only_for_a_model_known_to_have_none():
-    assert is_source_left_out(left_out(LLAMA), "cutlass_mla", "csrc/attention/mla/sm100_cutlass_mla_kernel.cu")
+    assert left_out(LLAMA).has_source("cutlass_mla", "csrc/attention/mla/sm100_cutlass_mla_kernel.cu")
     assert kept("latent_attention", LLAMA | {"kv_lora_rank": 512})
     assert kept("latent_attention", LLAMA | {"architectures": ["DeepseekV2ForCausalLM"]})
 
@@ -123,14 +123,32 @@ def test_a_models_own_kernels_are_those_that_its_code_or_the_model_code_that_it_
 def test_a_part_takes_only_its_own_kernels_and_sources():
     gone = left_out(LLAMA | {"quantization_config": {"quant_method": "awq"}})
     flash = "_ZN5flash16flash_fwd_kernelI23Flash_fwd_kernel_traitsILi{}ELi128ELi64ELi4ELb0ELb0EN7cutlass{}E"
-    assert kernel_left_out_by(gone, "fa2", flash.format(64, "10bfloat16_t")) == []
-    assert kernel_left_out_by(gone, "fa2", flash.format(128, "6half_t")) == ["fa2_head_128", "fa2_float16"]
-    assert kernel_left_out_by(gone, "fa3", flash.format(128, "6half_t")) == []
+    assert gone.narrow_to_kernel("fa2", flash.format(64, "10bfloat16_t")).names == []
+    assert gone.narrow_to_kernel("fa2", flash.format(128, "6half_t")).names == ["fa2_head_128", "fa2_float16"]
+    assert gone.narrow_to_kernel("fa3", flash.format(128, "6half_t")).names == []
     marlin = "csrc/quantization/marlin/sm80_kernel_{0}_{1}_{0}.cu"
     pairs = [(dtype, weights) for dtype in ("float16", "bfloat16") for weights in ("u4", "u4b8", "fe4m3fn")]
-    assert [it for it in pairs if not is_source_left_out(gone, "marlin", marlin.format(*it))] == [("bfloat16", "u4")]
-    assert is_source_left_out(gone, "moe", "csrc/moe/topk.cu")
-    assert not is_source_left_out(gone, "moe", "csrc/moe/torch_bindings.cpp")
+    assert [pair for pair in pairs if not gone.has_source("marlin", marlin.format(*pair))] == [("bfloat16", "u4")]
+    assert gone.has_source("moe", "csrc/moe/topk.cu")
+    assert not gone.has_source("moe", "csrc/moe/torch_bindings.cpp")
+
+
+def test_families_and_parts_are_told_apart_and_their_order_does_not_change_the_label():
+    both = LeftOut.parse(["fa2_float16", "marlin", "fa2_float16"])
+    assert (both.families, both.names, both.thinned_families) == (("marlin",), ["marlin", "fa2_float16"], {"fa2"})
+    assert (LeftOut.parse(["fa2_float16"]) | LeftOut(("marlin",))) == both
+    assert LeftOut(("marlin", "machete")).label == LeftOut(("machete", "marlin")).label != both.label
+    assert (bool(LeftOut()), LeftOut().label, str(both)) == (False, "", "marlin and the kernels of other models")
+    assert both.narrow_to_kernel("marlin", "any").names == ["marlin"]
+
+
+def test_a_wheel_for_one_model_names_what_another_would_miss():
+    lacking = LeftOut(("marlin", "nvfp4_sm100")) | left_out(LLAMA)
+    other = LLAMA | {"head_dim": 128, "quantization_config": {"quant_method": "awq"}}
+    needed = partial(find_needed, lacking, profile=find_profile("thor"), code=lambda _: "")
+    missed = needed({"other": {"config.json": other}})
+    assert (missed.families, "fa2_head_128" in missed.names) == (("marlin",), True)
+    assert not needed({"same": {"config.json": LLAMA}})
 
 
 def test_parts_and_families_share_no_name():

@@ -26,7 +26,7 @@ def parse_release(text: str) -> Version:
 
 
 def release_facts(vllm: Version) -> Release:
-    releases = read_builtin_list(Release, Path(__file__).with_name("releases.toml"), "release")
+    releases: tuple[Release, ...] = read_builtin_list(Release, Path(__file__).with_name("releases.toml"), "release")
     known = [release for release in releases if Version(release.since) <= Version(vllm.base_version)]
     if not known:
         raise InputError(f"vLLM {vllm} is too old.", f"Choose {releases[0].since} or newer.")

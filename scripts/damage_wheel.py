@@ -25,7 +25,7 @@ import zstandard
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.profile import Profile
-from vllm_kiln.kernels.coverage import Kernel, library_kernels
+from vllm_kiln.kernels.coverage import library_kernels
 from vllm_kiln.kernels.cubin import cubin_kernels
 from vllm_kiln.kernels.fatbin import pack
 from vllm_kiln.kernels.subject import open_subject, read_wheel
@@ -51,10 +51,13 @@ class Damage:
 
 
 class Victim:
-    """A sound wheel, and the parts of it without which vLLM cannot start on the GPU."""
+    """This is a sound wheel, and the parts of it without which vLLM cannot start on the GPU."""
 
     def __init__(self, path: Path, profile: Profile, scratch: Path) -> None:
-        self.path, self.profile, self.zip, self.random = path, profile, zipfile.ZipFile(path), random.Random(0)
+        self.path = path
+        self.profile = profile
+        self.zip = zipfile.ZipFile(path)
+        self.random = random.Random(0)
         self.names = [name for name in self.zip.namelist() if not name.endswith("/")]
         self.info = next(name for name in self.names if name.endswith(".dist-info/RECORD")).removesuffix("/RECORD")
         subject = read_wheel(path, scratch)
@@ -65,13 +68,15 @@ class Victim:
 
     @cached_property
     def loaded(self) -> dict[str, list[str]]:
-        """The Python files that start-up imports, by Python's own parser, with the names taken from each."""
+        """Find the Python files that start-up imports, by Python's own parser, with the names taken from each."""
         files = {name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): name for name in self.names}
-        found, queue = {}, [(module, "") for module in START]
+        found = {}
+        queue = [(module, "") for module in START]
         while queue:
             module, name = queue.pop()
             if f"{module}.{name}" in files:
-                module, name = f"{module}.{name}", ""
+                module = f"{module}.{name}"
+                name = ""
             if not (file := files.get(module, "")).endswith(".py"):
                 continue
             if file not in found:
@@ -88,7 +93,7 @@ class Victim:
     def pick(self, items):
         return self.random.choice(list(items))
 
-    def library(self) -> str:
+    def pick_library(self) -> str:
         return self.pick(sorted({kernel.library for kernel in self.kernels}))
 
     def written(self, library: str, *edits: tuple[int, bytes]) -> Damage:
@@ -97,10 +102,10 @@ class Victim:
             data[offset : offset + len(new)] = new
         return Damage({library: bytes(data)})
 
-    def with_cubin(self, edit) -> Damage:
+    def edit_cubin(self, edit) -> Damage:
         """Edit the cubin of a kernel that no other unit holds."""
         counts = Counter(kernel.name for kernel in self.kernels)
-        kernel: Kernel = self.pick(it for it in self.kernels if counts[it.name] == 1 and it.image.kind == "cubin")
+        kernel = self.pick(one for one in self.kernels if counts[one.name] == 1 and one.image.kind == "cubin")
         with self.files[kernel.library].open("rb") as stream:
             cubin = edit(kernel.image.code(stream), kernel.name)
             header = bytearray(kernel.image.entry(stream)[: kernel.image.header_size])
@@ -110,11 +115,12 @@ class Victim:
         struct.pack_into("<Q8xQ", header, 40, kernel.image.flags & ~0x2000 | 0x8000, len(cubin))
         container = pack([header + padded]).ljust(kernel.container.size, b"\0")
         fits = len(container) == kernel.container.size
-        return self.written(kernel.library, (kernel.container.offset, container)) if fits else self.with_cubin(edit)
+        return self.written(kernel.library, (kernel.container.offset, container)) if fits else self.edit_cubin(edit)
 
     def write(self, damage: Damage, folder: Path) -> Path:
-        """Appends to a copy, since packing a release again takes a minute."""
-        path, members = shutil.copyfile(self.path, folder / (damage.filename or self.path.name)), dict(damage.members)
+        """Write the damaged wheel by appending to a copy, since packing a release again takes a minute."""
+        path = shutil.copyfile(self.path, folder / (damage.filename or self.path.name))
+        members = dict(damage.members)
         record = f"{self.info}/RECORD"
         if damage.rewrite_record:
             rows = [row for row in self.zip.read(record).decode().splitlines() if row.split(",")[0] not in members]
@@ -122,7 +128,8 @@ class Victim:
             members[record] = "\n".join(rows).encode()
         with zipfile.ZipFile(path, "a") as wheel:
             wheel.filelist = [member for member in wheel.filelist if member.filename not in members]
-            wheel.NameToInfo, wheel.comment = {}, b""
+            wheel.NameToInfo = {}
+            wheel.comment = b""
             for name, data in members.items():
                 if data is not None:
                     wheel.writestr(name, data)
@@ -151,13 +158,14 @@ def member_gone(victim):
 @kind
 def member_changed(victim):
     name = victim.pick(name for name in victim.names if not name.endswith("RECORD"))
-    data, place = victim.zip.read(name), victim.random.randint(0, victim.zip.getinfo(name).file_size)
+    data = victim.zip.read(name)
+    place = victim.random.randint(0, len(data))
     return Damage({name: data[:place] + b"\xff" + data[place:]}, rewrite_record=False)
 
 
 @kind
 def bad_crc(victim):
-    member = victim.pick(it for it in victim.zip.infolist() if it.compress_size > 64)
+    member = victim.pick(member for member in victim.zip.infolist() if member.compress_size > 64)
     with victim.path.open("rb") as stream:
         stream.seek(member.header_offset + 26)
         start = member.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
@@ -171,7 +179,7 @@ def metadata_gone(victim):
 
 @kind
 def module_gone(victim):
-    return Damage({victim.pick(it for it, names in victim.loaded.items() if names or "__init__" not in it): None})
+    return Damage({victim.pick(file for file, names in victim.loaded.items() if names or "__init__" not in file): None})
 
 
 @kind
@@ -187,7 +195,7 @@ def package_gone(victim):
 
 @kind
 def library_gone_or_moved(victim):
-    name = victim.library()
+    name = victim.pick_library()
     places = (f"build/lib/{name}", Path(name).name, name.replace("vllm/", "vllm/lib/"), f"{name}.1", f"{name}.bak")
     moved = {victim.pick(places): victim.zip.read(name)} if victim.random.random() < 0.8 else {}
     return Damage({name: None, **moved})
@@ -195,34 +203,35 @@ def library_gone_or_moved(victim):
 
 @kind
 def library_for_another_python(victim):
-    name, minor = victim.library(), victim.random.randint(6, 16)
-    other = name.replace("abi3", f"cpython-3{minor}-{victim.profile.cpu}-linux-gnu")
+    name = victim.pick_library()
+    other = name.replace("abi3", f"cpython-3{victim.random.randint(6, 16)}-{victim.profile.cpu}-linux-gnu")
     return Damage({name: None, other: victim.zip.read(name)})
 
 
 @kind
 def library_swapped(victim):
-    name = victim.library()
+    name = victim.pick_library()
     return Damage({name: victim.pick(file for other, file in victim.files.items() if other != name).read_bytes()})
 
 
 @kind
 def library_cut(victim):
-    data = victim.files[name := victim.library()].read_bytes()
+    data = victim.files[name := victim.pick_library()].read_bytes()
     return Damage({name: data[: victim.random.randrange(len(data))]})
 
 
 @kind
 def library_for_another_cpu(victim):
     machine = victim.pick([183 if victim.profile.cpu == "x86_64" else 62, 21, 243])
-    return victim.written(victim.library(), (18, struct.pack("<H", machine)))
+    return victim.written(victim.pick_library(), (18, struct.pack("<H", machine)))
 
 
 @kind
 def containers_zeroed(victim):
-    library = victim.library()
-    boxes = sorted({(it.container.offset, it.container.size) for it in victim.kernels if it.library == library})
-    chosen = victim.random.sample(boxes, victim.pick([1, victim.random.randint(1, len(boxes))]))
+    library = victim.pick_library()
+    containers = (kernel.container for kernel in victim.kernels if kernel.library == library)
+    spans = sorted({(container.offset, container.size) for container in containers})
+    chosen = victim.random.sample(spans, victim.pick([1, victim.random.randint(1, len(spans))]))
     return victim.written(library, *((offset, bytes(size)) for offset, size in chosen))
 
 
@@ -234,14 +243,15 @@ def container_emptied(victim):
 
 @kind
 def images_for_another_gpu(victim):
-    kernel, sm = victim.pick(victim.kernels), struct.pack("<I", victim.random.randint(130, 199))
+    kernel = victim.pick(victim.kernels)
+    sm = struct.pack("<I", victim.random.randint(130, 199))
     return victim.written(kernel.library, *((image.offset + 28, sm) for image in kernel.container.images))
 
 
 @kind
 def image_mislabelled(victim):
     sm = victim.random.randint(50, 75)
-    return victim.with_cubin(lambda cubin, _: cubin[:48] + bytes([sm, sm]) + cubin[50:])
+    return victim.edit_cubin(lambda cubin, _: cubin[:48] + bytes([sm, sm]) + cubin[50:])
 
 
 @kind
@@ -254,7 +264,7 @@ def image_blanked(victim):
 @kind
 def kernel_renamed(victim):
     letter = victim.pick("QWXYZ")
-    return victim.with_cubin(lambda cubin, name: cubin.replace(f"{name}\0".encode(), f"{name[:-1]}{letter}\0".encode()))
+    return victim.edit_cubin(lambda cubin, name: cubin.replace(f"{name}\0".encode(), f"{name[:-1]}{letter}\0".encode()))
 
 
 @kind
@@ -264,13 +274,14 @@ def kernel_blanked(victim):
         length = victim.random.randint(32, len(code))
         return cubin.replace(code, bytes(length) + code[length:])
 
-    return victim.with_cubin(blank)
+    return victim.edit_cubin(blank)
 
 
 @kind
 def wrong_name(victim):
     project, version, python, abi, platform = victim.path.stem.split("-")
-    cpu, number = victim.profile.cpu, victim.random.randint(50, 99)
+    cpu = victim.profile.cpu
+    number = victim.random.randint(50, 99)
     platforms = (platform.replace(cpu, OTHER_CPU[cpu]), "win_amd64", "any", f"manylinux_2_{number}_{cpu}")
     choices = [
         *((version, python, abi, other) for other in platforms),
@@ -282,7 +293,8 @@ def wrong_name(victim):
 
 @kind
 def wrong_wheel_file(victim):
-    text, cpu = victim.zip.read(name := f"{victim.info}/WHEEL"), victim.profile.cpu
+    text = victim.zip.read(name := f"{victim.info}/WHEEL")
+    cpu = victim.profile.cpu
     old, new = victim.pick([(cpu, OTHER_CPU[cpu]), ("Wheel-Version: 1", "Wheel-Version: 2"), ("Tag:", "Tog:")])
     return Damage({name: text.replace(old.encode(), new.encode())})
 
@@ -295,10 +307,12 @@ def passes(wheel: Path, profile: Profile, scratch: Path) -> bool:
         return False
 
 
-def trials(wheel: Path, profile: Profile, count: int, scratch: Path) -> Iterator[tuple[str, list[str], bool]]:
-    """The kind of each damage, the members that it touched, and whether the wheel still passed."""
-    victim, seen = Victim(wheel, profile, scratch / "sound"), set()
-    assert passes(victim.write(Damage(), scratch), profile, scratch), "the wheel must pass before it is damaged"
+def run_trials(wheel: Path, profile: Profile, count: int, scratch: Path) -> Iterator[tuple[str, list[str], bool]]:
+    """Give the kind of each damage, the members that it touched, and whether the wheel still passed."""
+    victim = Victim(wheel, profile, scratch / "sound")
+    seen = set()
+    if not passes(victim.write(Damage(), scratch), profile, scratch):
+        sys.exit("The wheel must pass before it is damaged.")
     for make in itertools.cycle(KINDS):
         if len(seen) == count:
             return
@@ -310,9 +324,10 @@ def trials(wheel: Path, profile: Profile, count: int, scratch: Path) -> Iterator
 
 
 if __name__ == "__main__":
-    wanted, results = int(sys.argv[3]) if sys.argv[3:] else 3 * len(KINDS), []
+    wanted = int(sys.argv[3]) if sys.argv[3:] else 3 * len(KINDS)
+    results = []
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        for name, touched, passed in trials(Path(sys.argv[1]), find_profile(sys.argv[2]), wanted, Path(folder)):
+        for name, touched, passed in run_trials(Path(sys.argv[1]), find_profile(sys.argv[2]), wanted, Path(folder)):
             print("MISSED" if passed else "caught", name, *touched, flush=True)
             results.append(passed)
     print(f"{sum(results)} of {len(results)} damaged wheels passed.")

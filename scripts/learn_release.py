@@ -24,13 +24,13 @@ HEAD = "# The names of core and moe, from vLLM's releases. scripts/learn_release
 PROFILES = ("ampere", "rtx-blackwell")
 
 
-def unknown_kernels(wheel: Path) -> list[Kernel]:
+def find_unknown_kernels(wheel: Path) -> list[Kernel]:
     with open_subject(wheel, Cache.at(None).root / "scratch") as subject:
         found = (library_kernels(library, find_profile(name)) for name in PROFILES for library in subject.libraries)
         return [kernel for kernels in found for kernel in kernels if kernel.unknown]
 
 
-def unknown_sources(archive: Path) -> Iterator[str]:
+def find_unknown_sources(archive: Path) -> Iterator[str]:
     with tarfile.open(archive) as tar:
         for path in map(PurePosixPath, tar.getnames()):
             is_cuda = path.parts[1:2] == ("csrc",) and path.suffix == ".cu" and "rocm" not in path.parts
@@ -39,11 +39,11 @@ def unknown_sources(archive: Path) -> Iterator[str]:
 
 
 def main(files: list[Path]) -> int:
-    kernels = [kernel for file in files if file.suffix == ".whl" for kernel in unknown_kernels(file)]
-    if partial := {plain_name(it.name): it.name for it in kernels if it.status == Status.ABSENT}:
+    kernels = [kernel for file in files if file.suffix == ".whl" for kernel in find_unknown_kernels(file)]
+    if partial := {plain_name(kernel.name): kernel.name for kernel in kernels if kernel.status == Status.ABSENT}:
         print("These are for some GPUs only, and need a family:", *partial.values(), sep="\n  ")
         return 1
-    sources = [name for file in files if file.suffix != ".whl" for name in unknown_sources(file)]
+    sources = [name for file in files if file.suffix != ".whl" for name in find_unknown_sources(file)]
     names = {
         "kernels": sorted(known().kernels | {plain_name(kernel.name) for kernel in kernels}),
         "sources": sorted(known().sources.union(sources)),

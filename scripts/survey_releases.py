@@ -14,15 +14,16 @@ from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.records.report import Report
 
 
-def summary(report: Report) -> str:
-    failing = {name: it.status for name, it in report.families.items() if it.verdict == "fails" and not it.refused}
+def summarise(report: Report) -> str:
+    families = report.families.items()
+    failing = {name: family.status for name, family in families if family.verdict == "fails" and not family.refused}
     if "core" in failing and sum(status != "jit" for status in failing.values()) > 3:
         failing = {"core": failing["core"], "most others": failing["core"]}
     by_status = {status: [name for name in failing if failing[name] == status] for status in failing.values()}
-    words = {"jit": "PTX too new"}
-    parts = [f"{words.get(status, status)}: {', '.join(names)}" for status, names in by_status.items()]
-    parts += [it.id for it in report.findings if it.severity != "note" and not it.id.startswith(("kernels", "ptx"))]
-    slow = [name for name, family in report.families.items() if family.verdict == "slow to start"]
+    parts = [f"{status.replace('jit', 'PTX too new')}: {', '.join(names)}" for status, names in by_status.items()]
+    grave = (finding.id for finding in report.findings if finding.severity != "note")
+    parts += [id_ for id_ in grave if not id_.startswith(("kernels", "ptx"))]
+    slow = [name for name, family in families if family.verdict == "slow to start"]
     return "; ".join(parts) or "passes" + (f"; JIT: {', '.join(slow)}" if slow else "")
 
 
@@ -33,7 +34,7 @@ def main(wheels: list[str]) -> None:
             for profile in builtin_profiles():
                 if profile.cpu == subject.libraries[0].cpu:
                     report = verify(subject, Check(profile, profile.platform.driver_cuda))
-                    print(f"| {subject.vllm} | {profile.name} | {summary(report)} |", flush=True)
+                    print(f"| {subject.vllm} | {profile.name} | {summarise(report)} |", flush=True)
 
 
 if __name__ == "__main__":

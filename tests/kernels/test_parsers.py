@@ -11,6 +11,7 @@ import zipfile
 import lz4.block
 import pytest
 import zstandard
+from elftools.elf.elffile import ELFFile
 from hypothesis import given
 from hypothesis import strategies as st
 from support import dumped_images
@@ -18,10 +19,10 @@ from support import dumped_images
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.coverage import library_kernels
-from vllm_kiln.kernels.cubin import PtxModule, cubin_kernels, ptx_kernels, sass_has_mma
-from vllm_kiln.kernels.elf import read_library
+from vllm_kiln.kernels.cubin import PtxModule, cubin_kernels, has_sass_mma, ptx_kernels
+from vllm_kiln.kernels.elf import read_exports, read_library, read_sections
 from vllm_kiln.kernels.fatbin import MAX_IMAGES, CorruptError, UnreadError, pack, read_containers
-from vllm_kiln.kernels.verify import image_counts
+from vllm_kiln.kernels.verify import count_images
 from vllm_kiln.policy.arch import Arch
 from vllm_kiln.policy.known import plain_name
 from vllm_kiln.wheels.archive import member_blocks, open_wheel
@@ -77,8 +78,20 @@ def library(arm, tmp_path_factory):
 
 
 def test_images_match_cuobjdump(library, cuobjdump):
-    assert image_counts(library) == dumped_images(cuobjdump, library.file)
+    assert count_images(library) == dumped_images(cuobjdump, library.file)
     assert {image.flags & 0xA000 for box in library.containers for image in box.images} == set(COMPRESSORS)
+
+
+def test_sections_and_symbols_match_pyelftools(library):
+    with library.file.open("rb") as stream:
+        elf = ELFFile(stream)
+        stored = (section for section in elf.iter_sections() if section["sh_type"] not in ("SHT_NULL", "SHT_NOBITS"))
+        sections = [(section.name, section["sh_offset"], section["sh_size"]) for section in stored]
+        symbols = elf.get_section_by_name(".dynsym").iter_symbols()
+        defined = {symbol.name for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF"}
+        needed = [tag.needed for tag in elf.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")]
+    assert read_sections(library.name, library.file) == sections
+    assert read_exports(library.file) == (defined, needed)
 
 
 def test_kernels_and_matrix_instructions_match_cuobjdump(library, cuobjdump):
@@ -90,7 +103,7 @@ def test_kernels_and_matrix_instructions_match_cuobjdump(library, cuobjdump):
     with library.file.open("rb") as stream:
         cubins = [image.code(stream) for box in library.containers for image in box.images if image.kind == "cubin"]
         ptx = next(image for image in library.containers[0].images if image.kind == "ptx").code(stream)
-    ours = [(name, sass_has_mma(code)) for cubin in cubins for name, code in cubin_kernels(cubin)]
+    ours = [(name, has_sass_mma(code)) for cubin in cubins for name, code in cubin_kernels(cubin)]
     assert sorted(ours) == sorted(theirs)
     assert ours.count(("_Z8with_mmaPj", True)) == 4
     assert [name for name, _ in ptx_kernels(ptx)] == ["_Z8with_mmaPj", "_Z7withoutPj"]
@@ -98,10 +111,10 @@ def test_kernels_and_matrix_instructions_match_cuobjdump(library, cuobjdump):
 
 @given(st.lists(st.tuples(st.lists(IMAGES, max_size=4), st.integers(0, 40)), max_size=4))
 def test_containers_read_back(containers):
-    data = b"".join(pack([entry(*it) for it in images]) + bytes(8 * padding) for images, padding in containers)
+    data = b"".join(pack([entry(*image) for image in images]) + bytes(8 * padding) for images, padding in containers)
     stream = io.BytesIO(b"before" + data + b"after")
     read = read_containers(stream, 6, len(data))
-    assert [[(it.kind, it.arch, it.code(stream)) for it in box.images] for box in read] == [
+    assert [[(image.kind, image.arch, image.code(stream)) for image in box.images] for box in read] == [
         [image[:3] for image in images] for images, _ in containers
     ]
 
@@ -124,14 +137,14 @@ def test_a_damaged_cubin_is_read_within_its_bounds_or_refused(library, damage):
     with contextlib.suppress(CorruptError, UnreadError):
         for _, code in cubin_kernels(damaged(cubin, damage * 4)):
             assert len(code) <= len(cubin)
-            assert sass_has_mma(code) in (True, False)
+            assert has_sass_mma(code) in (True, False)
 
 
 @given(DAMAGE)
 def test_a_damaged_library_is_read_or_refused_by_name(library, damage):
     data = library.file.read_bytes()
     tables = [range(0x1000), range(len(data) - 2500, len(data))]
-    headers = [range(it.offset - 16, it.offset + 80) for box in library.containers for it in box.images]
+    headers = [range(image.offset - 16, image.offset + 80) for box in library.containers for image in box.images]
     file = library.file.with_name("damaged.so")
     file.write_bytes(damaged(data, damage, [range(64)] * 8 + tables + headers))
     try:

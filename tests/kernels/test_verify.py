@@ -2,6 +2,7 @@
 
 import struct
 import zipfile
+from dataclasses import replace
 
 import pytest
 from support import kiln, make_wheel, write_files
@@ -10,10 +11,11 @@ from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.kernels.linkage import system_findings
+from vllm_kiln.kernels.linkage import check_symbol_versions
 from vllm_kiln.kernels.subject import Subject, open_subject
 from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.pipeline.workspace.probe import providers
+from vllm_kiln.policy.manylinux import find_symbol_limits
 from vllm_kiln.wheels.pack import write_wheel
 
 KERNEL = "__global__ void rms_norm_kernel(float* x) { x[0] = 1; }"
@@ -54,7 +56,7 @@ def test_json_for_one_profile_and_for_several(arm_wheel, profiles):
     assert one.json["libraries"]["vllm/_C.abi3.so"]["ptx"] == {"sm_80": 1, "sm_89": 1}
     several = kiln("verify", arm_wheel, "-p", f"{profiles['thor']},{profiles['orin']}", "--json")
     assert several.code == 1
-    assert {name: it["ok"] for name, it in several.json["profiles"].items()} == {"thor": True, "orin": False}
+    assert {name: result["ok"] for name, result in several.json["profiles"].items()} == {"thor": True, "orin": False}
 
 
 def test_the_table_speaks_of_features(arm_wheel, profiles):
@@ -67,7 +69,7 @@ def test_a_family_with_no_kernels_is_absent(arm_wheel):
     whole = report(arm_wheel, "thor")
     assert (whole.families["nvfp4_sm100"].status, whole.features["NVFP4"].verdict) == ("absent", "fails")
     # vLLM would not call it on Thor, so it is no error for a user.
-    assert [it.severity for it in whole.findings if "cutlass_mla" in it.message] == ["note", "note"]
+    assert [finding.severity for finding in whole.findings if "cutlass_mla" in finding.message] == ["note", "note"]
 
 
 def test_the_wrong_cpu_fails_every_feature(x86_wheel, profiles):
@@ -77,7 +79,7 @@ def test_the_wrong_cpu_fails_every_feature(x86_wheel, profiles):
 
 
 def test_one_unit_without_the_arch_fails_although_the_library_has_it(arm, tmp_path):
-    units = arm.unit(KERNEL, "sm_121"), arm.unit("__global__ void activation_kernel() {}", "sm_120a")
+    units = [arm.unit(KERNEL, "sm_121"), arm.unit("__global__ void activation_kernel() {}", "sm_120a")]
     result = report(arm.library(tmp_path / "_C.so", *units), "spark")
     assert (result.families["core"].status, result.families["core"].kernels) == ("absent", 2)
     assert result.findings[0].evidence == ("_C.so [sm_120a]: _Z17activation_kernelv",)
@@ -105,11 +107,12 @@ def test_a_new_kernel_is_unknown_and_fails_no_feature(
     with_a_new_kernel, arm_wheel, profiles, codes, status, severity, when_strict
 ):
     wheel = with_a_new_kernel(codes)
-    before, after = report(arm_wheel, profiles["thor"]), report(wheel, profiles["thor"])
+    before = report(arm_wheel, profiles["thor"])
+    after = report(wheel, profiles["thor"])
     unknown = after.families.pop("unknown")
     assert (unknown.verdict, unknown.status, unknown.kernels) == ("unknown", status, 1)
     assert (after.ok, after.families, after.features) == (True, before.families, before.features)
-    [finding] = [it for it in after.findings if it.id == "unknown-kernel"]
+    [finding] = [finding for finding in after.findings if finding.id == "unknown-kernel"]
     assert (finding.severity, finding.evidence) == (severity, (f"vllm/_new_C.abi3.so [{codes}]: _ZN4vllm9brand_newEv",))
     assert "unknown-kernel" in ids(report(wheel, profiles["thor"], strict=True), when_strict)
 
@@ -164,7 +167,8 @@ def test_an_unknown_kind_compression_or_version_is_unread(arm, tmp_path, positio
 def test_a_library_without_sections_makes_its_families_unread_not_absent(arm, profiles, tmp_path):
     library = arm.library(tmp_path / "_C.so", arm.unit(KERNEL, "sm_110"))
     data = bytearray(library.read_bytes())
-    data[40:48], data[60:64] = bytes(8), bytes(4)
+    data[40:48] = bytes(8)
+    data[60:64] = bytes(4)
     library.write_bytes(data)
     result = report(make_wheel(tmp_path, "aarch64", {"vllm/_C.abi3.so": library}), profiles["thor"])
     assert (result.families["marlin"].status, result.features["AWQ and GPTQ"].verdict) == ("unread", "unknown")
@@ -181,19 +185,25 @@ def test_a_version_from_a_clone_without_tags_hides_no_family(arm, tmp_path):
 
 def test_a_symbol_left_by_a_gated_out_source(arm, tmp_path):
     library = arm.library(tmp_path / "_C.so", arm.unit("csrc/bindings.cpp", ""), arm.unit(KERNEL, "sm_110"))
-    errors = [it for it in report(library, "thor").findings if it.severity == "error"]
-    assert [(it.id, it.evidence) for it in errors] == [("undefined-symbol", ("_C.so: _Z15launch_rms_normPf",))]
+    errors = [finding for finding in report(library, "thor").findings if finding.severity == "error"]
+    expected = ("undefined-symbol", ("_C.so: _Z15launch_rms_normPf",))
+    assert [(error.id, error.evidence) for error in errors] == [expected]
 
 
 def test_glibc_and_libstdcxx(arm, tmp_path):
     unit = arm.unit('#include <iostream>\nvoid f() { std::cout << "x"; }', "", "-x", "c++")
     arm.run(arm.toolchain.gnu("g++"), "-shared", unit, "-o", tmp_path / "new.so")
     libraries = [read_library("new.so", tmp_path / "new.so")]
-    assert list(system_findings(libraries, Minor(2, 39), "3.4.33", "")) == []
-    assert [it.evidence for it in system_findings(libraries, Minor(2, 12), "3.4.30", "")] == [
-        ("new.so: GLIBC_2.17",),
-        ("new.so: GLIBCXX_3.4.32",),
-    ]
+
+    def list_evidence(glibc, glibcxx):
+        limits = find_symbol_limits(glibc, glibcxx)
+        return [finding.evidence for finding in check_symbol_versions(libraries, limits, "")]
+
+    assert list_evidence(Minor(2, 39), "3.4.33") == []
+    assert list_evidence(Minor(2, 12), "3.4.30") == [("new.so: GLIBC_2.17",), ("new.so: GLIBCXX_3.4.32",)]
+    libraries = [replace(libraries[0], versions=frozenset({"CXXABI_1.3.15"}))]
+    assert list_evidence(Minor(2, 39), "3.4.33") == []
+    assert list_evidence(Minor(2, 39), "3.4.30") == [("new.so: CXXABI_1.3.15",)]
 
 
 def test_an_environment_is_checked_against_its_own_torch(arm, profiles, tmp_path):
@@ -287,4 +297,4 @@ def test_a_feature_is_unknown_where_profile_and_wheel_both_lack_what_vllm_calls(
 
 def test_thor_must_have_the_mxfp4_moe(arm_wheel):
     whole = report(arm_wheel, "thor")
-    assert [it.severity for it in whole.findings if "(fp4_moe_sm100)" in it.message] == ["error"]
+    assert [finding.severity for finding in whole.findings if "(fp4_moe_sm100)" in finding.message] == ["error"]

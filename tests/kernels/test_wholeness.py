@@ -15,14 +15,15 @@ from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.elf import read_library
+from vllm_kiln.kernels.portability import check_portability
 from vllm_kiln.kernels.subject import open_subject
 from vllm_kiln.kernels.verify import Check, verify
-from vllm_kiln.pipeline.finish.gate2 import portability_findings
 from vllm_kiln.policy.known import may_be_kernel
 
 DAMAGES = runpy.run_path(ROOT / "scripts/damage_wheel.py")
 Damage = DAMAGES["Damage"]
-MAIN, FA2 = "vllm/_C.abi3.so", "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so"
+MAIN = "vllm/_C.abi3.so"
+FA2 = "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so"
 PYTHON = {
     "vllm/__init__.py": "from . import envs\nfrom .version import VERSION\n",
     "vllm/envs.py": "LEVEL = 1\n",
@@ -60,7 +61,8 @@ def profile(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sound(x86, tmp_path_factory):
-    folder, unit = tmp_path_factory.mktemp("sound"), x86.unit
+    folder = tmp_path_factory.mktemp("sound")
+    unit = x86.unit
     main = [
         unit("csrc/bindings.cpp", ""),
         unit("csrc/layernorm.cu", "sm_80 sm_110 sm_120"),
@@ -94,22 +96,22 @@ def judged(victim, profile, tmp_path):
 
 def found(report):
     """But for the warning that every wheel of the tests' CUDA 13.0 gets."""
-    findings = (it for it in report.findings if it.id != "compiler-fault")
-    return {it.id: (it.severity, it.evidence) for it in findings if it.severity != "note"}
+    findings = (finding for finding in report.findings if finding.id != "compiler-fault")
+    return {finding.id: (finding.severity, finding.evidence) for finding in findings if finding.severity != "note"}
 
 
 @pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
 def test_the_sound_wheel_passes_and_really_imports(judged, sound, x86, tmp_path):
     assert found(judged(Damage(), strict=True)) == {}
     zipfile.ZipFile(sound).extractall(tmp_path / "site")
-    code = "import vllm.platforms.cuda as it, vllm.v1.worker.gpu_worker\n"
-    code += "it.import_kernels(); print(vllm._moe_C.__name__)"
+    code = "import vllm.platforms.cuda as cuda, vllm.v1.worker.gpu_worker\n"
+    code += "cuda.import_kernels(); print(vllm._moe_C.__name__)"
     done = subprocess.run([x86.toolchain.python, "-c", code], cwd=tmp_path / "site", capture_output=True, text=True)
     assert done.stdout == "vllm._moe_C\n", done.stderr
 
 
 def test_none_of_500_damaged_wheels_passes(sound, profile, tmp_path):
-    trials = list(DAMAGES["trials"](sound, profile, 500, tmp_path))
+    trials = list(DAMAGES["run_trials"](sound, profile, 500, tmp_path))
     assert [(kind, members) for kind, members, passed in trials if passed] == []
     assert len(Counter(kind for kind, _, _ in trials)) == len(DAMAGES["KINDS"])
 
@@ -117,7 +119,7 @@ def test_none_of_500_damaged_wheels_passes(sound, profile, tmp_path):
 def test_a_wheel_with_no_python_fails_every_feature(judged):
     report = judged(Damage(dict.fromkeys(PYTHON)))
     assert found(report) == {"module-missing": ("error", ("vllm is missing",))}
-    assert {it.verdict for it in report.features.values()} == {"fails"}
+    assert {feature.verdict for feature in report.features.values()} == {"fails"}
 
 
 def test_a_module_that_is_named_only_in_a_string_is_missed_too(judged):
@@ -143,7 +145,8 @@ def test_a_project_that_is_not_built_for_the_gpu_is_no_damage(victim, tmp_path, 
     importer = {"vllm/models/rare.py": b"from vllm.third_party.deep_gemm.utils import cast\n"}
     with open_subject(victim.write(Damage(importer | files), tmp_path), tmp_path) as subject:
         findings = verify(subject, Check(find_profile(gpu), Minor(13, 0), strict=True)).findings
-    assert [(it.id, it.severity) for it in findings if "vllm.models.rare" in str(it.evidence)] == [expected]
+    about_importer = (finding for finding in findings if "vllm.models.rare" in str(finding.evidence))
+    assert [(finding.id, finding.severity) for finding in about_importer] == [expected]
 
 
 def test_python_files_as_windows_saves_them_give_the_same_verdict(judged):
@@ -153,10 +156,12 @@ def test_python_files_as_windows_saves_them_give_the_same_verdict(judged):
 
 
 def test_the_host_code_says_how_many_kernels_a_zeroed_container_held(judged, victim):
-    box = next(it.container for it in victim.kernels if "activation_kernel" in it.name)
+    box = next(kernel.container for kernel in victim.kernels if "activation_kernel" in kernel.name)
     report = judged(victim.written(MAIN, (box.offset, bytes(box.size))))
     assert found(report)["container-lost"] == ("error", (f"{MAIN}: 4 of 5 are left",))
-    assert any(it.message.startswith("Core kernels (core): 6 of 13 kernels have neither") for it in report.findings)
+    assert any(
+        finding.message.startswith("Core kernels (core): 6 of 13 kernels have neither") for finding in report.findings
+    )
     assert report.features["Attention"].verdict == "fails"
 
 
@@ -164,7 +169,7 @@ def test_a_system_library_under_a_modules_name_is_an_error(tmp_path):
     zlib = next(Path("/usr/lib").rglob(find_library("z")))
     (tmp_path / "_C.abi3.so").write_bytes(zlib.read_bytes())
     result = kiln("verify", tmp_path / "_C.abi3.so", "-p", "ampere" if host_cpu() == "x86_64" else "orin", "--json")
-    assert [it["id"] for it in result.errors()] == ["library-unusable"]
+    assert [finding["id"] for finding in result.errors()] == ["library-unusable"]
 
 
 def test_zstd_needs_a_12_4_driver(judged):
@@ -179,7 +184,8 @@ def test_doctor_holds_an_environment_against_its_record(sound, tmp_path):
 
     def findings():
         found = kiln("doctor", "--python", tmp_path / "venv", "-p", "ampere", "--json").json["findings"]
-        return {it["id"]: it["severity"] for it in found if it["id"] in ("record", "files-edited", "module-missing")}
+        wanted = ("record", "files-edited", "module-missing")
+        return {finding["id"]: finding["severity"] for finding in found if finding["id"] in wanted}
 
     (site / "vllm/mine.py").touch()
     (site / "vllm/envs.py").write_text("LEVEL = 2\n")
@@ -207,5 +213,5 @@ def test_a_registered_variable_is_not_taken_for_a_kernel(name, expected):
 def test_manylinux_allows_zlib_and_not_what_only_looks_like_cuda(victim):
     library = read_library(MAIN, victim.files[MAIN])
     names = ("libz.so.1", "libatomic.so.1", "libcublasLt.so.13", "libcurl.so.4", "libcups.so.2", "libnvme.so.1")
-    [finding] = portability_findings([replace(library, needed=names)])
+    [finding] = check_portability([replace(library, needed=names)])
     assert finding.evidence == tuple(f"{MAIN}: {name}" for name in names[3:])

@@ -1,1 +1,1 @@
-"""Reading, judging and rewriting the device code in libraries."""
+"""Reading and judging the device code in libraries."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from vllm_kiln.kernels.cubin import INSTRUCTION_BYTES, Cubin, cubin_arch
+from vllm_kiln.kernels.cubin import INSTRUCTION_BYTES, Cubin, read_cubin_arch
 
 _UNIT_NAMESPACE = re.compile(r"(\d\d+)_(GLOBAL__N__|INTERNAL_)")
 # CUB and Thrust put the archs of the whole build in their namespaces.
@@ -24,7 +24,8 @@ _MOV_NUMBER = 0x802
 _INDEXING = {0x002, 0x005, 0x010, 0x011, 0x019, 0x024, 0x025, 0x082, 0x090, 0x091, 0x099, 0x0A4, 0x0A5}
 _INDEXING |= {0x119, 0x182, 0x1AC, 0x1C3}
 # HFMA2 of the zero register, which ptxas uses as one more MOV.
-_HALF_MOV, _HALF_MOV_MASK = 0xFF000431, 0xFF000FFF
+_HALF_MOV = 0xFF000431
+_HALF_MOV_MASK = 0xFF000FFF
 _JUMPS = range(0x141, 0x151)
 _NOP = 0x118
 _WITH_NUMBER = (0x400, 0x800)
@@ -57,28 +58,25 @@ class Code:
     addresses: Mapping[int, tuple[bytes | str, int]]
 
     def _has_data_of(self, other: "Code") -> bool:
-        shared = self.variables.keys() & other.variables.keys()
-        return self.resources == other.resources and all(
-            self.variables[name] == other.variables[name] for name in shared
-        )
+        # A variable that only one of the units has does not count.
+        agree = (other.variables.get(name, value) == value for name, value in self.variables.items())
+        return self.resources == other.resources and all(agree)
 
     def is_same(self, other: "Code") -> bool:
         return self.instructions == other.instructions and self._has_data_of(other) and not self._swaps_variables(other)
 
     def _swaps_variables(self, other: "Code") -> bool:
         """Say whether an instruction that both have loads a slot which names another variable or function in each."""
-        named = (
-            (slot, self.addresses[slot], other.addresses[slot]) for slot in self.addresses.keys() & other.addresses
-        )
-        slots = {slot for slot, ours, theirs in named if ours != theirs and isinstance(ours[0], str)}
-        loads = (word for word in _words(self.instructions) if word >> _BANK_BIT & 0x1F == _ADDRESS_BANK)
-        return bool(slots) and any(_loaded_slot(word) in slots for word in loads)
+        named = {slot: address for slot, address in self.addresses.items() if isinstance(address[0], str)}
+        slots = {slot for slot, address in named.items() if other.addresses.get(slot, address) != address}
+        loads = (word for word in _split_words(self.instructions) if word >> _BANK_BIT & 0x1F == _ADDRESS_BANK)
+        return bool(slots) and any(_find_loaded_slot(word) in slots for word in loads)
 
     def differs_only_in_slots(self, other: "Code") -> bool:
         """Say whether each instruction that differs loads the same address, from another slot of its unit's table."""
         if len(self.instructions) != len(other.instructions) or not self._has_data_of(other):
             return False
-        pairs = zip(_words(self.instructions), _words(other.instructions), strict=True)
+        pairs = zip(_split_words(self.instructions), _split_words(other.instructions), strict=True)
         return all(ours == theirs or self._loads_the_same(ours, other, theirs) for ours, theirs in pairs)
 
     def differs_only_in_indexing(self, other: "Code") -> bool:
@@ -86,8 +84,8 @@ class Code:
 
         That is how the code of NVIDIA's compiler for one source differs from CPU to CPU. It does not prove them equal.
         """
-        indexing, work = _tally(self.instructions)
-        other_indexing, other_work = _tally(other.instructions)
+        indexing, work = _count_instructions(self.instructions)
+        other_indexing, other_work = _count_instructions(other.instructions)
         # With the very same instructions, it is a number in one of them that differs.
         return self._has_data_of(other) and work == other_work and indexing != other_indexing
 
@@ -101,22 +99,22 @@ class Code:
         return False
 
 
-def _loaded_slot(word: int) -> int | None:
-    """None if it is no load, or if a register gives the slot."""
+def _find_loaded_slot(word: int) -> int | None:
+    """Find the slot that it loads. There is none if it is no load, or if a register gives the slot."""
     bit = _OFFSET_BITS.get(word & 0xFFF)
     return word >> bit & 0xFFFF if bit and (word & 0xFFF == 0xAB9 or word >> 24 & 0xFF == 0xFF) else None
 
 
-def _words(instructions: bytes) -> Iterator[int]:
+def _split_words(instructions: bytes) -> Iterator[int]:
     for start in range(0, len(instructions), INSTRUCTION_BYTES):
         yield int.from_bytes(instructions[start : start + INSTRUCTION_BYTES], "little")
 
 
-def _tally(instructions: bytes) -> tuple[Counter[int], Counter[tuple[int, int]]]:
+def _count_instructions(instructions: bytes) -> tuple[Counter[int], Counter[tuple[int, int]]]:
     """Count the instructions for indexing by opcode, and the others by opcode and number, whatever their registers."""
     indexing: Counter[int] = Counter()
     work: Counter[tuple[int, int]] = Counter()
-    for word in _words(instructions):
+    for word in _split_words(instructions):
         if word & 0x1FF in _INDEXING or word & _HALF_MOV_MASK == _HALF_MOV:
             indexing[word & 0xFFF] += 1
             # Such a number is a float or a mask, which ptxas may load once or many times.
@@ -130,19 +128,18 @@ def _tally(instructions: bytes) -> tuple[Counter[int], Counter[tuple[int, int]]]
 def read_codes(data: bytes) -> dict[str, Code]:
     """Read each kernel of a cubin, under its mangled name."""
     cubin = Cubin(data)
-    symbols = cubin.symbols
-    initial = {symbol.name: cubin.initial_bytes(symbol) for symbol in symbols if symbol.is_variable}
+    symbols = list(cubin.read_symbols())
+    initial = {symbol.name: cubin.read_initial_bytes(symbol) for symbol in symbols if symbol.is_variable}
     variables = {comparable_name(name): value for name, value in initial.items() if not name.startswith(_NUMBERED)}
     addresses: dict[int, tuple[bytes | str, int]] = {}
-    for offset, number, addend in _RELOCATION.iter_unpack(cubin.content(f".rela.nv.constant{_ADDRESS_BANK}")):
+    for offset, number, addend in _RELOCATION.iter_unpack(cubin.read_section(f".rela.nv.constant{_ADDRESS_BANK}")):
         name = symbols[number].name
         addresses[offset] = (initial[name] if name.startswith(_NUMBERED) else comparable_name(name), addend)
+    reserved = _RESERVED_SHARED_BYTES if read_cubin_arch(data).major >= _RESERVED_SINCE else 0
 
-    reserved = _RESERVED_SHARED_BYTES if cubin_arch(data).major >= _RESERVED_SINCE else 0
+    def read_resources(name: str) -> tuple[bytes, int, int]:
+        constants = bytes(cubin.read_section(f".nv.constant2.{name}"))
+        shared = max(0, cubin.measure_section(f".nv.shared.{name}") - reserved)
+        return constants, cubin.measure_section(f".nv.constant0.{name}"), shared + -shared % _SHARED_ALIGNMENT
 
-    def resources(name: str) -> tuple[bytes, int, int]:
-        constants = bytes(cubin.content(f".nv.constant2.{name}"))
-        shared = max(0, cubin.size(f".nv.shared.{name}") - reserved)
-        return constants, cubin.size(f".nv.constant0.{name}"), shared + -shared % _SHARED_ALIGNMENT
-
-    return {name: Code(bytes(text), resources(name), variables, addresses) for name, text in cubin.kernels()}
+    return {name: Code(bytes(text), read_resources(name), variables, addresses) for name, text in cubin.read_kernels()}

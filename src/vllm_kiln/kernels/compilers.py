@@ -13,7 +13,7 @@ def count_by_compiler(kernels: Sequence[Kernel]) -> dict[str, int]:
     return dict(Counter(kernel.compiler for kernel in kernels if kernel.compiler).most_common())
 
 
-def compiler_findings(kernels: Sequence[Kernel], profile: Profile, build: str) -> Iterator[Finding]:
+def check_compilers(kernels: Sequence[Kernel], profile: Profile, build: str) -> Iterator[Finding]:
     for version, count in count_by_compiler(kernels).items():
         if faults := describe_faults("ptxas", version, [profile.gpu]):
             families = sorted({kernel.family for kernel in kernels if kernel.compiler == version})

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from vllm_kiln.base.values import Minor
 from vllm_kiln.kernels.fatbin import Container, CorruptError, Image, UnreadError
@@ -14,8 +14,11 @@ from vllm_kiln.policy.arch import Arch
 # pyelftools takes seconds over the thousands of sections in a wheel's cubins.
 _SECTION = struct.Struct("<II16xQQI20x")
 _SYMBOL = struct.Struct("<IBBHQQ")
-_SYMTAB, _NOBITS = 2, 8
-_OBJECT, _FUNCTION, _ENTRY_POINT = 1, 2, 0x10
+_SYMTAB = 2
+_NOBITS = 8
+_OBJECT = 1
+_FUNCTION = 2
+_ENTRY_POINT = 0x10
 INSTRUCTION_BYTES = 16
 
 # The low nine bits of a SASS instruction, from Volta on.
@@ -48,19 +51,14 @@ def _slice(data: memoryview, offset: int, size: int) -> memoryview:
 
 class Symbol(NamedTuple):
     name: str
-    kind: int
-    other: int
+    is_variable: bool
     section: int
     value: int
     size: int
 
-    @property
-    def is_variable(self) -> bool:
-        return self.kind == _OBJECT and self.section != 0
-
 
 class Cubin:
-    """The sections and symbols of a cubin."""
+    """This reads the sections and symbols of a cubin."""
 
     def __init__(self, cubin: bytes) -> None:
         if cubin[:5] == b"\x7fELF\x01":
@@ -74,110 +72,102 @@ class Cubin:
             count = _SECTION.unpack(_slice(data, table, _SECTION.size))[3]
         self._sections = list(_SECTION.iter_unpack(_slice(data, table, count * _SECTION.size)))
 
-    def _bytes(self, section: int) -> memoryview:
+    def _read_numbered(self, section: int) -> memoryview:
         if section >= len(self._sections):
             raise CorruptError("a cubin's symbol table is damaged")
         return _slice(self._data, *self._sections[section][2:4])
 
-    def _symbols(self, wanted: Callable[[int, int], object]) -> Iterator[Symbol]:
+    def read_symbols(self, only_kernels: bool = False) -> Iterator[Symbol]:
         symtab = next((section for section in self._sections if section[1] == _SYMTAB), None)
         if symtab is None:
             return
         _, _, offset, size, link = symtab
         if size % _SYMBOL.size:
             raise CorruptError("a cubin's symbol table is damaged")
-        names = bytes(self._bytes(link))
-        for name, info, other, *place in _SYMBOL.iter_unpack(_slice(self._data, offset, size)):
-            if wanted(info & 0xF, other):
-                yield Symbol(_text_at(names, name), info & 0xF, other, *place)
+        names = bytes(self._read_numbered(link))
+        for name, info, other, section, *place in _SYMBOL.iter_unpack(_slice(self._data, offset, size)):
+            kind = info & 0xF
+            if not only_kernels or (section and kind == _FUNCTION and other & _ENTRY_POINT):
+                yield Symbol(_read_string(names, name), kind == _OBJECT and section != 0, section, *place)
 
-    @property
-    def symbols(self) -> list[Symbol]:
-        return list(self._symbols(lambda _kind, _other: True))
-
-    def kernels(self) -> Iterator[tuple[str, memoryview]]:
-        entries = self._symbols(lambda kind, other: kind == _FUNCTION and other & _ENTRY_POINT)
-        return ((symbol.name, self._bytes(symbol.section)) for symbol in entries if symbol.section)
+    def read_kernels(self) -> Iterator[tuple[str, memoryview]]:
+        return ((symbol.name, self._read_numbered(symbol.section)) for symbol in self.read_symbols(only_kernels=True))
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
-        titles = bytes(self._bytes(self._titles))
-        return {_text_at(titles, section[0]): number for number, section in enumerate(self._sections)}
+        titles = bytes(self._read_numbered(self._titles))
+        return {_read_string(titles, section[0]): number for number, section in enumerate(self._sections)}
 
-    def size(self, section: str) -> int:
-        """Zero if there is no such section."""
+    def measure_section(self, section: str) -> int:
+        """Give the section's size, or zero if there is no such section."""
         return int(self._sections[self._numbers[section]][3]) if section in self._numbers else 0
 
-    def content(self, section: str) -> memoryview:
-        return self._bytes(self._numbers[section]) if section in self._numbers else memoryview(b"")
+    def read_section(self, section: str) -> memoryview:
+        return self._read_numbered(self._numbers[section]) if section in self._numbers else memoryview(b"")
 
-    def initial_bytes(self, variable: Symbol) -> bytes:
-        """Empty for a variable that has no initial value."""
+    def read_initial_bytes(self, variable: Symbol) -> bytes:
+        """Read a variable's initial value, which is empty if it has none."""
         if variable.section >= len(self._sections) or self._sections[variable.section][1] == _NOBITS:
             return b""
-        return bytes(self._bytes(variable.section)[variable.value : variable.value + variable.size])
+        return bytes(self._read_numbered(variable.section)[variable.value : variable.value + variable.size])
 
 
-def _text_at(table: bytes, start: int) -> str:
+def _read_string(table: bytes, start: int) -> str:
     if (end := table.find(b"\0", start, start + (1 << 16))) < 0:
         raise CorruptError("a cubin's symbol table is damaged")
     return table[start:end].decode(errors="replace")
 
 
 def cubin_kernels(cubin: bytes) -> Iterator[tuple[str, memoryview]]:
-    """Each kernel's mangled name and machine code."""
-    yield from Cubin(cubin).kernels()
+    """Read each kernel's mangled name and machine code."""
+    yield from Cubin(cubin).read_kernels()
 
 
-def cubin_arch(cubin: bytes) -> Arch:
-    """The arch in its ELF flags, which version 8 of the format has moved up a byte."""
+def read_cubin_arch(cubin: bytes) -> Arch:
+    """Read the arch in its ELF flags, which version 8 of the format has moved up a byte."""
     return Arch(*divmod(cubin[49 if cubin[8] >= 8 else 48], 10))
 
 
-def bare_container(code: bytes) -> Container:
-    """A cubin or PTX text, as a container whose one image is the whole file."""
-    kind: Literal["cubin", "ptx"] = "cubin" if code.startswith(b"\x7fELF") else "ptx"
-    if kind == "cubin":
+def make_bare_container(code: bytes) -> Container:
+    """Describe a cubin or PTX text as a container whose one image is the whole file."""
+    layout = (0, 0, len(code), 0, len(code), 0, 0)
+    if code.startswith(b"\x7fELF"):
         # Whether it is for the family or for this very GPU is in ptxas's note of its options.
         suffix = re.search(rb"-arch sm_\d+([af]?)", code)
-        arch, isa = replace(cubin_arch(code), suffix=suffix[1].decode() if suffix else ""), Minor(0, 0)
-    elif header := re.search(rb"(?m)^\.version (\d+\.\d+)\s+\.target (sm_\w+)", code):
-        arch, isa = Arch.parse(header[2].decode()), Minor.parse(header[1].decode())
-    else:
-        raise CorruptError("it is neither a cubin nor PTX")
-    return Container(0, len(code), (Image(kind, arch, isa, 0, 0, len(code), 0, len(code), 0, 0),))
+        arch = replace(read_cubin_arch(code), suffix=suffix[1].decode() if suffix else "")
+        return Container(0, len(code), (Image("cubin", arch, Minor(0, 0), *layout),))
+    if header := re.search(rb"(?m)^\.version (\d+\.\d+)\s+\.target (sm_\w+)", code):
+        image = Image("ptx", Arch.parse(header[2].decode()), Minor.parse(header[1].decode()), *layout)
+        return Container(0, len(code), (image,))
+    raise CorruptError("it is neither a cubin nor PTX")
 
 
 def is_blank(code: memoryview) -> bool:
-    """No instruction is all zeros, and a run of twice that length covers a whole one."""
+    """Say whether code was zeroed. No instruction is all zeros, and a run of twice that length covers one."""
     return not code or bytes(2 * INSTRUCTION_BYTES) in bytes(code)
 
 
 def cubin_compiler(cubin: bytes) -> str | None:
-    """The version of the ptxas that made it, which newer ones write in a note."""
+    """Read the version of the ptxas that made it, which newer ones write in a note."""
     match = re.search(rb"Cuda compilation tools, release [\d.]+, V(\d{1,3}\.\d{1,3}\.\d{1,4})", cubin)
     return match[1].decode() if match else None
 
 
-def cubin_toolkit(cubin: bytes) -> Minor | None:
-    return Minor.parse(version) if (version := cubin_compiler(cubin)) else None
-
-
 def cubin_options(cubin: bytes) -> list[str]:
-    """The options that ptxas was given, from the same note, but for the arch and the word size."""
+    """Read the options that ptxas was given, from the same note, but for the arch and the word size."""
     note = re.search(rb"\0Build cuda_[^\0]*\0([^\0]*)", cubin)
     options = re.sub(r"-(arch|m) \S+", "", note[1].decode(errors="replace")) if note else ""
     return options.replace("-O ", "-O").split()
 
 
-def sass_has_mma(code: memoryview) -> bool:
+def has_sass_mma(code: memoryview) -> bool:
     whole = bytes(code[: len(code) - len(code) % INSTRUCTION_BYTES])
     candidates = (match.start() * INSTRUCTION_BYTES for match in _MMA_LOW_BYTE.finditer(whole[::INSTRUCTION_BYTES]))
     return any(whole[place] | (whole[place + 1] & 1) << 8 in _MMA_OPCODES for place in candidates)
 
 
-def _ptx_headers(ptx: bytes) -> Iterator[re.Match[bytes]]:
-    """A wheel can hold a gigabyte of PTX, so only statements with a parenthesis are searched.
+def _find_ptx_headers(ptx: bytes) -> Iterator[re.Match[bytes]]:
+    """Find each function's header. A wheel can hold a gigabyte of PTX, so only statements with a "(" are searched.
 
     Compilers give every function a parameter list, and a single byte is found at the speed of memory.
     """
@@ -189,12 +179,12 @@ def _ptx_headers(ptx: bytes) -> Iterator[re.Match[bytes]]:
 
 
 class PtxModule:
-    """PTX text, cut at each function's header."""
+    """This is PTX text, cut at each function's header."""
 
     def __init__(self, ptx: bytes) -> None:
         self.kernels: dict[str, memoryview] = {}
         self._functions: dict[bytes, list[memoryview]] = {}
-        headers = list(_ptx_headers(ptx))
+        headers = list(_find_ptx_headers(ptx))
         for header, end in zip(headers, [*(header.start() for header in headers[1:]), len(ptx)], strict=False):
             text = memoryview(ptx)[header.end() : end]
             if header["kernel"]:
@@ -204,7 +194,7 @@ class PtxModule:
                 self._functions.setdefault(header["function"], []).append(text)
 
     def has_mma(self, kernel: memoryview) -> bool:
-        """Whether one of `kernels`, or a function that it calls, has a matrix instruction."""
+        """Say whether one of `kernels`, or a function that it calls, has a matrix instruction."""
         bodies = [kernel]
         seen: set[bytes] = set()
         while bodies:
@@ -219,10 +209,16 @@ class PtxModule:
 
 
 def ptx_kernels(ptx: bytes) -> Iterator[tuple[str, memoryview]]:
-    """Each kernel's mangled name and text."""
+    """Read each kernel's mangled name and text."""
     return iter(PtxModule(ptx).kernels.items())
 
 
-def ptx_has_mma(text: memoryview) -> bool:
-    """For one kernel from `ptx_kernels`. For many, `PtxModule` reads the module only once."""
-    return PtxModule(bytes(memoryview(text.obj))).has_mma(text)
+def read_image_kernels(image: Image, code: bytes) -> tuple[dict[str, memoryview], Callable[[memoryview], bool]]:
+    """Give each kernel's code, and the way to tell whether it has a matrix instruction."""
+    if image.kind == "ptx":
+        module = PtxModule(code)
+        return module.kernels, module.has_mma
+    kernels = dict(cubin_kernels(code))
+    if (arch := read_cubin_arch(code)).capability != image.arch.capability:
+        raise CorruptError(f"the {image.arch.sm} image at {image.offset:#x} holds {arch.sm} code")
+    return kernels, has_sass_mma

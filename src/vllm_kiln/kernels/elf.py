@@ -3,20 +3,24 @@
 import errno
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from elftools.common.exceptions import ELFError
 from elftools.construct import ConstructError
 from elftools.elf.elffile import ELFFile
+from elftools.elf.enums import ENUM_D_TAG, ENUM_SH_TYPE_BASE
 
 from vllm_kiln.base.errors import refusing
 from vllm_kiln.kernels.fatbin import Container, CorruptError, UnreadError, read_containers
 from vllm_kiln.policy.known import may_be_kernel
 
 _CPUS = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
+_SECTION = struct.Struct("<II16xQQ24x")
+_WITHOUT_BYTES = (ENUM_SH_TYPE_BASE["SHT_NULL"], ENUM_SH_TYPE_BASE["SHT_NOBITS"])
 _SYMBOL = struct.Struct("<IBxH16x")
 _GLOBAL = 1
 _WRAPPER_BYTES = 24
@@ -66,44 +70,57 @@ def is_elf(file: Path) -> bool:
         return stream.read(4) == b"\x7fELF"
 
 
-def _span(elf: ELFFile, name: str) -> tuple[int, int]:
-    section = elf.get_section_by_name(name)
-    if section is None or section["sh_type"] == "SHT_NOBITS":
-        return 0, 0
-    if section["sh_offset"] + section["sh_size"] > elf.stream_len:
-        raise CorruptError(f"its {name} section runs past the end of the file")
-    return section["sh_offset"], section["sh_size"]
-
-
-def _table(elf: ELFFile, name: str) -> bytes:
-    offset, size = _span(elf, name)
-    if size > _MAX_TABLE_BYTES:
-        raise CorruptError(f"its {name} section is over the limit of 256 MiB")
-    elf.stream.seek(offset)
-    return elf.stream.read(size)
-
-
-def _open(stream: object) -> ELFFile:
-    elf = ELFFile(stream)  # type: ignore[arg-type]
-    if elf["e_shoff"] + elf.num_sections() * max(1, elf["e_shentsize"]) > elf.stream_len:
-        raise CorruptError("its section table runs past the end of the file")
-    if elf.elfclass != 64 or not elf.little_endian:
-        raise CorruptError("it is not for a 64-bit little-endian CPU")
-    return elf
-
-
-def _string(table: bytes, offset: int) -> str:
+def _read_string(table: bytes, offset: int) -> str:
     return table[offset : table.index(b"\0", offset, offset + (1 << 20))].decode(errors="replace")
 
 
-def _dynamic_strings(elf: ELFFile, *tags: int) -> list[str]:
-    strings = _table(elf, ".dynstr")
-    return [_string(strings, value) for tag, value in struct.iter_unpack("<qQ", _table(elf, ".dynamic")) if tag in tags]
+class _Elf(ELFFile):
+    """This unpacks an ELF file's tables whole. pyelftools is slow one by one, and parses hash tables unasked."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        super().__init__(stream)
+        if self["e_shoff"] + self.num_sections() * max(1, self["e_shentsize"]) > self.stream_len:
+            raise CorruptError("its section table runs past the end of the file")
+        if self.elfclass != 64 or not self.little_endian:
+            raise CorruptError("it is not for a 64-bit little-endian CPU")
+        headers = list(_SECTION.iter_unpack(self._read("header", self["e_shoff"], self.num_sections() * _SECTION.size)))
+        names = self._read(".shstrtab", *headers[self.get_shstrndx()][2:]) if headers else b""
+        stored = (header for header in headers if header[1] not in _WITHOUT_BYTES)
+        self.sections = [(_read_string(names, name), offset, size) for name, _, offset, size in stored]
+
+    def _read(self, name: str, offset: int, size: int) -> bytes:
+        if size > _MAX_TABLE_BYTES:
+            raise CorruptError(f"its {name} section is over the limit of 256 MiB")
+        self.stream.seek(offset)
+        return self.stream.read(size)
+
+    def find_span(self, name: str) -> tuple[int, int]:
+        offset, size = next((section[1:] for section in reversed(self.sections) if section[0] == name), (0, 0))
+        if offset + size > self.stream_len:
+            raise CorruptError(f"its {name} section runs past the end of the file")
+        return offset, size
+
+    def read_table(self, name: str) -> bytes:
+        return self._read(name, *self.find_span(name))
+
+    def read_dynamic_strings(self, *tags: str) -> list[str]:
+        strings = self.read_table(".dynstr")
+        entries = struct.iter_unpack("<qQ", self.read_table(".dynamic"))
+        return [_read_string(strings, value) for tag, value in entries if tag in map(ENUM_D_TAG.get, tags)]
 
 
-def _needed_versions(elf: ELFFile) -> dict[int, str]:
-    """Symbol versions that the library asks for, by their index."""
-    table, strings, versions, offset = _table(elf, ".gnu.version_r"), _table(elf, ".dynstr"), {}, 0
+@contextmanager
+def _opening(name: str, file: Path) -> Iterator[_Elf]:
+    with refusing_damage(name), file.open("rb") as stream:
+        yield _Elf(stream)
+
+
+def _read_needed_versions(elf: _Elf) -> dict[int, str]:
+    """Read the symbol versions that the library asks for, by their index."""
+    table = elf.read_table(".gnu.version_r")
+    strings = elf.read_table(".dynstr")
+    versions = {}
+    offset = 0
     budget = len(table) // 16
     while table:
         count, auxiliary, following = struct.unpack_from("<2xH4xII", table, offset)
@@ -111,7 +128,7 @@ def _needed_versions(elf: ELFFile) -> dict[int, str]:
             raise CorruptError("its version table overlaps itself")
         for _ in range(count):
             index, name, step = struct.unpack_from("<6xHII", table, offset + auxiliary)
-            versions[index] = _string(strings, name)
+            versions[index] = _read_string(strings, name)
             auxiliary += step
         if not following:
             break
@@ -119,66 +136,62 @@ def _needed_versions(elf: ELFFile) -> dict[int, str]:
     return versions
 
 
-def _imports(elf: ELFFile, versions: dict[int, str]) -> Iterator[UndefinedSymbol]:
-    """Undefined symbols that are not weak. The tables are unpacked whole: pyelftools is slow one by one."""
-    strings, indices = _table(elf, ".dynstr"), memoryview(_table(elf, ".gnu.version")).cast("H")
-    for number, (name, info, section) in enumerate(_SYMBOL.iter_unpack(_table(elf, ".dynsym"))):
+def _read_imports(elf: _Elf, versions: dict[int, str]) -> Iterator[UndefinedSymbol]:
+    """Read the undefined symbols that are not weak."""
+    strings = elf.read_table(".dynstr")
+    indices = memoryview(elf.read_table(".gnu.version")).cast("H")
+    for number, (name, info, section) in enumerate(_SYMBOL.iter_unpack(elf.read_table(".dynsym"))):
         if not section and info >> 4 == _GLOBAL:
-            yield UndefinedSymbol(_string(strings, name), versions.get(indices[number] & 0x7FFF) if indices else None)
-
-
-_NEEDED, _RPATH, _RUNPATH = 1, 15, 29
+            version = versions.get(indices[number] & 0x7FFF) if indices else None
+            yield UndefinedSymbol(_read_string(strings, name), version)
 
 
 def read_library(name: str, file: Path) -> Library:
-    with refusing_damage(name), file.open("rb") as stream:
-        elf = _open(stream)
-        offset, size = _span(elf, ".nv_fatbin")
-        containers: Iterable[Container] = ()
+    with _opening(name, file) as elf:
+        offset, size = elf.find_span(".nv_fatbin")
+        containers = []
         unread = None if elf.num_sections() else "it has no section table"
         try:
-            containers = read_containers(stream, offset, size)
+            containers = read_containers(elf.stream, offset, size)
         except UnreadError as error:
             unread = str(error)
-        versions = _needed_versions(elf)
+        versions = _read_needed_versions(elf)
+        wrappers = elf.find_span(".nvFatBinSegment")[1] // _WRAPPER_BYTES
         return Library(
             name=name,
             file=file,
             cpu=_CPUS.get(elf["e_machine"], str(elf["e_machine"])),
-            needed=tuple(_dynamic_strings(elf, _NEEDED)),
-            rpath=tuple(filter(None, ":".join(_dynamic_strings(elf, _RPATH, _RUNPATH)).split(":"))),
+            needed=tuple(elf.read_dynamic_strings("DT_NEEDED")),
+            rpath=tuple(filter(None, ":".join(elf.read_dynamic_strings("DT_RPATH", "DT_RUNPATH")).split(":"))),
             versions=frozenset(versions.values()),
-            imports=tuple(_imports(elf, versions)),
+            imports=tuple(_read_imports(elf, versions)),
             containers=tuple(containers),
             device_code_end=offset + size,
             unread=unread,
             # Code for a device link is registered too, and lies in a section of its own.
-            registered=0 if _span(elf, "__nv_relfatbin")[1] else _span(elf, ".nvFatBinSegment")[1] // _WRAPPER_BYTES,
+            registered=0 if elf.find_span("__nv_relfatbin")[1] else wrappers,
         )
 
 
 def read_exports(file: Path) -> tuple[frozenset[str], list[str]]:
-    """The symbols that a library defines, and the libraries that it needs."""
-    with refusing_damage(str(file)), file.open("rb") as stream:
-        elf = _open(stream)
-        strings, symbols = _table(elf, ".dynstr"), _SYMBOL.iter_unpack(_table(elf, ".dynsym"))
-        defined = frozenset(_string(strings, name) for name, _, section in symbols if section)
-        return defined, _dynamic_strings(elf, _NEEDED)
+    """Read the symbols that a library defines, and the libraries that it needs."""
+    with _opening(str(file), file) as elf:
+        strings = elf.read_table(".dynstr")
+        symbols = _SYMBOL.iter_unpack(elf.read_table(".dynsym"))
+        defined = frozenset(_read_string(strings, name) for name, _, section in symbols if section)
+        return defined, elf.read_dynamic_strings("DT_NEEDED")
 
 
 def read_sections(name: str, file: Path) -> list[tuple[str, int, int]]:
-    """The name, offset and size of each section that takes room in the file."""
-    with refusing_damage(name), file.open("rb") as stream:
-        elf = _open(stream)
-        stored = (section for section in elf.iter_sections() if section["sh_type"] not in ("SHT_NULL", "SHT_NOBITS"))
-        sections = [(section.name, section["sh_offset"], section["sh_size"]) for section in stored]
-        if sum(size for _, _, size in sections) > elf.stream_len:
+    """Read the name, offset and size of each section that takes room in the file."""
+    with _opening(name, file) as elf:
+        if sum(size for _, _, size in elf.sections) > elf.stream_len:
             raise CorruptError("its sections overlap, or run past the end of the file")
-        return sections
+        return elf.sections
 
 
-def registered_kernels(library: Library) -> set[str]:
-    """Mangled function names among the host code's strings: it registers each kernel by name."""
-    with refusing_damage(library.name), library.file.open("rb") as stream:
-        names = map(bytes.decode, _MANGLED.findall(_table(_open(stream), ".rodata")))
-    return set(filter(may_be_kernel, names))
+def find_registered_kernels(library: Library) -> set[str]:
+    """Find the mangled function names among the host code's strings, since it registers each kernel by name."""
+    with _opening(library.name, library.file) as elf:
+        names = _MANGLED.findall(elf.read_table(".rodata")) if library.registered else []
+    return set(filter(may_be_kernel, map(bytes.decode, names)))

@@ -4,7 +4,8 @@ import io
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO, Literal
+from itertools import islice
+from typing import IO, Literal
 
 import lz4.block
 import zstandard
@@ -21,7 +22,10 @@ _CONTAINER = struct.Struct("<IHHQ")
 # kind, header size, padded size, compressed size, options offset, ISA minor and major, sm, flags, raw size
 _ENTRY = struct.Struct("<H2xIQIIHHI8xQ8xQ")
 _KINDS: dict[int, Literal["ptx", "cubin"]] = {1: "ptx", 2: "cubin"}
-_LZ4, _ZSTD, _ARCH_SPECIFIC, _FAMILY_SPECIFIC = 0x2000, 0x8000, 0x100000, 0x200000
+_LZ4 = 0x2000
+_ZSTD = 0x8000
+_ARCH_SPECIFIC = 0x100000
+_FAMILY_SPECIFIC = 0x200000
 
 
 class CorruptError(ValueError):
@@ -53,24 +57,24 @@ class Image:
 
     @property
     def needs_driver(self) -> Minor:
-        """The oldest CUDA whose driver can unpack it and, if it is PTX, compile it."""
+        """Give the oldest CUDA whose driver can unpack it and, if it is PTX, compile it."""
         unpacks = ZSTD_SINCE if self.flags & _ZSTD else Minor(0, 0)
         return max(unpacks, cuda_of_ptx(self.isa)) if self.kind == "ptx" else unpacks
 
-    def entry(self, stream: BinaryIO) -> bytes:
-        """The image as it is stored, header and all."""
+    def entry(self, stream: IO[bytes]) -> bytes:
+        """Read the image as it is stored, header and all."""
         return _read(stream, self.offset, self.size)
 
-    def ptxas_options(self, stream: BinaryIO) -> list[str]:
-        """The options that nvcc left for whoever compiles this PTX."""
+    def ptxas_options(self, stream: IO[bytes]) -> list[str]:
+        """Read the options that nvcc left for whoever compiles this PTX."""
         header = _read(stream, self.offset, self.header_size)
         if not self.options_offset or self.options_offset + 8 > len(header):
             return []
         start, size = struct.unpack_from("<II", header, self.options_offset)
         return header[start : start + size].rstrip(b"\0").decode(errors="replace").split()
 
-    def code(self, stream: BinaryIO) -> bytes:
-        """The cubin, or the PTX text."""
+    def code(self, stream: IO[bytes]) -> bytes:
+        """Read the cubin, or the PTX text."""
         if max(self.raw_size, self.padded_size) > MAX_IMAGE_BYTES:
             raise CorruptError(f"an image claims more than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
         stored = _read(stream, self.offset + self.header_size, self.compressed_size or self.padded_size)
@@ -97,7 +101,7 @@ class Container:
     images: tuple[Image, ...]
 
 
-def _read(stream: BinaryIO, offset: int, size: int) -> bytes:
+def _read(stream: IO[bytes], offset: int, size: int) -> bytes:
     stream.seek(offset)
     data = stream.read(size)
     if len(data) != size:
@@ -105,7 +109,7 @@ def _read(stream: BinaryIO, offset: int, size: int) -> bytes:
     return data
 
 
-def _images(stream: BinaryIO, offset: int, end: int) -> Iterator[Image]:
+def _read_images(stream: IO[bytes], offset: int, end: int) -> Iterator[Image]:
     while offset < end:
         kind, header, padded, compressed, options, minor, major, sm, flags, raw = _ENTRY.unpack(
             _read(stream, offset, _ENTRY.size)
@@ -113,12 +117,12 @@ def _images(stream: BinaryIO, offset: int, end: int) -> Iterator[Image]:
         if header < _ENTRY.size or offset + header + padded > end or compressed > padded:
             raise CorruptError(f"the image at {offset:#x} does not fit its container")
         suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY_SPECIFIC else ""
-        arch, isa = Arch(sm // 10, sm % 10, suffix), Minor(major, minor)
-        yield Image(_KINDS.get(kind, "unknown"), arch, isa, offset, header, padded, compressed, raw, flags, options)
+        layout = (offset, header, padded, compressed, raw, flags, options)
+        yield Image(_KINDS.get(kind, "unknown"), Arch(sm // 10, sm % 10, suffix), Minor(major, minor), *layout)
         offset += header + padded
 
 
-def _skip_padding(stream: BinaryIO, offset: int, end: int) -> int:
+def _skip_padding(stream: IO[bytes], offset: int, end: int) -> int:
     step = 64
     while offset < end:
         block = _read(stream, offset, min(step, end - offset))
@@ -129,33 +133,27 @@ def _skip_padding(stream: BinaryIO, offset: int, end: int) -> int:
     return offset
 
 
-def read_containers(stream: BinaryIO, offset: int, size: int) -> list[Container]:
-    """Every container in `size` bytes at `offset`. Only headers are read."""
-    containers, count, end = [], 0, offset + size
+def read_containers(stream: IO[bytes], offset: int, size: int) -> list[Container]:
+    """Read every container in `size` bytes at `offset`, from the headers alone."""
+    containers = []
+    count = 0
+    end = offset + size
     while (offset := _skip_padding(stream, offset, end)) < end:
         magic, version, header, body = _CONTAINER.unpack(_read(stream, offset, _CONTAINER.size))
         if magic != MAGIC or header < _CONTAINER.size or offset + header + body > end:
             raise CorruptError(f"there is no sound container header at {offset:#x}")
         if version != 1:
             raise UnreadError(f"container version {version}")
-        images = []
-        for image in _images(stream, offset + header, offset + header + body):
-            images.append(image)
-            if count + len(images) > MAX_IMAGES:
-                break
+        images = tuple(islice(_read_images(stream, offset + header, offset + header + body), MAX_IMAGES + 1))
         count += len(images) or 1
         if count > MAX_IMAGES:
             raise CorruptError(f"it holds more than the limit of {MAX_IMAGES} images")
-        containers.append(Container(offset, header + body, tuple(images)))
+        containers.append(Container(offset, header + body, images))
         offset += header + body
     return containers
 
 
-def is_fatbin(stream: BinaryIO) -> bool:
-    return stream.read(4) == MAGIC.to_bytes(4, "little")
-
-
-def container_at(stream: BinaryIO, offset: int) -> Container:
+def container_at(stream: IO[bytes], offset: int) -> Container:
     magic, _, header, body = _CONTAINER.unpack(_read(stream, offset, _CONTAINER.size))
     if magic != MAGIC:
         raise CorruptError(f"there is no container at {offset:#x}")
@@ -163,9 +161,9 @@ def container_at(stream: BinaryIO, offset: int) -> Container:
 
 
 def entries_of(fatbin: bytes) -> list[bytes]:
-    """The stored images in a file that NVIDIA's fatbinary wrote."""
+    """Read the stored images in a file that NVIDIA's fatbinary wrote."""
     stream = io.BytesIO(fatbin)
-    return [image.entry(stream) for box in read_containers(stream, 0, len(fatbin)) for image in box.images]
+    return [image.entry(stream) for container in read_containers(stream, 0, len(fatbin)) for image in container.images]
 
 
 def pack(entries: Sequence[bytes]) -> bytes:

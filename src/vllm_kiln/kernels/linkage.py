@@ -1,7 +1,7 @@
 """Whether the host side of each library can load: CPU, symbols, torch, CUDA runtime, glibc and libstdc++."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -22,13 +22,13 @@ _CXX_RUNTIME = re.compile(rf"{_NESTED}(S[tabsiod]|9__gnu_cxx|10__cxxabiv1)|_Z(n[
 
 @dataclass(frozen=True)
 class Providers:
-    """Libraries at hand that the subject will be loaded with. `complete` if they are all there is."""
+    """These are the libraries at hand that the subject will be loaded with. If `complete`, there are no others."""
 
     folders: tuple[Path, ...]
     torch: str
     always: tuple[Path, ...] = ()
     complete: bool = False
-    _read: dict[Path, tuple[frozenset[str], list[str]]] = field(default_factory=dict)
+    _exports: dict[Path, tuple[frozenset[str], list[str]]] = field(default_factory=dict)
 
     @classmethod
     def installed(cls, site: Path) -> Self | None:
@@ -38,38 +38,39 @@ class Providers:
     def find(self, soname: str) -> Path | None:
         return next((folder / soname for folder in self.folders if (folder / soname).is_file()), None)
 
-    def lacking(self, library: Library) -> set[str]:
-        """The library's imports that nothing in the closure of what it needs defines."""
+    def find_undefined(self, library: Library) -> set[str]:
+        """Find the library's imports that nothing in the closure of what it needs defines."""
         names = {symbol.name for symbol in library.imports}
-        queue, seen = [*self.always, *map(self.find, library.needed)], set()
+        queue = [*self.always, *map(self.find, library.needed)]
+        seen = set()
         while queue and names:
             if (file := queue.pop(0)) is None or file in seen:
                 continue
             seen.add(file)
-            if file not in self._read:
-                self._read[file] = read_exports(file)
-            exports, needed = self._read[file]
-            names = {name for name in names if name not in exports}
+            if file not in self._exports:
+                self._exports[file] = read_exports(file)
+            exports, needed = self._exports[file]
+            names = names - exports
             queue += map(self.find, needed)
         return names
 
 
-def _newest(library: Library, prefix: str) -> Version:
+def _find_newest(library: Library, prefix: str) -> Version:
     numbers = (re.fullmatch(rf"{prefix}_(\d+(\.\d+)*)", version) for version in library.versions)
     return max((Version(match[1]) for match in numbers if match), default=Version("0"))
 
 
-def system_findings(libraries: Sequence[Library], limits: Mapping[str, Version], system: str) -> Iterator[Finding]:
+def check_symbol_versions(libraries: Sequence[Library], limits: dict[str, Version], system: str) -> Iterator[Finding]:
     for prefix, limit in limits.items():
-        if too_new := [library for library in libraries if _newest(library, prefix) > limit]:
+        if too_new := [library for library in libraries if _find_newest(library, prefix) > limit]:
             id_ = "glibc-too-new" if prefix == "GLIBC" else "libstdcxx-too-new"
             message = f"Libraries need a newer {prefix} than the {limit} of {system}, and will not load."
             remedy = "Use a wheel built against an older system. If yours is newer, say so in a profile file."
-            evidence = sample(f"{library.name}: {prefix}_{_newest(library, prefix)}" for library in too_new)
+            evidence = sample(f"{library.name}: {prefix}_{_find_newest(library, prefix)}" for library in too_new)
             yield Finding.error(id_, message, remedy, evidence)
 
 
-def _runtime_findings(libraries: Iterable[Library], profile: Profile, driver: Minor, build: str) -> Iterator[Finding]:
+def _check_runtime(libraries: Iterable[Library], profile: Profile, driver: Minor, build: str) -> Iterator[Finding]:
     users: dict[int, list[str]] = {}
     for library in libraries:
         for soname in library.needed:
@@ -88,10 +89,11 @@ def _runtime_findings(libraries: Iterable[Library], profile: Profile, driver: Mi
             yield Finding.of(severity, "cuda-runtime", message, remedy, sample(evidence))
 
 
-def _symbol_findings(subject: Subject, providers: Providers | None, build: str) -> Iterator[Finding]:
-    own, torch = [], []
+def _check_symbols(subject: Subject, providers: Providers | None, build: str) -> Iterator[Finding]:
+    own = []
+    torch = []
     for library in subject.libraries:
-        lacking = providers.lacking(library) if providers else {symbol.name for symbol in library.imports}
+        lacking = providers.find_undefined(library) if providers else {symbol.name for symbol in library.imports}
         for symbol in library.imports:
             # A library for one Python version is loaded by that version alone, which may not be the one at hand.
             if symbol.name not in lacking or (".cpython-" in library.name and re.match(r"_?Py", symbol.name)):
@@ -123,7 +125,7 @@ def _symbol_findings(subject: Subject, providers: Providers | None, build: str) 
         yield Finding.note("torch-unchecked", message, "Pass --python with an environment that has torch.")
 
 
-def linkage_findings(
+def check_linkage(
     subject: Subject, profile: Profile, driver: Minor, providers: Providers | None, build: str
 ) -> Iterator[Finding]:
     if foreign := [library for library in subject.libraries if library.cpu != profile.cpu]:
@@ -131,6 +133,6 @@ def linkage_findings(
         remedy = f"Take the {profile.cpu} wheel, or build one: {build}"
         yield Finding.error("wrong-cpu", message, remedy, sample(library.name for library in foreign))
     limits = find_symbol_limits(profile.platform.glibc, profile.platform.glibcxx)
-    yield from system_findings(subject.libraries, limits, f"{profile.name}'s system")
-    yield from _runtime_findings(subject.libraries, profile, driver, build)
-    yield from _symbol_findings(subject, providers, build)
+    yield from check_symbol_versions(subject.libraries, limits, f"{profile.name}'s system")
+    yield from _check_runtime(subject.libraries, profile, driver, build)
+    yield from _check_symbols(subject, providers, build)

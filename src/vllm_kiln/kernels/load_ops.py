@@ -10,8 +10,9 @@ import sys
 def main(request: dict[str, list[str]]) -> None:
     torch = importlib.import_module("torch")
     libc = ctypes.CDLL(None)
-    libc.dlopen.restype, libc.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
-    # Lazily, which ctypes.CDLL cannot do: the stand-in for the driver defines nothing.
+    libc.dlopen.restype = ctypes.c_void_p
+    libc.dlerror.restype = ctypes.c_char_p
+    # Lazily, which ctypes.CDLL cannot do: the driver's stub defines nothing.
     failures = [
         libc.dlerror().decode(errors="replace")
         for path in request["libraries"]

@@ -14,7 +14,7 @@ from vllm_kiln.kernels.subject import Subject
 from vllm_kiln.policy.families import Family
 
 
-def op_findings(subject: Subject, families: Sequence[Family], python: Path, build: str) -> Iterator[Finding]:
+def check_ops(subject: Subject, families: Sequence[Family], python: Path, build: str) -> Iterator[Finding]:
     libraries = [library for library in subject.libraries if library.containers]
     if any(library.cpu != host_cpu() for library in libraries):
         message = f"Op registration is unread: the libraries are not for this {host_cpu()} machine."

@@ -1,45 +1,47 @@
 """One verdict from those on each of several GPUs."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 from vllm_kiln.base.findings import Finding, gravest_first
-from vllm_kiln.records.report import FamilyResult, FeatureResult, GpuResult, Verdict
+from vllm_kiln.records.report import FamilyResult, FeatureResult, GpuResult, Report, Verdict
 
 _BEST_FIRST: tuple[Verdict, ...] = ("works", "slow to start", "not on this GPU", "left out", "unknown", "fails")
 
 
-def worst_families(gpus: Mapping[str, GpuResult]) -> dict[str, FamilyResult]:
-    """Each family as it is on the GPU that it serves worst, of those that use it."""
-    found: dict[str, list[FamilyResult]] = {}
-    for gpu in gpus.values():
-        for name, result in gpu.families.items():
-            found.setdefault(name, []).append(result)
-    return {
-        name: max(results, key=lambda it: (_BEST_FIRST.index(it.verdict), it.status.rank))
-        for name, results in found.items()
+def _find_worst_family(name: str, reports: Mapping[str, Report]) -> FamilyResult:
+    """Find how a family is on the GPU that it serves worst, of those that use it."""
+    results = (report.families[name] for report in reports.values() if name in report.families)
+    return max(results, key=lambda result: (_BEST_FIRST.index(result.verdict), result.status.rank))
+
+
+def _find_worst_feature(name: str, reports: Mapping[str, Report]) -> FeatureResult:
+    """Find how a feature is at worst. The note names the GPU, unless all agree."""
+    results = {gpu: report.features[name] for gpu, report in reports.items()}
+    gpu, worst = max(results.items(), key=lambda item: (_BEST_FIRST.index(item[1].verdict), bool(item[1].note)))
+    if len(set(results.values())) == 1:
+        return worst
+    return FeatureResult(verdict=worst.verdict, note=f"on {gpu}: {worst.note}")
+
+
+def _join_findings(reports: Mapping[str, Report]) -> Iterator[Finding]:
+    """Name the GPU in each finding that does not hold for all."""
+    for gpu, report in reports.items():
+        for finding in report.findings:
+            is_common = all(finding in other.findings for other in reports.values())
+            yield finding if is_common else finding.model_copy(update={"message": f"On {gpu}: {finding.message}"})
+
+
+def join_reports(reports: Mapping[str, Report]) -> Report:
+    first = next(iter(reports.values()))
+    families = dict.fromkeys(name for report in reports.values() for name in report.families)
+    gpus = {gpu: GpuResult(ok=own.ok, families=own.families, features=own.features) for gpu, own in reports.items()}
+    whole = {
+        "ok": all(report.ok for report in reports.values()),
+        "families": {name: _find_worst_family(name, reports) for name in families},
+        "features": {name: _find_worst_feature(name, reports) for name in first.features},
+        "findings": tuple(gravest_first(dict.fromkeys(_join_findings(reports)))),
+        "gpus": gpus,
+        "compilers": dict(sum((Counter(report.compilers) for report in reports.values()), Counter[str]())),
     }
-
-
-def worst_features(gpus: Mapping[str, GpuResult]) -> dict[str, FeatureResult]:
-    """The note names the GPU, unless all agree."""
-
-    def worst(feature: str) -> FeatureResult:
-        results = {name: gpu.features[feature] for name, gpu in gpus.items()}
-        name, result = max(results.items(), key=lambda item: (_BEST_FIRST.index(item[1].verdict), bool(item[1].note)))
-        if len(set(results.values())) == 1:
-            return result
-        return FeatureResult(verdict=result.verdict, note=f"on {name}: {result.note}")
-
-    return {feature: worst(feature) for feature in next(iter(gpus.values())).features}
-
-
-def joined_findings(findings: Mapping[str, Sequence[Finding]]) -> tuple[Finding, ...]:
-    """What holds for all is said once, and the rest names its GPU."""
-    joined = (
-        it
-        if all(it in other for other in findings.values())
-        else it.model_copy(update={"message": f"On {name}: {it.message}"})
-        for name, own in findings.items()
-        for it in own
-    )
-    return tuple(gravest_first(dict.fromkeys(joined)))
+    return first.model_copy(update=whole)

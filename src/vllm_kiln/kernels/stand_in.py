@@ -2,7 +2,7 @@
 
 import re
 
-# Part of the message, and how a stand-in is recognised.
+# Part of the message, and how a stub is recognised.
 MARK = b"was made by vllm-kiln for other models"
 _MESSAGE = b"This vLLM wheel %b. Retarget or build it again without --for-model, or with this model too." % MARK
 _HEADER = re.compile(rb"(?m)^\.(?:version|target|address_size) .*")
@@ -31,13 +31,13 @@ ret;
 )
 
 
-def _string(name: bytes, text: bytes) -> bytes:
+def _declare_string(name: bytes, text: bytes) -> bytes:
     return b".global .b8 %b[] = {%b, 0};" % (name, b", ".join(b"%d" % byte for byte in text))
 
 
 def stand_in_ptx(ptx: bytes) -> bytes:
-    """The same kernels and variables, with each kernel's body replaced by a failing device-side assertion."""
-    variables = (it + b";" for it in _VARIABLE.findall(ptx))
-    strings = (_string(b"kiln_message", _MESSAGE), _string(b"kiln_place", b"vllm-kiln"))
-    kernels = (it + _BODY for it in dict.fromkeys(_KERNEL.findall(ptx)))
+    """Keep the kernels and variables, and replace each kernel's body by a failing device-side assertion."""
+    variables = (declaration + b";" for declaration in _VARIABLE.findall(ptx))
+    strings = (_declare_string(b"kiln_message", _MESSAGE), _declare_string(b"kiln_place", b"vllm-kiln"))
+    kernels = (signature + _BODY for signature in dict.fromkeys(_KERNEL.findall(ptx)))
     return b"\n".join((*_HEADER.findall(ptx), _ASSERT_FAIL, *variables, *strings, *kernels, b""))

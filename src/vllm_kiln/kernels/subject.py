@@ -31,12 +31,11 @@ from vllm_kiln.wheels.record import Fault, file_faults
 from vllm_kiln.wheels.tags import Labels, read_labels
 
 _LOCK = f"vllm-*.dist-info/{LOCK}"
-_DOWNLOAD_AGAIN = "Download or build it again."
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a whole wheel or an installed one says of itself, beside its libraries."""
+    """This is what a whole wheel or an installed one says of itself, beside its libraries."""
 
     record: tuple[Fault, ...]
     # None once it is installed.
@@ -64,26 +63,20 @@ class Subject:
 
 @dataclass(frozen=True, kw_only=True)
 class Distribution(Subject):
-    """A whole vLLM, packed or installed."""
+    """A distribution is a whole vLLM, packed or installed."""
 
     vllm: str = field()
     contents: Contents = field()
 
 
-def _read_version(name: str, metadata: Message) -> str:
-    with refusing(ValueError, f"The METADATA of {name} is damaged:", _DOWNLOAD_AGAIN):
-        return Version(str(metadata["Version"])).public
-
-
-def _describe(
-    name: str, metadata: Message, root: Path, libraries: Iterable[Library], contents: Contents, site: Path | None = None
-) -> Distribution:
-    with refusing(ValueError, f"The METADATA of {name} is damaged:", _DOWNLOAD_AGAIN):
+def _read_versions(name: str, metadata: Message) -> tuple[str, Requirement | None]:
+    """Read vLLM's version, and the torch that it requires."""
+    with refusing(ValueError, f"The METADATA of {name} is damaged:", "Download or build it again."):
         lines = [line for line in map(str, metadata.get_all("Requires-Dist", [])) if re.match(r"torch\b(?!-)", line)]
-        torch = Requirement(lines[0]) if lines else None
-    whole = Distribution(
-        name, tuple(libraries), vllm=_read_version(name, metadata), torch=torch, site_packages=site, contents=contents
-    )
+        return Version(str(metadata["Version"])).public, Requirement(lines[0]) if lines else None
+
+
+def _apply_lock(whole: Distribution, root: Path) -> Distribution:
     # A lock that cannot be read excuses nothing.
     with suppress(InputError):
         for lock in map(read_lock, root.glob(_LOCK)):
@@ -92,17 +85,17 @@ def _describe(
     return whole
 
 
-def _contents(files: Files, labels: Labels | None, pythons: Iterable[Minor]) -> Contents:
+def _read_contents(files: Files, labels: Labels | None, pythons: Iterable[Minor]) -> Contents:
     entry_points = files.text(f"{files.info}/entry_points.txt").decode(errors="replace")
     scripts = tuple(re.findall(r"(?m)^vllm *= *(vllm\.[\w.]+)", entry_points))
     package = read_package(files, module_policy().required)
     return Contents(tuple(file_faults(files)), labels, tuple(pythons), package, scripts)
 
 
-def read_tree(root: Path, folder: Path) -> list[Library]:
-    """The libraries below `folder`, named by their path from `root`."""
+def _read_libraries(root: Path, folder: Path) -> tuple[Library, ...]:
+    """Read the libraries below `folder`, and name them by their path from `root`."""
     files = sorted(file for file in folder.rglob("*") if is_binary(file.name) and file.is_file())
-    return [read_library(file.relative_to(root).as_posix(), file) for file in files]
+    return tuple(read_library(file.relative_to(root).as_posix(), file) for file in files)
 
 
 def read_wheel(path: Path, folder: Path, everything: bool = False) -> Distribution:
@@ -111,16 +104,17 @@ def read_wheel(path: Path, folder: Path, everything: bool = False) -> Distributi
         metadata = read_headers(wheel, "METADATA")
         wanted = {name for name in wheel.namelist() if everything or is_binary(name) or fnmatch(name, _LOCK)}
         unpack(wheel, wanted, folder)
-        version = _read_version(path.name, metadata)
-        libraries = read_tree(folder, folder)
+        version, torch = _read_versions(path.name, metadata)
+        libraries = _read_libraries(folder, folder)
         files = Files.packed(wheel, wanted, folder)
         pythons = str(metadata.get("Requires-Python", ""))
         labels = read_labels(path.name, files, version, pythons, {library.cpu for library in libraries})
-        return _describe(path.name, metadata, folder, libraries, _contents(files, labels, labels.pythons))
+        contents = _read_contents(files, labels, labels.pythons)
+    return _apply_lock(Distribution(path.name, libraries, vllm=version, torch=torch, contents=contents), folder)
 
 
 def find_site_packages(path: Path, project: str) -> Path | None:
-    """Where `project` is installed, given an environment's folder, its python or its site-packages."""
+    """Find where `project` is installed, given an environment's folder, its python or its site-packages."""
     prefix = path.absolute().parent.parent if path.is_file() else path
     version = path.name if re.fullmatch(r"python3\.\d+", path.name) else "python3*"
     nested = [found for lib in ("lib", "local/lib") for found in sorted(prefix.glob(f"{lib}/{version}/*-packages"))]
@@ -128,7 +122,7 @@ def find_site_packages(path: Path, project: str) -> Path | None:
 
 
 def require_sound_files(wheel: Distribution) -> None:
-    """Before any of them goes into another wheel, whose new RECORD would vouch for the damage."""
+    """Refuse damaged files before they go into another wheel, whose new RECORD would vouch for them."""
     if wheel.contents.record:
         raise InputError(f"{wheel.name} is damaged: {wheel.contents.record[0].text}.", "Download it again.")
 
@@ -139,7 +133,8 @@ def read_environment(path: Path) -> Distribution:
         raise InputError(
             f"vLLM is not installed in {path}.", "Give a wheel, a library, or the folder or python of an environment."
         )
-    info, root = next(site.glob("vllm-*.dist-info")), site
+    info = next(site.glob("vllm-*.dist-info"))
+    root = site
     if not (site / "vllm").is_dir() and (info / "direct_url.json").is_file():
         # An editable install keeps its libraries in the checkout.
         with suppress(ValueError, LookupError, TypeError):
@@ -148,13 +143,16 @@ def read_environment(path: Path) -> Distribution:
         raise InputError(f"vLLM's folder {root / 'vllm'} is missing or cannot be read.", "Install vLLM there again.")
     metadata = BytesHeaderParser().parsebytes((info / "METADATA").read_bytes().removeprefix(BOM_UTF8))
     pythons = map(Minor.parse, re.findall(r"^python(3\.\d{1,2})$", site.parent.name))
-    contents = _contents(Files.installed(info, root), None, pythons)
-    return _describe(str(path), metadata, site, read_tree(root, root / "vllm"), contents, site)
+    contents = _read_contents(Files.installed(info, root), None, pythons)
+    libraries = _read_libraries(root, root / "vllm")
+    version, torch = _read_versions(str(path), metadata)
+    whole = Distribution(str(path), libraries, vllm=version, torch=torch, site_packages=site, contents=contents)
+    return _apply_lock(whole, site)
 
 
 @contextmanager
 def open_subject(path: Path, scratch: Path) -> Iterator[Subject]:
-    """`scratch` is for unpacking: /tmp is often in memory, and libraries are large."""
+    """Read a wheel, a library or an environment. It is unpacked in `scratch`, since /tmp is often in memory."""
     if not path.exists():
         raise InputError(f"{path} does not exist.", "Give a wheel, a library, an environment or vllm==VERSION.")
     if path.is_dir() or re.fullmatch(r"python[\d.]*", path.name):

@@ -1,27 +1,27 @@
 """The verdict on a subject for one GPU: families, features and findings."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln.base.findings import Finding, Severity, gravest_first, has_errors, sample
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.profile import Profile
-from vllm_kiln.kernels.compilers import compiler_findings, count_by_compiler
+from vllm_kiln.kernels.compilers import check_compilers, count_by_compiler
 from vllm_kiln.kernels.coverage import NAMELESS, Kernel, library_kernels
 from vllm_kiln.kernels.elf import Library
-from vllm_kiln.kernels.features import feature_result
-from vllm_kiln.kernels.linkage import Providers, linkage_findings
-from vllm_kiln.kernels.ops import op_findings
-from vllm_kiln.kernels.several import joined_findings, worst_families, worst_features
+from vllm_kiln.kernels.features import FamilyVerdicts
+from vllm_kiln.kernels.linkage import Providers, check_linkage
+from vllm_kiln.kernels.ops import check_ops
+from vllm_kiln.kernels.several import join_reports
 from vllm_kiln.kernels.subject import Subject
-from vllm_kiln.kernels.wholeness import container_findings, wholeness_findings
-from vllm_kiln.policy.arch import THOR_BEFORE_CUDA_13, Status
+from vllm_kiln.kernels.wholeness import check_containers, wholeness_findings
+from vllm_kiln.policy.arch import Status
 from vllm_kiln.policy.families import CORE, MOE, UNKNOWN, Family, covers
 from vllm_kiln.policy.known import plain_name
 from vllm_kiln.policy.releases import BUILDABLE
-from vllm_kiln.records.report import FamilyResult, GpuResult, Report, Verdict
+from vllm_kiln.records.report import FamilyResult, Report, Verdict
 
 _KNOWN_RELEASES = ">=0.11.0.dev0"
 # Every model launches some of their kernels.
@@ -30,7 +30,7 @@ _ALWAYS_THERE = {CORE, "fa2"}
 
 @dataclass(frozen=True)
 class Check:
-    """What a subject is held against."""
+    """This is what a subject is held against."""
 
     profile: Profile
     driver: Minor
@@ -47,107 +47,104 @@ def build_command(profile: Profile, vllm: str | None) -> str:
     return f"vllm-kiln build --profile {profile.name}" + (f" --vllm {vllm}" if buildable else "")
 
 
-def image_counts(library: Library) -> dict[str, dict[str, int]]:
-    images = sorted((image for box in library.containers for image in box.images), key=lambda image: image.arch)
-    return {kind: dict(Counter(it.arch.sm for it in images if it.kind == kind)) for kind in ("cubin", "ptx")}
+def count_images(library: Library) -> dict[str, dict[str, int]]:
+    images = sorted((image.arch, image.kind) for container in library.containers for image in container.images)
+    return {wanted: dict(Counter(arch.sm for arch, kind in images if kind == wanted)) for wanted in ("cubin", "ptx")}
 
 
-def _evidence(kernels: Iterable[Kernel], most: int = 2) -> tuple[str, ...]:
-    def line(kernel: Kernel) -> str:
+def _list_evidence(kernels: Iterable[Kernel], most: int = 2) -> tuple[str, ...]:
+    def describe(kernel: Kernel) -> str:
         images = kernel.container.images if kernel.container else ()
         offered = ", ".join(image.arch.sm + (" PTX" if image.kind == "ptx" else "") for image in images)
         return f"{kernel.library} [{offered or 'no image'}]: {kernel.name}"
 
-    return sample(map(line, kernels), most)
+    return sample(map(describe, kernels), most)
 
 
-def _needed_cuda(kernels: Sequence[Kernel]) -> Minor:
+def _find_needed_cuda(kernels: Iterable[Kernel]) -> Minor:
     return max((kernel.image.needs_driver for kernel in kernels if kernel.image), default=Minor(0, 0))
 
 
-def _family_findings(family: Family, kernels: Sequence[Kernel], check: Check, subject: Subject) -> Iterator[Finding]:
-    profile, vllm, label = check.profile, subject.vllm, f"{family.title} ({family.name})"
-    build = f"Build it: {build_command(profile, vllm)}"
-    retarget = f"Make it native: vllm-kiln retarget WHEEL --profile {profile.name}"
-    refusal = family.refusal(profile.gpu, vllm, subject.patches)
+def _check_family(family: Family, kernels: Sequence[Kernel], check: Check, subject: Subject) -> Iterator[Finding]:
+    label = f"{family.title} ({family.name})"
+    build = f"Build it: {build_command(check.profile, subject.vllm)}"
+    retarget = f"Make it native: vllm-kiln retarget WHEEL --profile {check.profile.name}"
+    refusal = family.refusal(check.profile.gpu, subject.vllm, subject.patches)
     # A family that vLLM will not call cannot hurt a user, but our own wheels must still have it.
     error: Severity = "note" if refusal and not check.strict else "error"
     warning: Severity = "error" if check.strict else "warning"
 
-    def finding(id_: str, severity: Severity, status: Status, problem: str, remedy: str) -> Iterator[Finding]:
+    def report(id_: str, severity: Severity, status: Status, problem: str, remedy: str) -> Iterator[Finding]:
         if affected := [kernel for kernel in kernels if kernel.status == status]:
             message = f"{label}: {len(affected)} of {len(kernels)} kernels {problem}."
-            yield Finding.of(severity, id_, message, remedy, _evidence(affected))
+            yield Finding.of(severity, id_, message, remedy, _list_evidence(affected))
 
     if not kernels:
         yield Finding.of(error, "kernels-absent", f"{label}: there are no kernels.", build)
-    gpu = profile.gpu.sm
-    yield from finding("kernels-absent", error, Status.ABSENT, f"have neither SASS nor PTX that runs on {gpu}", build)
-    yield from finding("kernels-hollow", error, Status.HOLLOW, f"are compiled for {gpu} with no body", build)
-    yield from finding("unread", warning, Status.UNREAD, "are in a form that could not be read", "Upgrade vllm-kiln.")
+    gpu = check.profile.gpu.sm
+    yield from report("kernels-absent", error, Status.ABSENT, f"have neither SASS nor PTX that runs on {gpu}", build)
+    yield from report("kernels-hollow", error, Status.HOLLOW, f"are compiled for {gpu} with no body", build)
+    yield from report("unread", warning, Status.UNREAD, "are in a form that could not be read", "Upgrade vllm-kiln.")
     for status in (Status.NATIVE, Status.COMPATIBLE):
-        if (needed := _needed_cuda([kernel for kernel in kernels if kernel.status == status])) > check.driver:
+        if (needed := _find_needed_cuda(kernel for kernel in kernels if kernel.status == status)) > check.driver:
             problem = f"lie in code that is compressed with zstd, which needs a CUDA {needed} driver"
-            yield from finding("compression-too-new", error, status, problem, "Upgrade the driver.")
-    if (needed := _needed_cuda([kernel for kernel in kernels if kernel.status == Status.JIT])) > check.driver:
+            yield from report("compression-too-new", error, status, problem, "Upgrade the driver.")
+    if (needed := _find_needed_cuda(kernel for kernel in kernels if kernel.status == Status.JIT)) > check.driver:
         problem = f"are only PTX from CUDA {needed}, which a CUDA {check.driver} driver cannot compile"
-        yield from finding("ptx-too-new", error, Status.JIT, problem, retarget)
+        yield from report("ptx-too-new", error, Status.JIT, problem, retarget)
     else:
-        yield from finding(
-            "ptx-jit", warning, Status.JIT, "are only PTX, which the driver compiles at first use", retarget
-        )
+        problem = "are only PTX, which the driver compiles at first use"
+        yield from report("ptx-jit", warning, Status.JIT, problem, retarget)
     if refusal:
-        message = f"{label}: vLLM {vllm} does not use it on this GPU, since {refusal}."
+        message = f"{label}: vLLM {subject.vllm} does not use it on this GPU, since {refusal}."
         yield Finding.note("host-refuses", message, "Nothing to do: vLLM picks another kernel.")
 
 
-def _unknown_findings(kernels: Sequence[Kernel], check: Check, subject: Subject) -> Iterator[Finding]:
-    """Nothing says whether vLLM calls such a kernel on this GPU, so one without code fails no feature."""
+def _check_unknown(family: Family, kernels: Sequence[Kernel], check: Check, subject: Subject) -> Iterator[Finding]:
+    """Report unknown kernels. Nothing says whether vLLM calls one on this GPU, so it fails no feature."""
     gpu = check.profile.gpu.sm
-    absent = [kernel for kernel in kernels if kernel.status == Status.ABSENT]
-    present = [kernel for kernel in kernels if kernel.status != Status.ABSENT]
     # A lone library is asked about as a whole.
     fatal = (check.strict or subject.vllm is None) and not check.inherited
-    groups: list[tuple[list[Kernel], Severity, str]] = [
-        (absent, "error" if fatal else "warning", f"no code for {gpu}. vLLM fails if it calls one on this GPU"),
-        (present, "note", f"code that runs on {gpu}"),
-    ]
-    for group, severity, what in groups:
-        if group:
-            message = f"{len(group)} kernels are unknown to the policy, and have {what}."
-            remedy = "Upgrade vllm-kiln, or give them a family: see docs/families.md."
-            evidence = _evidence({plain_name(kernel.name): kernel for kernel in group}.values(), 20)
-            yield Finding.of(severity, "unknown-kernel", message, remedy, evidence)
-    if present:
-        yield from _family_findings(check.profile.catalogue[UNKNOWN], present, check, subject)
+
+    def report(group: list[Kernel], severity: Severity, what: str) -> Finding:
+        message = f"{len(group)} kernels are unknown to the policy, and have {what}."
+        remedy = "Upgrade vllm-kiln, or give them a family: see docs/families.md."
+        evidence = _list_evidence({plain_name(kernel.name): kernel for kernel in group}.values(), 20)
+        return Finding.of(severity, "unknown-kernel", message, remedy, evidence)
+
+    if absent := [kernel for kernel in kernels if kernel.status == Status.ABSENT]:
+        problem = f"no code for {gpu}. vLLM fails if it calls one on this GPU"
+        yield report(absent, "error" if fatal else "warning", problem)
+    if present := [kernel for kernel in kernels if kernel.status != Status.ABSENT]:
+        yield report(present, "note", f"code that runs on {gpu}")
+        yield from _check_family(family, present, check, subject)
 
 
-def _old_name_findings(kernels: Sequence[Kernel], check: Check) -> Iterator[Finding]:
-    old = [it for it in kernels if it.image and (it.image.arch.major, it.image.arch.minor) == THOR_BEFORE_CUDA_13]
+def _check_old_arch_name(kernels: Sequence[Kernel], check: Check) -> Iterator[Finding]:
+    old = [kernel for kernel in kernels if kernel.image and kernel.image.arch.sm.rstrip("af") == "sm_101"]
     if old and check.driver.major >= 13:
         message = (
             "Kernels are for sm_101, Thor's name before CUDA 13. They count as Thor's here, "
             "but whether a CUDA 13 driver loads them is untested."
         )
         remedy = f"Build with CUDA 13: {build_command(check.profile, None)}"
-        yield Finding.warning("old-arch-name", message, remedy, _evidence(old))
+        yield Finding.warning("old-arch-name", message, remedy, _list_evidence(old))
 
 
-def _omission_findings(omitted: Sequence[str], judged: Collection[str], profile: Profile) -> Iterator[Finding]:
+def _check_omissions(omitted: Sequence[str], lacking: Sequence[str], profile: Profile) -> Iterator[Finding]:
     if omitted:
-        lacking = [name for name in omitted if name not in judged]
         message = f"The profile omits {', '.join(omitted)}, which vLLM calls on {profile.gpu.sm}. " + (
             f"The wheel has no {', '.join(lacking)}." if lacking else "They were judged all the same."
         )
         yield Finding.warning("profile-incomplete", message, "Add them to the profile's `families`.")
 
 
-def _family_result(family: Family, kernels: Sequence[Kernel], check: Check, subject: Subject) -> FamilyResult:
+def _judge_family(family: Family, kernels: Sequence[Kernel], check: Check, subject: Subject) -> FamilyResult:
     status = max((kernel.status for kernel in kernels), key=lambda status: status.rank, default=Status.ABSENT)
     verdict: Verdict = "works"
     if family.name == UNKNOWN:
         verdict = "unknown"
-    elif status in (Status.ABSENT, Status.HOLLOW) or _needed_cuda(kernels) > check.driver:
+    elif status in (Status.ABSENT, Status.HOLLOW) or _find_needed_cuda(kernels) > check.driver:
         verdict = "fails"
     elif status in (Status.JIT, Status.UNREAD):
         verdict = "slow to start" if status == Status.JIT else "unknown"
@@ -155,13 +152,13 @@ def _family_result(family: Family, kernels: Sequence[Kernel], check: Check, subj
     return FamilyResult(status=status, kernels=len(kernels), verdict=verdict, refused=refused)
 
 
-def _group(subject: Subject, check: Check) -> dict[str, list[Kernel]]:
-    """The kernels of each family that counts, in the profile's order."""
+def _group_kernels(subject: Subject, check: Check) -> dict[str, list[Kernel]]:
+    """Give the kernels of each family that counts, in the profile's order."""
     found: dict[str, list[Kernel]] = {name: [] for name in check.profile.reachable}
     unknown: list[Kernel] = []
     for library in subject.libraries:
         for kernel in library_kernels(library, check.profile, check.driver):
-            # A stand-in that the lock does not account for is a hollow kernel.
+            # A stub that the lock does not account for is a hollow kernel.
             if kernel.stand_in and subject.left_out.narrow_to_kernel(kernel.family, kernel.name):
                 continue
             if kernel.family in found:
@@ -176,39 +173,29 @@ def _group(subject: Subject, check: Check) -> dict[str, list[Kernel]]:
     # What the host code can launch is judged, even if the profile does not ask for it.
     needed |= {family.name for family in check.profile.omits(subject.vllm or check.profile.vllm) if found[family.name]}
 
-    def counts(name: str, kernels: list[Kernel]) -> bool:
+    def is_counted(name: str, kernels: list[Kernel]) -> bool:
         if name in needed:
             return bool(kernels) or subject.vllm is not None
         # This release does not rely on the family here, so it is shown only where it would run.
         return bool(kernels) and all(kernel.status != Status.ABSENT for kernel in kernels)
 
-    counted = {name: kernels for name, kernels in found.items() if counts(name, kernels)}
+    counted = {name: kernels for name, kernels in found.items() if is_counted(name, kernels)}
     return counted | ({UNKNOWN: unknown} if unknown else {})
 
 
 def verify(subject: Subject, check: Check) -> Report:
-    profile = check.profile
-    if not profile.combines:
+    if not check.profile.combines:
         return _verify_for_one(subject, check)
     # Each goes by the name of the whole, so that a remedy makes a wheel for all the GPUs.
-    renamed = {it.name: it.model_copy(update={"name": profile.name}) for it in profile.members}
-    reports = {name: _verify_for_one(subject, replace(check, profile=it)) for name, it in renamed.items()}
-    gpus = {name: GpuResult(ok=it.ok, families=it.families, features=it.features) for name, it in reports.items()}
-    whole = {
-        "ok": all(report.ok for report in reports.values()),
-        "families": worst_families(gpus),
-        "features": worst_features(gpus),
-        "findings": joined_findings({name: report.findings for name, report in reports.items()}),
-        "gpus": gpus,
-        "compilers": dict(sum((Counter(report.compilers) for report in reports.values()), Counter[str]())),
-    }
-    return next(iter(reports.values())).model_copy(update=whole)
+    members = {member.name: member.model_copy(update={"name": check.profile.name}) for member in check.profile.members}
+    return join_reports({name: _verify_for_one(subject, replace(check, profile=members[name])) for name in members})
 
 
 def _verify_for_one(subject: Subject, check: Check) -> Report:
-    profile, vllm = check.profile, subject.vllm
+    profile = check.profile
+    vllm = subject.vllm
     build = build_command(profile, vllm)
-    findings = list(linkage_findings(subject, profile, check.driver, check.providers, build))
+    findings = list(check_linkage(subject, profile, check.driver, check.providers, build))
     if vllm and not covers(_KNOWN_RELEASES, vllm):
         # A build from a clone with no tags calls itself 0.1.dev.
         message = f"Version {vllm} is not of a known release, so the families of {profile.vllm} are expected."
@@ -216,9 +203,10 @@ def _verify_for_one(subject: Subject, check: Check) -> Report:
         subject = replace(subject, vllm=profile.vllm)
     findings += wholeness_findings(subject, profile, "error" if check.strict and not check.inherited else "warning")
     loads = not has_errors(findings)
-    grouped = _group(subject, check)
+    grouped = _group_kernels(subject, check)
     omitted = [family.name for family in profile.omits(subject.vllm)] if subject.vllm else []
-    findings += [*container_findings(subject, profile), *_omission_findings(omitted, grouped, profile)]
+    unjudged = [name for name in omitted if name not in grouped]
+    findings += [*check_containers(subject, profile), *_check_omissions(omitted, unjudged, profile)]
     optional = {family.name for family in profile.catalogue.family if family.formats}
     # The lock's word counts only for what a partial build can leave out, and only if it is really gone.
     thinned = subject.left_out.thinned_families
@@ -229,22 +217,20 @@ def _verify_for_one(subject: Subject, check: Check) -> Report:
         findings.append(Finding.note("left-out", message, f"For all of them: {build}"))
     families = [profile.catalogue[name] for name in grouped if name not in left_out]
     for family in families:
-        if family.name == UNKNOWN:
-            findings += _unknown_findings(grouped[UNKNOWN], check, subject)
-        else:
-            findings += _family_findings(family, grouped[family.name], check, subject)
+        check_kernels = _check_unknown if family.name == UNKNOWN else _check_family
+        findings += check_kernels(family, grouped[family.name], check, subject)
     judged = [kernel for kernels in grouped.values() for kernel in kernels]
-    findings += [*_old_name_findings(judged, check), *compiler_findings(judged, profile, build)]
+    findings += [*_check_old_arch_name(judged, check), *check_compilers(judged, profile, build)]
     if not grouped:
         message = f"It holds no kernel that {profile.name} uses."
         findings.append(Finding.warning("no-kernels", message, "Check the path."))
     if check.python and loads:
-        findings += op_findings(subject, families, check.python, build)
+        findings += check_ops(subject, families, check.python, build)
         loads = all(finding.id != "load-failed" for finding in findings)
-    results = {family.name: _family_result(family, grouped[family.name], check, subject) for family in families}
+    results = {family.name: _judge_family(family, grouped[family.name], check, subject) for family in families}
     results |= dict.fromkeys(left_out, FamilyResult(status=Status.ABSENT, kernels=0, verdict="left out"))
-    optional |= {*left_out}
-    features, unjudged = profile.catalogue.feature if vllm else (), [name for name in omitted if name not in grouped]
+    verdicts = FamilyVerdicts(results, loads, optional | {*left_out}, unjudged, thinned)
+    libraries = (library for library in subject.libraries if library.containers or ".so" in library.name)
     return Report(
         ok=not has_errors(findings),
         subject=subject.name,
@@ -252,8 +238,8 @@ def _verify_for_one(subject: Subject, check: Check) -> Report:
         profile=profile.name,
         driver_cuda=check.driver,
         families=results,
-        features={it.name: feature_result(it, results, loads, optional, unjudged, thinned) for it in features},
-        libraries={it.name: image_counts(it) for it in subject.libraries if it.containers or ".so" in it.name},
+        features={feature.name: verdicts.judge_feature(feature) for feature in profile.catalogue.feature if vllm},
+        libraries={library.name: count_images(library) for library in libraries},
         findings=tuple(gravest_first(findings)),
         compilers=count_by_compiler(judged),
     )

@@ -2,13 +2,15 @@
 
 import http.server
 import os
+import re
+import shutil
 import subprocess
 import threading
 import time
 from functools import partial
 
 import pytest
-from support import CUTLASS_FILES, TOY, commit, git
+from support import CUTLASS_FILES, TOY, commit, git, write_files
 
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.network import using_network
@@ -52,7 +54,14 @@ def test_cutlass_is_not_replaced_where_its_repository_answers_or_the_source_has_
 def test_a_server_that_is_long_silent_is_waited_for(empty, tmp_path, monkeypatch):
     revision = commit(mirror := tmp_path / "mirror", CUTLASS_FILES)
     git(mirror, "tag", "v1.0")
-    silences = [30]
+    silences = [1.2]
+    # That is 20 minutes by our clock. git's cannot be hurried, so the test reads whether git was given a limit.
+    monkeypatch.setattr(time, "monotonic", lambda: 1000 * time.perf_counter())
+    calls = tmp_path / "calls"
+    write_files(tmp_path, {"bin/git": f'#!/bin/sh\necho "$@" $(env) >> {calls}\nexec {shutil.which("git")} "$@"\n'})
+    (tmp_path / "bin/git").chmod(0o755)
+    original = dict(os.environ)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
 
     class Slow(http.server.BaseHTTPRequestHandler):
         def answer(self):
@@ -66,7 +75,7 @@ def test_a_server_that_is_long_silent_is_waited_for(empty, tmp_path, monkeypatch
                 "QUERY_STRING": query,
                 "CONTENT_TYPE": self.headers.get("Content-Type", ""),
             }
-            done = subprocess.run(["git", "http-backend"], input=body, env=os.environ | variables, capture_output=True)
+            done = subprocess.run(["git", "http-backend"], input=body, env=original | variables, capture_output=True)
             time.sleep(silences.pop() if body and silences else 0)
             self.wfile.write(b"HTTP/1.0 200 OK\r\n" + done.stdout)
 
@@ -74,8 +83,9 @@ def test_a_server_that_is_long_silent_is_waited_for(empty, tmp_path, monkeypatch
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Slow) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/mirror"
         cutlass = fetch_cutlass(empty, open_source(TOY, empty), None, None, url, False)
         server.shutdown()
     assert (cutlass.pin.route, cutlass.pin.revision, silences) == ("pinned", revision, [])
+    assert re.findall(r"(?im)^fetch|low_?speed", calls.read_text()) == ["fetch"]

@@ -162,4 +162,6 @@ def test_every_hunk_that_git_writes_is_read_whole(tmp_path_factory, before, afte
     command = ["git", "diff", "--no-index", "-U20", "old", "new"]
     text = subprocess.run(command, cwd=folder, capture_output=True).stdout
     sides = [tuple((folder / name).read_bytes().splitlines()) for name in ("old", "new")]
-    assert [(it.before, it.after, it.overflows) for it in read_hunks(text)] == ([(*sides, False)] if text else [])
+    assert [(hunk.before, hunk.after, hunk.overflows) for hunk in read_hunks(text)] == (
+        [(*sides, False)] if text else []
+    )

@@ -14,7 +14,7 @@ from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.network import using_network
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.patches import read_patch, shipped_patches
+from vllm_kiln.sources.patches import read_patch
 from vllm_kiln.sources.patching import apply_patch
 from vllm_kiln.sources.remote import fetch_pull_request, fetch_source, split_url
 from vllm_kiln.sources.vllm import open_source
@@ -84,30 +84,11 @@ def test_a_pull_request_brings_only_its_own_changes(repository, empty, tmp_path)
     assert b"later.py" not in patch.content
 
 
-def test_each_patch_is_applied_present_or_an_error_that_names_it(toy):
-    patches = shipped_patches("0.35.0")
-    assert {apply_patch(patch, toy, "0.35.0") for patch in patches} == {"applied"}
-    assert {apply_patch(patch, toy, "0.35.0") for patch in patches} == {"already present"}
-    (toy / "setup.py").write_text("import setuptools\n")
-    with pytest.raises(BuildError, match=r"'setup-stages' does not fit vLLM 0\.99\.0"):
-        apply_patch(next(patch for patch in patches if patch.name == "setup-stages"), toy, "0.99.0")
-
-
 def test_a_patch_that_only_deletes_a_last_line_is_applied(toy, tmp_path):
     (toy / "list.txt").write_text("a\nb\n")
     (tmp_path / "cut.patch").write_text("--- a/list.txt\n+++ b/list.txt\n@@ -1,2 +1 @@\n a\n-b\n")
     assert apply_patch(read_patch(tmp_path / "cut.patch"), toy, "0.35.0") == "applied"
     assert (toy / "list.txt").read_text() == "a\n"
-
-
-def test_a_patch_that_changes_dispatch_is_opt_in():
-    assert "thor-cutlass-moe" not in [patch.name for patch in shipped_patches("0.35.0")]
-    assert "thor-cutlass-moe" in [patch.name for patch in shipped_patches("0.35.0", added=["thor-cutlass-moe"])]
-    with pytest.raises(InputError, match=r"is for vLLM >=0\.35"):
-        shipped_patches("0.22.0", added=["thor-cutlass-moe"])
-    with pytest.raises(InputError) as raised:
-        shipped_patches("0.35.0", skipped=["marlin"])
-    assert "Did you mean 'marlin-native'?" in raised.value.remedy
 
 
 def test_an_archive_that_escapes_or_is_cut_short_is_refused(empty, tmp_path):
@@ -129,7 +110,7 @@ def index(tmp_path, monkeypatch):
     write_files(tmp_path / "index/vllm", {"index.html": page, names[0]: "one", names[1]: "two"})
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "index")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://me:secret@127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield
@@ -148,3 +129,17 @@ def test_downloads_are_checked_by_hash_and_then_work_offline(index, empty):
             Index(empty).sdist("vllm", "2.0")
     with pytest.raises(InputError, match=r"no source release of vllm 9\.0"):
         Index(empty).sdist("vllm", "9.0")
+
+
+def test_the_newest_wheel_is_not_a_yanked_one_and_offline_is_one_in_the_cache(index, empty, tmp_path):
+    digest = hashlib.sha256(b"one").hexdigest()
+    names = [f"vllm-{version}-py3-none-linux_x86_64.whl" for version in ("1.0", "1.5", "2.0", "3.0")]
+    links = (f'<a href="{name}#sha256={digest}"{" data-yanked" * ("2.0" in name)}>{name}</a>' for name in names)
+    write_files(tmp_path / "index/vllm", {"index.html": "".join(links), **dict.fromkeys(names, "one")})
+    newest = partial(Index(empty).newest_wheel, "vllm", cpu="x86_64")
+    assert [newest("2.5"), newest("2.0")] == ["1.5", "2.0"]
+    with pytest.raises(InputError, match=r"no x86_64 wheel of vllm up to 0\.9"):
+        newest("0.9")
+    Index(empty).wheel("vllm", "1.0", "x86_64")
+    with using_network(False):
+        assert newest("2.5") == "1.0"

@@ -22,7 +22,7 @@ def is_compiled_input(path: str) -> bool:
 
 
 def compiled_inputs(tree: Path) -> dict[str, str]:
-    """The SHA-256 of each, by its path."""
+    """Give the SHA-256 of each compiled input, by its path."""
     paths = sorted(path.as_posix() for path in tree_files(tree))
     return {path: sha256(tree / path) for path in paths if is_compiled_input(path)}
 

@@ -23,7 +23,7 @@ _FOR_AMD = re.compile(r"[/:]ROCm\w*/", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Declared:
-    """What one file in cmake/external_projects asks for."""
+    """This is what one file in cmake/external_projects asks for."""
 
     name: str
     url: str | None
@@ -45,22 +45,23 @@ class External:
             require_digest(self.tree, self.pin.revision)
 
 
-def _declared(name: str, cmake: str) -> Declared:
+def _parse_declaration(name: str, cmake: str) -> Declared:
     cmake = re.sub(r"^\s*#.*", "", cmake, flags=re.MULTILINE)
     # Where ROCm has its own value, CUDA's comes last.
     variables = dict(re.findall(r'set\((\w+)\s+"([^"$]+)"', cmake))
 
-    def value(keyword: str, variable_ending: str) -> str | None:
+    def find_value(keyword: str, variable_ending: str) -> str | None:
         if match := re.search(rf'{keyword}\s+"?([^\s")]+)', cmake):
             return variables.get(match[1][2:-1]) if match[1].startswith("${") else match[1]
         return next((text for key, text in variables.items() if key.endswith(variable_ending)), None)
 
     submodules = re.search(r"GIT_SUBMODULES\s+([^)\n]*)", cmake)
-    content, own = re.search(r"FetchContent_Declare\(\s*([\w-]+)", cmake), re.search(r"ENV\{(\w+_SRC_DIR)\}", cmake)
+    content = re.search(r"FetchContent_Declare\(\s*([\w-]+)", cmake)
+    own = re.search(r"ENV\{(\w+_SRC_DIR)\}", cmake)
     return Declared(
         name=name,
-        url=value("GIT_REPOSITORY", "_GIT"),
-        ref=value("GIT_TAG", "_TAG"),
+        url=find_value("GIT_REPOSITORY", "_GIT"),
+        ref=find_value("GIT_TAG", "_TAG"),
         submodules=tuple(submodules[1].replace('"', "").split()) if submodules else (".",),
         cmake_variable=f"FETCHCONTENT_SOURCE_DIR_{content[1].upper()}" if content else own and own[1],
     )
@@ -68,15 +69,14 @@ def _declared(name: str, cmake: str) -> Declared:
 
 def declared_externals(source: Source) -> list[Declared]:
     names = {file.relative_to(source.tree).as_posix() for file in source.tree.glob(f"{DECLARATIONS}/*")}
-    files = (
-        name for name in sorted(names | source.edits.keys()) if re.fullmatch(rf"{DECLARATIONS}/[^/]+\.cmake", name)
-    )
-    return [_declared(Path(name).stem, source.text(name)) for name in files if source.has(name)]
+    files = filter(re.compile(rf"{DECLARATIONS}/[^/]+\.cmake").fullmatch, sorted(names | source.edits.keys()))
+    return [_parse_declaration(Path(name).stem, source.text(name)) for name in files if source.has(name)]
 
 
 def parse_overrides(settings: Iterable[str], declared: Iterable[Declared]) -> dict[str, str]:
-    """From `--external NAME=WHERE`."""
-    names, overrides = [project.name for project in declared], {}
+    """Parse each `--external NAME=WHERE`."""
+    names = [project.name for project in declared]
+    overrides = {}
     for setting in settings:
         word, _, where = (part.strip() for part in setting.partition("="))
         name = word.lower().replace("-", "_")
@@ -90,8 +90,8 @@ def parse_overrides(settings: Iterable[str], declared: Iterable[Declared]) -> di
     return overrides
 
 
-def _submodules(project: Declared, tree: Path) -> list[str]:
-    """The paths that vLLM asks for, without those for AMD's GPUs, which flash-attention has."""
+def _list_submodules(project: Declared, tree: Path) -> list[str]:
+    """List the paths that vLLM asks for, without those for AMD's GPUs, which flash-attention has."""
     if not (tree / ".gitmodules").exists():
         return []
     if project.submodules != (".",):
@@ -104,9 +104,15 @@ def _submodules(project: Declared, tree: Path) -> list[str]:
     return [path for module, path in present.items() if not _FOR_AMD.search(settings.get(f"{module}url", ""))]
 
 
-def _cloned(cache: Cache, project: Declared, url: str, ref: str) -> External:
+def _clone(cache: Cache, project: Declared, url: str | None, ref: str | None) -> External:
+    if not url or not ref:
+        raise BuildError(
+            f"cmake/external_projects/{project.name}.cmake names no repository and commit that can be read.",
+            f"Give them with --external {project.name}=URL@REF.",
+        )
+
     def add_submodules(tree: Path) -> None:
-        if paths := _submodules(project, tree):
+        if paths := _list_submodules(project, tree):
             update = ("submodule", "update", "--init", "--recursive", "--depth=1", "--", *paths)
             git("-c", f"remote.origin.url={url}", *update, cwd=tree)
 
@@ -123,17 +129,12 @@ def _cloned(cache: Cache, project: Declared, url: str, ref: str) -> External:
 
 
 def fetch_external(cache: Cache, project: Declared, overrides: Mapping[str, str]) -> External:
-    url, ref = project.url, project.ref
-    if where := overrides.get(project.name):
-        if not (remote := split_url(where)):
-            if not (tree := user_path(where).resolve()).is_dir():
-                raise InputError(f"--external: {where} is neither a git URL nor a folder.", "Check the path.")
-            pin = ExternalPin(name=project.name, origin=FOLDER, revision=tree_digest(tree))
-            return External(pin, tree, project.cmake_variable)
-        url, ref = remote[0], remote[1] if where.endswith(f"@{remote[1]}") else ref
-    if not url or not ref:
-        raise BuildError(
-            f"cmake/external_projects/{project.name}.cmake names no repository and commit that can be read.",
-            f"Give them with --external {project.name}=URL@REF.",
-        )
-    return _cloned(cache, project, url, ref)
+    if not (where := overrides.get(project.name)):
+        return _clone(cache, project, project.url, project.ref)
+    if remote := split_url(where):
+        url, ref = remote
+        return _clone(cache, project, url, ref if where.endswith(f"@{ref}") else project.ref)
+    if not (tree := user_path(where).resolve()).is_dir():
+        raise InputError(f"--external: {where} is neither a git URL nor a folder.", "Check the path.")
+    pin = ExternalPin(name=project.name, origin=FOLDER, revision=tree_digest(tree))
+    return External(pin, tree, project.cmake_variable)

@@ -20,11 +20,11 @@ class Hunk:
     overflows: bool
 
 
-def _continues(rest: list[bytes]) -> bool:
+def _is_stray_line(rest: list[bytes]) -> bool:
     """Tell a stray line of a hunk from the next file's header, a mail's signature and other text."""
     lines = (line for line in rest if line.strip())
-    first, second = next(lines, b""), next(lines, b"")
-    if (first.startswith(b"--- ") and second.startswith(b"+++ ")) or first.rstrip() in (b"--", b"---"):
+    first = next(lines, b"")
+    if (first.startswith(b"--- ") and next(lines, b"").startswith(b"+++ ")) or first.rstrip() in (b"--", b"---"):
         return False
     return first.startswith((b"+", b"-")) or (first.startswith(b" ") and first == rest[0])
 
@@ -32,22 +32,21 @@ def _continues(rest: list[bytes]) -> bool:
 def read_hunks(diff: bytes) -> Iterator[Hunk]:
     """Read a diff that git has accepted."""
     lines = diff.split(b"\n")
-    place = 0
-    while place < len(lines):
-        place += 1
-        if not (header := _HEADER.fullmatch(lines[place - 1])):
+    # Each line of a hunk starts with a mark, so none is taken for a header.
+    for start, header in enumerate(map(_HEADER.fullmatch, lines), 1):
+        if not header:
             continue
-        start = place
+        place = start
         before: list[bytes] = []
         after: list[bytes] = []
         has_context = False
         while place < len(lines):
-            mark, text = lines[place][:1], lines[place][1:]
+            mark = lines[place][:1]
             if mark != b"\\" and len(before) >= int(header[2] or 1) and len(after) >= int(header[4] or 1):
                 break
-            before += [text] if mark in (b"", b" ", b"-") else []
-            after += [text] if mark in (b"", b" ", b"+") else []
+            before += [lines[place][1:]] if mark in (b"", b" ", b"-") else []
+            after += [lines[place][1:]] if mark in (b"", b" ", b"+") else []
             has_context |= mark in (b"", b" ")
             place += 1
-        overflows = _continues(lines[place : place + 100])
+        overflows = _is_stray_line(lines[place : place + 100])
         yield Hunk(start, header[5].strip(), tuple(before), tuple(after), has_context, overflows)

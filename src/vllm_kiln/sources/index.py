@@ -6,14 +6,13 @@ The index's client is imported at its first use, since it would add a fifth to t
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from packaging.version import VERSION_PATTERN, InvalidVersion, Version
+from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import replacing
@@ -28,9 +27,9 @@ if TYPE_CHECKING:
 _TIMEOUT_SECONDS = 60
 
 
-def _version(package: pypi_simple.DistributionPackage) -> Version | None:
+def _parse_version(text: str | None) -> Version | None:
     try:
-        return Version(package.version or "")
+        return Version(text or "")
     except InvalidVersion:
         return None
 
@@ -45,25 +44,17 @@ def _is_named_for(path: Path, project: str, version: str) -> bool:
 
 
 @contextmanager
-def _client(action: str) -> Iterator[pypi_simple.PyPISimple]:
-    import pypi_simple
+def _connecting(action: str) -> Iterator[pypi_simple.PyPISimple]:
     import requests
+    from pypi_simple import NoSuchProjectError, PyPISimple, UnsupportedRepoVersionError
 
     session = requests.Session()
     session.verify = os.environ.get("SSL_CERT_FILE") or True
     try:
-        with pypi_simple.PyPISimple(index_url(), session=session) as client:
+        with PyPISimple(index_url(), session=session) as client:
             yield client
-    except (
-        requests.RequestException,
-        pypi_simple.DigestMismatchError,
-        pypi_simple.NoDigestsError,
-        pypi_simple.NoSuchProjectError,
-        pypi_simple.UnsupportedContentTypeError,
-        pypi_simple.UnsupportedRepoVersionError,
-        # A page that is not an index's, or an address that is not a URL.
-        ValueError,
-    ) as error:
+    # A ValueError is a wrong or missing hash, a page that is not an index's, or an address that is not a URL.
+    except (requests.RequestException, ValueError, NoSuchProjectError, UnsupportedRepoVersionError) as error:
         remedy = "Check the network, the proxy and UV_DEFAULT_INDEX, then run the same command again."
         raise BuildError(f"Could not {action} from {index_url()}: {error}", remedy) from None
 
@@ -79,52 +70,49 @@ class Index:
         return self._fetch(project, version, f"{cpu} wheel", lambda name: name.endswith(f"_{cpu}.whl"))
 
     def latest(self, project: str) -> str:
-        versions = (_version(package) for package in self._packages(project) if not package.is_yanked)
+        versions = (
+            _parse_version(package.version) for package in self._list_packages(project) if not package.is_yanked
+        )
         if not (releases := [version for version in versions if version and not version.is_prerelease]):
             raise InputError(f"The index has no release of {project}.", "Check UV_DEFAULT_INDEX, or name a version.")
         return str(max(releases))
 
     def newest_wheel(self, project: str, at_most: str, cpu: str) -> str:
-        """The newest version up to `at_most` that has a wheel: offline, among those in the cache."""
+        """Find the newest version up to `at_most` that has a wheel: offline, among those in the cache."""
         files = self.cache.root.glob(f"downloads/{project}-[0-9]*/*_{cpu}.whl")
-        named = (file.parent.name.removeprefix(f"{project}-") for file in files)
-        versions = {Version(name) for name in named if re.fullmatch(VERSION_PATTERN, name, re.VERBOSE)}
-        if Version(at_most) not in versions and not OFFLINE.get():
-            wheels = (it for it in self._packages(project) if it.filename.endswith(f"_{cpu}.whl"))
+        names: list[str | None] = [file.parent.name.removeprefix(f"{project}-") for file in files]
+        if Version(at_most) not in map(_parse_version, names) and not OFFLINE.get():
+            wheels = (package for package in self._list_packages(project) if package.filename.endswith(f"_{cpu}.whl"))
             # A yanked release serves only the source that is that very release.
-            versions = {
-                found for it in wheels if (found := _version(it)) and (not it.is_yanked or it.version == at_most)
-            }
-        if not (earlier := [version for version in versions if version <= Version(at_most)]):
+            names = [wheel.version for wheel in wheels if not wheel.is_yanked or wheel.version == at_most]
+        if not (earlier := [found for found in map(_parse_version, names) if found and found <= Version(at_most)]):
             require_network(f"a wheel of {project} up to {at_most}")
             raise InputError(f"The index has no {cpu} wheel of {project} up to {at_most}.", "Choose a newer source.")
         return str(max(earlier))
 
-    def _packages(self, project: str) -> list[pypi_simple.DistributionPackage]:
+    def _list_packages(self, project: str) -> list[pypi_simple.DistributionPackage]:
         require_network(f"this release of {project}")
-        with _client(f"list the releases of {project}") as client:
+        with _connecting(f"list the releases of {project}") as client:
             return client.get_project_page(project, timeout=_TIMEOUT_SECONDS).packages
 
     def _fetch(self, project: str, version: str, what: str, wanted: Callable[[str], bool]) -> Path:
         with self.cache.locked(f"downloads/{project}-{Version(version)}") as folder:
-            cached = (it for it in folder.glob("*") if wanted(it.name) and _is_named_for(it, project, version))
+            cached = (file for file in folder.glob("*") if wanted(file.name) and _is_named_for(file, project, version))
             for path in sorted(cached, reverse=True):
                 if is_sound(path):
                     return path
                 reporter().warn(f"{path} is damaged, so it is downloaded again.")
-            packages = [package for package in self._packages(project) if wanted(package.filename)]
-            matches = [package for package in packages if _version(package) == Version(version)]
-            if not matches:
-                newest = sorted(set(filter(None, map(_version, packages))))[-3:]
+            packages = [package for package in self._list_packages(project) if wanted(package.filename)]
+            # A later upload for the same version is a rebuild that replaces the first.
+            by_version = {found: package for package in packages if (found := _parse_version(package.version))}
+            if not (package := by_version.get(Version(version))):
                 raise InputError(
                     f"The index has no {what} of {project} {version}.",
-                    f"Choose another release; the newest are {', '.join(map(str, newest)) or 'none'}.",
+                    f"Choose another release; the newest are {', '.join(map(str, sorted(by_version)[-3:])) or 'none'}.",
                 )
-            # A later upload for the same version is a rebuild that replaces the first.
-            package = matches[-1]
             path = folder / Path(package.filename).name
             reporter().step(f"Downloading {path.name}")
-            with _client(f"download {path.name}") as client, replacing(path) as partial:
+            with _connecting(f"download {path.name}") as client, replacing(path) as partial:
                 client.download_package(package, partial, verify=True, timeout=_TIMEOUT_SECONDS)
             record_checksum(path)
             return path

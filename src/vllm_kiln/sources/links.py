@@ -26,14 +26,14 @@ def _download(url: str, path: Path) -> None:
                 if file.write(block) and file.tell() > MAX_BYTES:
                     raise InputError(f"{url} is over the limit of 16 GiB.", "Check the address.")
     except requests.RequestException as error:
-        raise BuildError(
-            f"Could not download {url}: {error}", "Check the address, the network and the proxy."
-        ) from None
+        remedy = "Check the address, the network and the proxy."
+        raise BuildError(f"Could not download {url}: {error}", remedy) from None
 
 
 def fetch_wheel(cache: Cache, address: str) -> Path:
-    """As with pip, `#sha256=HASH` at its end is checked."""
-    url, remedy = with_quoted_login(address.strip()), "Give the address of a .whl file."
+    """Download the wheel. As with pip, `#sha256=HASH` at the end of its address is checked."""
+    url = with_quoted_login(address.strip())
+    remedy = "Give the address of a .whl file."
     with refusing(ValueError, f"{url} is not a URL.", remedy):
         parts = urlsplit(url)
     if not (name := PurePosixPath(unquote(parts.path)).name).endswith(".whl"):

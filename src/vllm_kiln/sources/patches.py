@@ -6,11 +6,12 @@ import re
 import tempfile
 from codecs import BOM_UTF8
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from subprocess import CompletedProcess
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import capture
+from vllm_kiln.base.process import Command, capture
 from vllm_kiln.base.redaction import presentable
 from vllm_kiln.host.git import git_environment
 from vllm_kiln.sources.hunks import read_hunks
@@ -49,7 +50,7 @@ def find_effects(cmake: bytes) -> list[str]:
     return [name.decode() for name in re.findall(rb"(?m)^\s*kiln_(?:changed|split)\(\s*([\w.-]+)[\s)]", cmake)]
 
 
-def _plain_diff(path: Path) -> bytes:
+def _read_plain_diff(path: Path) -> bytes:
     # vLLM's files end their lines with LF, whatever the editor that saved the patch does.
     content = path.read_bytes().replace(b"\r\n", b"\n").removesuffix(b"\n") + b"\n"
     # git takes a line that starts with a BOM for a comment. Patches joined by `cat` have one each.
@@ -64,29 +65,29 @@ def _plain_diff(path: Path) -> bytes:
 def read_patch(path: Path) -> Patch:
     if not path.is_file() or path.stat().st_size > MAX_PATCH_BYTES:
         raise InputError(f"{path} is not a patch file of at most 64 MiB.", "Check the path given to --patch.")
-    return Patch(re.sub(r"^\d+-", "", presentable(path.stem)), _plain_diff(path))
+    return Patch(re.sub(r"^\d+-", "", presentable(path.stem)), _read_plain_diff(path))
 
 
-def _listing(patch: Patch, *options: str) -> CompletedProcess[str]:
+def run_git_apply(patch: Patch, *options: str, tree: Path | None = None) -> CompletedProcess[str]:
+    """Run it in `tree` or, with none, in a folder that belongs to no repository."""
     with tempfile.TemporaryDirectory() as scratch:
-        (file := Path(scratch, "listed.patch")).write_bytes(patch.content)
-        command = ["git", "apply", "--numstat", "-z", *patch.placement, *options, file.name]
-        return capture(command, git_environment(file.parent), file.parent)
+        (file := Path(scratch, "given.patch")).write_bytes(patch.content)
+        command: Command = ["git", "apply", "--whitespace=nowarn", *patch.placement, *options, file]
+        return capture(command, git_environment(tree or file.parent), tree or file.parent)
 
 
-def touched_paths(patch: Patch) -> set[str]:
-    """The files that it changes, adds or removes, under both names if it renames one."""
-    runs = (_listing(patch), _listing(patch, "--reverse"))
-    return {line.split("\t", 2)[-1] for run in runs for line in run.stdout.split("\0") if line}
+@lru_cache(maxsize=32)
+def touched_paths(patch: Patch) -> frozenset[str]:
+    """List the files that it changes, adds or removes, under both names if it renames one."""
+    runs = (run_git_apply(patch, "--numstat", "-z", *direction) for direction in ([], ["--reverse"]))
+    return frozenset(line.split("\t", 2)[-1] for run in runs for line in run.stdout.split("\0") if line)
 
 
 def require_diff(patch: Patch) -> None:
-    """A diff that git cannot read fits no release, and the release must not get the blame."""
-    if (listed := _listing(patch)).returncode:
-        raise InputError(
-            f"The patch '{patch.name}' is not a diff that git can read:\n{listed.stderr.strip()}",
-            _SAVE_AGAIN,
-        )
+    """Refuse a diff that git cannot read. It fits no release, and the release must not get the blame."""
+    if (listed := run_git_apply(patch, "--numstat")).returncode:
+        message = f"The patch '{patch.name}' is not a diff that git can read:\n{listed.stderr.strip()}"
+        raise InputError(message, _SAVE_AGAIN)
     if binary := re.search(rb"(?m)^Binary files (?!.*/__pycache__/)(.+) differ$", patch.content):
         raise InputError(
             f"The patch '{patch.name}' changes a binary file, and holds none of its data: {os.fsdecode(binary[1])}.",

@@ -5,38 +5,27 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from subprocess import CompletedProcess
 from typing import Literal
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import holds
-from vllm_kiln.base.process import capture
-from vllm_kiln.host.git import git_environment
 from vllm_kiln.sources.compiled import is_compiled_input
 from vllm_kiln.sources.hunks import Hunk, read_hunks
-from vllm_kiln.sources.patches import Patch, require_diff, touched_paths
+from vllm_kiln.sources.patches import Patch, require_diff, run_git_apply, touched_paths
 from vllm_kiln.sources.vllm import PACKAGE, Source
 
 
-def _git_apply(patch: Patch, tree: Path, *options: str) -> CompletedProcess[str]:
-    with tempfile.NamedTemporaryFile(suffix=".patch") as file:
-        file.write(patch.content)
-        file.flush()
-        command = ["git", "apply", "--whitespace=nowarn", *patch.placement, *options, file.name]
-        return capture(command, git_environment(tree), tree)
-
-
-def _lines_off(patch: Patch, tree: Path, *options: str) -> int | None:
+def _measure_offset(patch: Patch, tree: Path, *options: str) -> int | None:
     """Count how far from their stated lines the hunks fit, if they do."""
-    result = _git_apply(patch, tree, "--check", "--verbose", *options)
+    result = run_git_apply(patch, "--check", "--verbose", *options, tree=tree)
     return None if result.returncode else sum(map(int, re.findall(r"\(offset -?(\d+) lines?\)", result.stderr)))
 
 
-def _texts(patch: Patch, tree: Path) -> list[bytes]:
+def _read_files(patch: Patch, tree: Path) -> list[bytes]:
     return [file.read_bytes() for name in touched_paths(patch) if (file := tree / name).is_file()]
 
 
-def _stands_under_its_heading(hunk: Hunk, text: bytes) -> bool:
+def _is_under_its_heading(hunk: Hunk, text: bytes) -> bool:
     for result in re.finditer(rb"(?m)^" + re.escape(b"\n".join(hunk.after)), text):
         headings = re.findall(rb"(?m)^[A-Za-z_$].*", text[: result.start()])
         if headings and headings[-1].startswith(hunk.heading):
@@ -45,18 +34,18 @@ def _stands_under_its_heading(hunk: Hunk, text: bytes) -> bool:
 
 
 def _is_present(patch: Patch, tree: Path) -> bool:
-    """A patch's result can also stand elsewhere in the file, so where it fits counts."""
+    """Say whether the patch is applied. Its result can also stand elsewhere in the file, so where it fits counts."""
     if patch.anchored:
-        return _lines_off(patch, tree, "--unidiff-zero", "--reverse") is not None
-    if (backwards := _lines_off(patch, tree, "--reverse")) is None:
+        return _measure_offset(patch, tree, "--unidiff-zero", "--reverse") is not None
+    if (backwards := _measure_offset(patch, tree, "--reverse")) is None:
         return False
     if backwards:
-        texts = _texts(patch, tree)
+        texts = _read_files(patch, tree)
         # A heading that the file does not have is of another version, or another kind of diff, and says nothing.
         headed = (hunk for hunk in read_hunks(patch.content) if any(b"\n" + hunk.heading in text for text in texts))
-        if not all(any(_stands_under_its_heading(hunk, text) for text in texts) for hunk in headed if hunk.heading):
+        if not all(any(_is_under_its_heading(hunk, text) for text in texts) for hunk in headed if hunk.heading):
             return False
-    if (forwards := _lines_off(patch, tree)) is None:
+    if (forwards := _measure_offset(patch, tree)) is None:
         return True
     if 0 < backwards < forwards:
         raise InputError(
@@ -68,8 +57,8 @@ def _is_present(patch: Patch, tree: Path) -> bool:
 
 
 def _require_context(patch: Patch, tree: Path) -> None:
-    """git puts a hunk with no context at the end of the file, which is right only if the hunk is the whole file."""
-    whole_files = {tuple(text.removesuffix(b"\n").split(b"\n")) if text else () for text in _texts(patch, tree)}
+    """Refuse a hunk with no context. git puts it at the end of the file, which is right only for a whole file."""
+    whole_files = {tuple(text.removesuffix(b"\n").split(b"\n")) if text else () for text in _read_files(patch, tree)}
     lines = patch.content.split(b"\n")
     for hunk in read_hunks(patch.content):
         adds_or_removes_file = re.match(rb"@@ (-0,0 |.* \+0,0 @@)", lines[hunk.line - 1]) and any(
@@ -99,7 +88,7 @@ def apply_patch(patch: Patch, tree: Path, vllm: str) -> Literal["applied", "alre
         _require_context(patch, tree)
     if _is_present(patch, tree):
         return "already present"
-    result = _git_apply(patch, tree, *(["--unidiff-zero"] if patch.anchored else []))
+    result = run_git_apply(patch, *(["--unidiff-zero"] if patch.anchored else []), tree=tree)
     if result.returncode:
         require_diff(patch)
         _require_lf(patch, tree)
@@ -110,7 +99,7 @@ def apply_patch(patch: Patch, tree: Path, vllm: str) -> Literal["applied", "alre
     return "applied"
 
 
-def _placed(patch: Patch, exists: Callable[[str], bool]) -> Patch:
+def _place_patch(patch: Patch, exists: Callable[[str], bool]) -> Patch:
     """Find where its paths start. A diff that was made in an installed vLLM has them from another folder."""
     paths = [PurePosixPath(path) for path in sorted(touched_paths(patch))]
     if not paths or any(exists(str(path)) for path in paths):
@@ -137,7 +126,7 @@ def _placed(patch: Patch, exists: Callable[[str], bool]) -> Patch:
     )
 
 
-def _edits(patch: Patch, source: Source) -> dict[str, bytes | None]:
+def _find_edits(patch: Patch, source: Source) -> dict[str, bytes | None]:
     """Apply it to a copy of only the files that it touches, and give those that it changes."""
     names = touched_paths(patch)
     if outside := sorted(name for name in names if name.startswith("/") or ".." in PurePosixPath(name).parts):
@@ -164,6 +153,6 @@ def patch_source(source: Source, patches: Sequence[Patch]) -> tuple[Source, list
     """Give the source as the user's patches leave it, and every patch as it is to be applied to the work folder."""
     placed = []
     for patch in patches:
-        placed.append(_placed(patch, source.has))
-        source = replace(source, edits={**source.edits, **_edits(placed[-1], source)})
+        placed.append(_place_patch(patch, source.has))
+        source = replace(source, edits={**source.edits, **_find_edits(placed[-1], source)})
     return source, placed

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -22,8 +23,9 @@ from vllm_kiln.sources.vllm import Source, open_source
 
 VLLM_REPOSITORY = "https://github.com/vllm-project/vllm.git"
 _URL_AND_REF = re.compile(r"(?:git\+)?(\w+://[^/]*/[^@]*|[\w.-]+@[\w.-]+:[^@]+)(?:@(.+))?")
-_OUT_OF_REACH = re.compile(r"unable to (access|connect|look up)|Could not read from remote|--offline was")
-_NOT_OUR_COPY = re.compile(rf"{_OUT_OF_REACH.pattern}|find remote ref|Authentication")
+# This tells a repository that gave no answer from one that lacks what was asked of it.
+OUT_OF_REACH = re.compile(r"unable to (access|connect|look up)|Could not read from remote|--offline was")
+_NOT_OUR_COPY = re.compile(rf"{OUT_OF_REACH.pattern}|find remote ref|Authentication")
 Fetched = TypeVar("Fetched")
 
 
@@ -38,32 +40,30 @@ def _git_fetch(repository: Path, url: str, refspec: str, *options: str) -> None:
     git("fetch", "--quiet", *options, "--no-write-fetch-head", "--", with_quoted_login(url), refspec, cwd=repository)
 
 
-def _mirror_name(url: str) -> str:
-    return f"git/{text_sha256(redact(url))[:16]}"
+def _lock_mirror(cache: Cache, url: str) -> AbstractContextManager[Path]:
+    return cache.locked(f"git/{text_sha256(redact(url))[:16]}")
 
 
-def _mending_mirror(cache: Cache, url: str, use: Callable[[], Fetched]) -> Fetched:
-    """If `use` fails because our copy of the repository is damaged, it runs again with a new one."""
+def _retry_if_damaged(cache: Cache, url: str, use: Callable[[], Fetched]) -> Fetched:
+    """Call `use`, and again with a new copy of the repository if it fails because ours is damaged."""
     try:
         return use()
     except BuildError as error:
-        with cache.locked(_mirror_name(url)) as mirror:
+        with _lock_mirror(cache, url) as mirror:
             # git's check reads the whole history, so it is spared where the fault is plainly elsewhere.
-            if _NOT_OUR_COPY.search(error.message) or not mirror.exists() or _is_sound(mirror):
+            if _NOT_OUR_COPY.search(error.message) or not mirror.exists():
+                raise
+            if capture(["git", "fsck", "--no-dangling"], git_environment(mirror), mirror).returncode == 0:
                 raise
             reporter().warn(f"{mirror} is damaged, so it is made again.")
             shutil.rmtree(mirror)
     return use()
 
 
-def _is_sound(mirror: Path) -> bool:
-    return capture(["git", "fsck", "--no-dangling"], git_environment(mirror), mirror).returncode == 0
-
-
 def _fetch(cache: Cache, url: str, ref: str) -> tuple[Path, str]:
-    """Our copy of the repository, and the commit that `ref` names: offline, the one that it last named."""
+    """Give our copy of the repository, and the commit that `ref` names: offline, the one that it last named."""
     local = f"refs/kiln/{text_sha256(ref)[:16]}"
-    with cache.locked(_mirror_name(url)) as mirror:
+    with _lock_mirror(cache, url) as mirror:
         git("init", "--quiet", "--bare", mirror)
         if not OFFLINE.get():
             reporter().step(f"Fetching {ref} from {url}")
@@ -73,37 +73,31 @@ def _fetch(cache: Cache, url: str, ref: str) -> tuple[Path, str]:
         return mirror, git("rev-parse", f"{local}^{{commit}}", cwd=mirror).strip()
 
 
-def _checked_out(cache: Cache, url: str, ref: str) -> tuple[Path, str]:
+def _check_out(cache: Cache, url: str, ref: str) -> tuple[Path, str]:
     mirror, commit = _fetch(cache, url, ref)
 
-    def check_out(folder: Path) -> None:
+    def fill(folder: Path) -> None:
         git("clone", "--quiet", "--no-checkout", "--config=core.autocrlf=false", mirror, folder / "tree")
         git("checkout", "--quiet", "--detach", commit, cwd=folder / "tree")
         require_inner_links(folder / "tree", redact(url))
 
-    return cache.checked_folder(f"sources/{commit[:16]}", check_out) / "tree", commit
+    return cache.checked_folder(f"sources/{commit[:16]}", fill) / "tree", commit
 
 
 def fetch_source(cache: Cache, url: str, ref: str) -> Source:
-    tree, commit = _mending_mirror(cache, url, lambda: _checked_out(cache, url, ref))
+    tree, commit = _retry_if_damaged(cache, url, lambda: _check_out(cache, url, ref))
     return replace(open_source(tree, cache), name=f"{redact(url)}@{commit}", is_folder=False)
 
 
 def fetch_pull_request(cache: Cache, url: str, number: int) -> Patch:
-    """What the pull request has changed since it left the default branch."""
-    return _mending_mirror(cache, url, lambda: _pull_request(cache, url, number))
+    """Fetch what the pull request has changed since it left the default branch."""
 
+    def make_diff() -> str:
+        mirror, head = _fetch(cache, url, f"refs/pull/{number}/head")
+        base = git("merge-base", _fetch(cache, url, "HEAD")[1], head, cwd=mirror).strip()
+        return git("diff-tree", "--patch", "--binary", base, head, cwd=mirror)
 
-def _pull_request(cache: Cache, url: str, number: int) -> Patch:
-    mirror, head = _fetch(cache, url, f"refs/pull/{number}/head")
-    base = git("merge-base", _fetch(cache, url, "HEAD")[1], head, cwd=mirror).strip()
-    diff = git("diff-tree", "--patch", "--binary", base, head, cwd=mirror)
-    return Patch(f"pr-{number}", diff.encode())
-
-
-def is_out_of_reach(error: BuildError) -> bool:
-    """Tell a repository that gave no answer from one that lacks what was asked of it."""
-    return bool(_OUT_OF_REACH.search(error.message))
+    return Patch(f"pr-{number}", _retry_if_damaged(cache, url, make_diff).encode())
 
 
 def _has_moved(url: str, ref: str, commit: str) -> bool:

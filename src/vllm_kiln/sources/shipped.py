@@ -55,18 +55,19 @@ class ShippedPatch:
         return set(filter(is_compiled_input, touched_paths(self.diff))) if self.diff else set()
 
     def apply(self, tree: Path, vllm: str) -> str:
+        outcome = "already present"
         if self.diff:
             require_diff(self.diff)
-        outcomes = {apply_patch(self.diff, tree, vllm)} if self.diff else set()
+            outcome = apply_patch(self.diff, tree, vllm)
         for name, content in self.files.items():
             if not (file := tree / name).exists():
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(content)
-                outcomes.add("applied")
+                outcome = "applied"
             elif file.read_bytes() != content:
                 message = f"The patch '{self.name}' adds {name}, and the source has another file of that name."
                 raise BuildError(message, f"Rename that file, or pass --skip-patch {self.name}.")
-        return "applied" if "applied" in outcomes else "already present"
+        return outcome
 
 
 def read_shipped_patch(folder: Path) -> ShippedPatch:
@@ -83,7 +84,7 @@ def read_shipped_patch(folder: Path) -> ShippedPatch:
 
 @cache
 def read_shipped_patches() -> Mapping[str, ShippedPatch]:
-    """Read them all, in their order."""
+    """Read every shipped patch, in their order."""
     patches = (read_shipped_patch(path.parent) for path in sorted(shipped("patches").glob("*/patch.toml")))
     return {patch.name: patch for patch in sorted(patches, key=lambda patch: patch.stated.order)}
 
@@ -94,7 +95,7 @@ def require_patch_names(names: Collection[str]) -> None:
 
 
 def choose_patches(vllm: str, skipped: Collection[str] = (), added: Collection[str] = ()) -> list[ShippedPatch]:
-    """Choose those for a release. Which of them a build takes also depends on their `when`."""
+    """Choose the patches for a release. Which of them a build takes also depends on their `when`."""
     require_patch_names([*skipped, *added])
     patches = read_shipped_patches()
     for name in added:

@@ -5,8 +5,8 @@ import re
 import shutil
 import tarfile
 import zlib
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from email.parser import HeaderParser
 from pathlib import Path
@@ -29,7 +29,7 @@ PACKAGE = "vllm"
 
 @dataclass(frozen=True)
 class Source:
-    """A pristine tree, to be read and copied only, and what the user's patches make of its files."""
+    """This is a pristine tree, to be read and copied only, and what the user's patches make of its files."""
 
     name: str
     sha256: str
@@ -41,7 +41,7 @@ class Source:
 
     @property
     def origin(self) -> str:
-        """Its name in a lock. A folder's own name would make the wheel depend on where the source lies."""
+        """Give its name in a lock. A folder's own name would make the wheel depend on where the source lies."""
         return "folder" if self.is_folder else self.name
 
     @property
@@ -69,25 +69,22 @@ class Source:
     def is_release(self) -> bool:
         return (self.tree / "PKG-INFO").is_file()
 
-    @property
-    def _pyproject(self) -> dict[str, Any]:
-        return parse_toml(self.content("pyproject.toml") or b"", self.tree / "pyproject.toml")
-
-    def _reading_pyproject(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _reading_pyproject(self, table: str) -> Iterator[dict[str, Any]]:
         message = f"The pyproject.toml of {self.name} is wrong:"
-        return refusing((ValueError, TypeError, AttributeError), message, "Correct that line.")
+        with refusing((ValueError, TypeError, AttributeError), message, "Correct that line."):
+            yield parse_toml(self.content("pyproject.toml") or b"", self.tree / "pyproject.toml").get(table, {})
 
     @property
     def requires_python(self) -> str:
-        with self._reading_pyproject():
-            stated = str(self._pyproject.get("project", {}).get("requires-python", ""))
+        with self._reading_pyproject("project") as project:
+            stated = str(project.get("requires-python", ""))
             SpecifierSet(stated).contains("3")
             return stated
 
     @property
     def build_requires(self) -> list[Requirement]:
-        with self._reading_pyproject():
-            system = self._pyproject.get("build-system", {})
+        with self._reading_pyproject("build-system") as system:
             return [Requirement(line) for line in system.get("requires", [])]
 
     @property
@@ -95,13 +92,8 @@ class Source:
         match = re.search(r'set\(CUTLASS_REVISION "([^"]+)"', self.text("CMakeLists.txt"))
         return match[1] if match else None
 
-    @property
-    def flashinfer_version(self) -> str | None:
-        match = re.search(r"flashinfer-python\s*==\s*([\w.]+)", self.text("requirements/cuda.txt"))
-        return match[1] if match else None
-
     def copy_to(self, destination: Path) -> None:
-        """Without the edits, since the patches also set modes."""
+        """Copy the tree without the edits, since the patches also set modes."""
         copy_tree(self.tree, destination)
         if self.is_folder:
             require_digest(self.tree, self.sha256)
@@ -110,7 +102,7 @@ class Source:
         return self.files(f"{PACKAGE}/")
 
 
-def unpack(archive: Path, destination: Path) -> None:
+def _unpack(archive: Path, destination: Path) -> None:
     remedy = "Give a source release (.tar.gz), a folder or a version."
     try:
         with tarfile.open(archive) as tar:
@@ -143,7 +135,7 @@ def unpack(archive: Path, destination: Path) -> None:
         raise InputError(f"{archive} is not a sound source archive: {reason}.", remedy) from None
 
 
-def _version(tree: Path) -> str:
+def _read_version(tree: Path) -> str:
     if (tree / "PKG-INFO").is_file():
         stated = HeaderParser().parsestr(read_text(tree / "PKG-INFO").lstrip()).get("Version", "").strip()
         with refusing(ValueError, f"{tree / 'PKG-INFO'} has no line like 'Version: 0.35.0'.", "Correct it, in UTF-8."):
@@ -165,10 +157,10 @@ def open_source(path: Path, cache: Cache) -> Source:
     tree = path.resolve()
     if path.is_file():
         digest = sha256(path)
-        unpacked = cache.checked_folder(f"sources/{digest[:16]}", lambda folder: unpack(path, folder))
+        unpacked = cache.checked_folder(f"sources/{digest[:16]}", lambda folder: _unpack(path, folder))
         tree = next((file.parent for file in unpacked.glob("*/setup.py")), unpacked)
     for name in ("setup.py", "CMakeLists.txt", "pyproject.toml"):
         if not (tree / name).is_file():
             raise InputError(f"{path} is not a vLLM source: it has no {name}.", "Check the path given to --vllm.")
     digest = digest if path.is_file() else tree_digest(tree)
-    return Source(path.resolve().name, digest, tree, _version(tree), path.is_dir())
+    return Source(path.resolve().name, digest, tree, _read_version(tree), path.is_dir())

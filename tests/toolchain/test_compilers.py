@@ -17,7 +17,7 @@ from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.probe import probe
 from vllm_kiln.policy.arch import Arch
 from vllm_kiln.policy.compilers import compiler_faults, sound_versions, upstream_series
-from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.lock import BuildLock
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import open_source
 from vllm_kiln.toolchain.pins import pin_toolchain
@@ -112,7 +112,8 @@ def test_a_faulty_compiler_that_is_asked_for_gets_a_warning(gathered, cache):
     inputs, [warning] = gathered(cuda=Minor(13, 0))
     assert inputs.compilation.toolchain.versions()["nvcc"] == "13.0.88"
     assert warning.startswith("nvcc 13.0.88 is known to make wrong code for sm_110: registers can keep stale values")
-    lock = Lock(
+    lock = BuildLock(
+        externals_route="release",
         profile=inputs.target.profile,
         vllm="0.35.0",
         driver_cuda="13.0",

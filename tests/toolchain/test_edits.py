@@ -4,7 +4,6 @@ import sys
 
 import pytest
 from support import Warnings
-from test_doctor import make_venv
 
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.progress import reporting_to
@@ -28,15 +27,17 @@ def test_an_environment_shares_no_file_with_a_toolchain_or_another_environment(t
     sound = (tmp_path / "toolchain/six.py").read_bytes()
 
     def install(name):
-        venv = make_venv(cache, tmp_path / name)
+        venv = tmp_path / name
+        pypi.uv(cache, "venv", "--no-project", "--python", sys.executable, venv, failure="")
         pypi.pip_install(cache, venv, "--python", venv / "bin/python", "six==1.16.0", failure="")
         return next(venv.glob("lib/*/site-packages/six.py"))
 
-    first, second = install("first"), install("second")
+    first = install("first")
+    second = install("second")
     edit_in_place(first)
     assert {file.read_bytes() for file in (second, tmp_path / "toolchain/six.py", install("third"))} == {sound}
 
-    # A toolchain is linked to the cache's files, as the environments of earlier versions are.
+    # A toolchain is linked to the cache's files.
     edit_in_place(tmp_path / "toolchain/six.py")
     with reporting_to(heard := Warnings()):
         assert install("fourth").read_bytes() == sound
@@ -68,7 +69,8 @@ def test_the_same_holds_for_conda_forges_packages(cache, tmp_path):
         conda.install(own, packages, tmp_path / name, host_cpu(), copied)
         return tmp_path / name / "share/zoneinfo/zone.tab"
 
-    linked, copy = install("toolchain", False), install("environment", True)
+    linked = install("toolchain", False)
+    copy = install("environment", True)
     sound = linked.read_bytes()
     edit_in_place(copy)
     assert linked.read_bytes() == sound

@@ -109,11 +109,10 @@ def test_a_missing_patch_is_reported_only_if_the_machine_lacks_it_too(choose, tm
     monkeypatch.setattr(pins, "base_environment", lambda: {"PATH": str(tmp_path)})
     if installed:
         (tmp_path / "patch").touch(0o755)
-    warnings = list(pins.substitution_warnings(choose(f"{GXX} 14.3.0", others=without("patch")), 14))
+    warnings = list(pins.list_substitutions(choose(f"{GXX} 14.3.0", others=without("patch")), 14))
     assert ["apt install patch" in warning for warning in warnings] == ([] if installed else [True])
 
 
-# The keys are those of released versions: a new one would make every user download and compile again.
 @pytest.mark.parametrize(("host", "key"), [("x86_64", "bb74585ea0b34108"), ("aarch64", "76c83b32f9959197")])
 @pytest.mark.parametrize(
     ("gcc", "said"),

@@ -18,9 +18,9 @@ from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.pipeline.finish.gate2 import portability_findings
-from vllm_kiln.records.lock import Lock
+from vllm_kiln.kernels.portability import check_portability
 from vllm_kiln.records.pins import ToolchainPins
+from vllm_kiln.records.stored import read_lock
 from vllm_kiln.toolchain.own import Own, own_versions
 from vllm_kiln.toolchain.pins import require_buildable
 from vllm_kiln.toolchain.provision import provision
@@ -70,8 +70,9 @@ def built(own, profiles, x86_wheel, tmp_path_factory):
     before = snapshot(own.python, own.cuda_home)
     result = kiln("build", *options, "--python", own.python, "--cuda-home", own.cuda_home, "--out", out, "--json")
     assert result.code == 0, result.err
-    result.before, result.wheel = before, next(out.glob("*.whl"))
-    result.pins = Lock.model_validate_json((out / "kiln.lock").read_text()).compilation.toolchain
+    result.before = before
+    result.wheel = next(out.glob("*.whl"))
+    result.pins = read_lock(out / "kiln.lock").compilation.toolchain
     return result
 
 
@@ -83,11 +84,11 @@ def test_a_build_leaves_the_users_folders_as_they_were(built, own):
 
 
 def test_the_lock_has_versions_and_hashes_and_the_wheel_no_path(built, own, x86):
-    pins, ours = built.pins, x86.toolchain.pins
+    pins = built.pins
     assert [pin.name for pin in pins.own] == ["torch", "python", "nvcc"]
     assert pins.versions()["torch"] == "2.14.0+cu130"
-    assert pins.versions()["nvcc"] == ours.versions()["nvcc"]
-    assert not (pins.cuda_compiler or pins.target_packages or "torch" in {it.name for it in pins.build_packages})
+    assert pins.versions()["nvcc"] == x86.toolchain.pins.versions()["nvcc"]
+    assert not (pins.cuda_compiler or pins.target_packages or "torch" in {pin.name for pin in pins.build_packages})
     edited = (*pins.own[:2], pins.own[2].model_copy(update={"sha256": "0" * 64}))
     assert pins.compiler_digest() != pins.model_copy(update={"own": edited}).compiler_digest()
     wheel = zipfile.ZipFile(built.wheel)
@@ -104,7 +105,7 @@ def test_locked_pins_need_the_same_files_and_no_others(built, own, cache, x86, t
     header = "targets/x86_64-linux/include/cuda_fp16.h"
     edited = overlay(own.cuda_home, tmp_path / "cuda", {header: "// edited\n"})
     for pins, given, reason in [
-        (built.pins, None, "made with the builder's own torch 2.14.0"),
+        (built.pins, Own(), "made with the builder's own torch 2.14.0"),
         (built.pins, Own(own.python), "made with the builder's own nvcc 13.0"),
         (built.pins, replace(own, cuda_home=edited), "and --cuda-home gives nvcc 13.0"),
         (x86.toolchain.pins, own, "pins the torch from PyPI, and --python names another"),
@@ -131,7 +132,7 @@ def test_new_libstdcxx_functions_need_no_help_from_torch(built, own, cache, x86,
     for compiler in (x86, ours):
         link = [tmp_path / "say.o", compiler.toolchain.compat_object, "-o", tmp_path / "say.so"]
         compiler.run(compiler.toolchain.gnu("g++"), "-shared", *link)
-        faults.append({it.id for it in portability_findings([read_library("say", tmp_path / "say.so")])})
+        faults.append({fault.id for fault in check_portability([read_library("say", tmp_path / "say.so")])})
     assert faults == [{"libstdcxx-too-new"}, set()]
     call = "import ctypes; ctypes.CDLL('./say.so').say(1)"
     assert subprocess.check_output([sys.executable, "-c", call], cwd=tmp_path) == b'42"b"\n'
@@ -217,10 +218,10 @@ def test_a_copy_from_the_device_is_read_and_warned_about(arm, tmp_path):
     copy = Own(overlay(tmp_path / "nothing", tmp_path / "copy", {f"{SITE}/torch": arm.toolchain.torch}))
     check(copy, "orin")
     assert own_versions(copy, None, None) == (Minor(13, 0), Minor(3, 12))
-    older, missing = copy.torch.warnings(resolve(find_profile("orin")), [Requirement("torch==2.15.0")])
+    older, missing = copy.torch.list_warnings(resolve(find_profile("orin")), [Requirement("torch==2.15.0")])
     assert "pins torch==2.15.0, and this is torch 2.14.0+cu130" in older
     assert "no code for sm_87" in missing
-    assert [*copy.torch.warnings(resolve(find_profile("thor")), [Requirement("torch==2.14.0")])] == []
+    assert [*copy.torch.list_warnings(resolve(find_profile("thor")), [Requirement("torch==2.14.0")])] == []
 
 
 def test_the_wheel_requires_the_torch_that_it_was_built_against(tmp_path):

@@ -17,7 +17,7 @@ from vllm_kiln.base.progress import reporter
 from vllm_kiln.base.redaction import with_quoted_login
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.records.pins import CondaPackage
-from vllm_kiln.toolchain.edits import edited_conda_package
+from vllm_kiln.toolchain.edits import is_conda_package_edited
 
 SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 # As a tool's last spec: the work can go on without it.
@@ -29,7 +29,7 @@ class UnsolvableError(BuildError):
     """The channel answered, and has no such packages, or none that fit together."""
 
 
-def _channel() -> str:
+def _find_channel() -> str:
     channel = os.environ.get("VLLM_KILN_CONDA_CHANNEL") or "https://conda.anaconda.org/conda-forge"
     return with_quoted_login(channel.rstrip("/"))
 
@@ -38,7 +38,7 @@ def solve(cache: Cache, specs: Sequence[str], cpu: str) -> tuple[CondaPackage, .
     try:
         records = asyncio.run(
             rattler.solve(
-                [_channel()],
+                [_find_channel()],
                 specs,
                 gateway=rattler.Gateway(cache_dir=cache.place("conda/repodata")),
                 platforms=[rattler.Subdir(SUBDIRS[cpu]), rattler.Subdir("noarch")],
@@ -62,7 +62,7 @@ def solve(cache: Cache, specs: Sequence[str], cpu: str) -> tuple[CondaPackage, .
     return tuple(sorted(packages, key=lambda package: package.name))
 
 
-def _first_solution(cache: Cache, tools: Sequence[Sequence[str]], cpu: str) -> tuple[CondaPackage, ...] | None:
+def _find_solution(cache: Cache, tools: Sequence[Sequence[str]], cpu: str) -> tuple[CondaPackage, ...] | None:
     for specs in itertools.product(*tools):
         # Any other failure stops the search: a bad connection must not choose the compiler.
         with suppress(UnsolvableError):
@@ -71,11 +71,11 @@ def _first_solution(cache: Cache, tools: Sequence[Sequence[str]], cpu: str) -> t
 
 
 def solve_preferring(cache: Cache, tools: Sequence[Sequence[str]], cpu: str) -> tuple[CondaPackage, ...]:
-    """Each tool is a list of specs, best first. A later tool gives way before an earlier one does."""
-    if (packages := _first_solution(cache, tools, cpu)) is not None:
+    """Solve for tools that are each a list of specs, best first. A later tool gives way before an earlier one."""
+    if (packages := _find_solution(cache, tools, cpu)) is not None:
         return packages
     required = [specs for specs in tools if WITHOUT not in specs]
-    lacking = [specs for specs in required if _first_solution(cache, [specs], cpu) is None]
+    lacking = [specs for specs in required if _find_solution(cache, [specs], cpu) is None]
     names = "; ".join(" or ".join(specs) for specs in lacking or required)
     cause = "has no usable build of" if lacking else "has no builds that fit together of"
     try:
@@ -83,18 +83,18 @@ def solve_preferring(cache: Cache, tools: Sequence[Sequence[str]], cpu: str) -> 
         return solve(cache, [specs[0] for specs in lacking or required], cpu)
     except UnsolvableError as error:
         raise UnsolvableError(
-            f"For {SUBDIRS[cpu]}, {_channel()} {cause}: {names}\n{error.message.strip()}",
+            f"For {SUBDIRS[cpu]}, {_find_channel()} {cause}: {names}\n{error.message.strip()}",
             "Set VLLM_KILN_CONDA_CHANNEL to a whole mirror of conda-forge, or unset it."
             + (" An x86-64 machine can also build the Arm profiles." if cpu == "aarch64" else ""),
         ) from None
 
 
 def install(cache: Cache, packages: Sequence[CondaPackage], prefix: Path, cpu: str, copied: bool = False) -> None:
-    """An environment of the user's gets `copied` files, since an edit to a hard link would reach every other."""
+    """Install packages. A user's environment gets `copied` files, since an edit to a hard link reaches every other."""
     downloads = cache.place("conda/packages")
     require_network("the compilers")
     for package in packages:
-        if edited_conda_package(unpacked := downloads / f"{package.name}-{package.version}-{package.build}"):
+        if is_conda_package_edited(unpacked := downloads / f"{package.name}-{package.version}-{package.build}"):
             reporter().warn(f"Files of {package.name} were edited in the cache, so they are fetched again.")
             shutil.rmtree(unpacked)
     records = [
@@ -108,8 +108,8 @@ def install(cache: Cache, packages: Sequence[CondaPackage], prefix: Path, cpu: s
                 sha256=bytes.fromhex(package.sha256),
             ),
             package.file,
-            f"{_channel()}/{package.subdir}/{package.file}",
-            _channel(),
+            f"{_find_channel()}/{package.subdir}/{package.file}",
+            _find_channel(),
         )
         for package in packages
     ]

@@ -6,7 +6,7 @@ uv and rattler unpack a package once, and trust that copy ever after. An edit re
 import csv
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 from vllm_kiln.base.files import sha256
@@ -14,31 +14,24 @@ from vllm_kiln.wheels.contents import file_blocks
 from vllm_kiln.wheels.record import record_hash
 
 
-def installed_records(folder: Path) -> dict[Path, int]:
+def find_installed_records(folder: Path) -> dict[Path, int]:
     """Find each RECORD of an environment or a folder of packages, with the time at which it was put there."""
     patterns = ("*.dist-info/RECORD", "lib/python3*/site-packages/*.dist-info/RECORD")
     return {record: record.stat().st_ctime_ns for pattern in patterns for record in folder.glob(pattern)}
 
 
-def _recorded_hashes(record: Path) -> Iterator[tuple[Path, str]]:
-    for name, digest, *_ in filter(None, csv.reader(record.read_text("utf-8").splitlines())):
-        if digest.startswith("sha256="):
-            yield record.parent.parent / name, digest.rstrip("=")
-
-
-def edited_python_packages(records: Collection[Path]) -> list[str]:
+def find_edited_packages(records: Collection[Path]) -> list[str]:
     # Packages can share a file, and the last to be installed wins.
     owners: defaultdict[Path, dict[str, str]] = defaultdict(dict)
     for record in records:
-        for file, digest in _recorded_hashes(record):
-            owners[file][digest] = record.parent.name.partition("-")[0]
-    edited = (
-        by_hash for file, by_hash in owners.items() if file.is_file() and record_hash(file_blocks(file)) not in by_hash
-    )
-    return sorted({name for by_hash in edited for name in by_hash.values()})
+        for name, digest, *_ in filter(None, csv.reader(record.read_text("utf-8").splitlines())):
+            if digest.startswith("sha256="):
+                owners[record.parent.parent / name][digest.rstrip("=")] = record.parent.name.partition("-")[0]
+    edited = (file for file in owners if file.is_file() and record_hash(file_blocks(file)) not in owners[file])
+    return sorted({package for file in edited for package in owners[file].values()})
 
 
-def edited_conda_package(unpacked: Path) -> bool:
+def is_conda_package_edited(unpacked: Path) -> bool:
     listing = unpacked / "info/paths.json"
     paths = json.loads(listing.read_bytes())["paths"] if listing.is_file() else ()
     files = ((unpacked / path["_path"], path.get("sha256")) for path in paths if path["path_type"] == "hardlink")

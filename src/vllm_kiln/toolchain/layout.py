@@ -48,7 +48,7 @@ class Toolchain:
         return self.compilers / "bin" / f"{self.triple}-{tool}"
 
     def library_folders(self) -> list[Path]:
-        """Where the target's torch, CUDA and system libraries are."""
+        """List where the target's torch, CUDA and system libraries are."""
         sysroot = self.compilers / self.triple / "sysroot"
         cuda = self.cuda_target / "lib"
         gcc = self.compilers.glob(f"lib/gcc/{self.triple}/*")

@@ -21,11 +21,12 @@ IOSTREAM_MARKER = """\
 static std::ios_base::Init streams;
 namespace std { [[gnu::visibility("hidden")]] void ios_base_library_init() {} }
 """
-_INDEX_SIZE, _INDEX_START = slice(56, 66), 68
+_INDEX_SIZE = slice(56, 66)
+_INDEX_START = 68
 
 
-def hide_from_index(archive: bytes, hidden: set[bytes]) -> bytes:
-    """The linker takes a member of an archive only for a name in its index. The index keeps its size."""
+def _hide_from_index(archive: bytes, hidden: set[bytes]) -> bytes:
+    """Take names out of an archive's index, so that the linker takes no member for them. The index keeps its size."""
     size = int(archive[_INDEX_SIZE])
     (count,) = struct.unpack_from(">I", archive, _INDEX_START)
     offsets = struct.unpack_from(f">{count}I", archive, _INDEX_START + 4)
@@ -37,7 +38,7 @@ def hide_from_index(archive: bytes, hidden: set[bytes]) -> bytes:
 
 
 def link_new_symbols_statically(toolchain: Toolchain, folder: Path | None = None) -> None:
-    """For all that the toolchain links or, given a folder, for the links that name it with -L."""
+    """Arrange it for all that the toolchain links or, given a folder, for the links that name it with -L."""
     archive = next(toolchain.compilers.glob(f"lib/gcc/{toolchain.triple}/*/libstdc++.a"))
     folder = folder or archive.parent
     command: Command = [toolchain.gnu("nm"), "--dynamic", "--defined-only", archive.with_name("libstdc++.so.6")]
@@ -45,6 +46,6 @@ def link_new_symbols_statically(toolchain: Toolchain, folder: Path | None = None
     exports = re.findall(r"(\S+)@@(GLIBCXX|CXXABI)_([\d.]+)$", listing, re.MULTILINE)
     newest = read_our_policy().versions
     old = {name.encode() for name, series, version in exports if Version(version) <= newest[series]}
-    (folder / "libstdc++_new.a").write_bytes(hide_from_index(archive.read_bytes(), old))
+    (folder / "libstdc++_new.a").write_bytes(_hide_from_index(archive.read_bytes(), old))
     (folder / "libstdc++.so").unlink(missing_ok=True)
     (folder / "libstdc++.so").write_text("GROUP(libstdc++_new.a libstdc++.so.6)\n")

@@ -31,10 +31,13 @@ class Own:
         return (*(self.torch.pins if self.torch else ()), *([self.toolkit.pin(cpu)] if self.toolkit else ()))
 
 
+NOTHING_OWN = Own()
+
+
 def own_versions(own: Own, cuda: Minor | None, python: Minor | None) -> tuple[Minor | None, Minor | None]:
-    """The CUDA and Python to build for, given those that were asked for by number."""
-    torch, toolkit = own.torch, own.toolkit
-    if toolkit:
+    """Choose the CUDA and Python to build for, given those that were asked for by number."""
+    torch = own.torch
+    if toolkit := own.toolkit:
         if cuda not in (None, toolkit.cuda):
             raise InputError(
                 f"The build is for CUDA {cuda}, and {toolkit.home} is CUDA {toolkit.cuda}.",
@@ -54,7 +57,7 @@ def own_versions(own: Own, cuda: Minor | None, python: Minor | None) -> tuple[Mi
 
 
 def require_pinned(own: Own, pinned: Sequence[OwnPin], cpu: str) -> None:
-    """What was given must be what the pins, which may come from a lock, were made from."""
+    """Require that what was given is what the pins, which may come from a lock, were made from."""
     wanted: dict[str, OwnPin] = {pin.name: pin for pin in pinned}
     for name, path in (("torch", own.python), ("nvcc", own.cuda_home)):
         option = _OPTIONS[name]

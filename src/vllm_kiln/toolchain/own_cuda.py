@@ -9,7 +9,6 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import Subpath, sha256
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.target import Target
-from vllm_kiln.host.compiler import newest_gcc
 from vllm_kiln.host.environment import ask, first_line
 from vllm_kiln.host.toolkits import Toolkit
 from vllm_kiln.kernels.elf import read_library
@@ -48,14 +47,14 @@ class OwnToolkit:
         return Minor.parse(self.version)
 
     @property
-    def newest_gcc(self) -> int:
-        return newest_gcc(self.cuda)
+    def tools(self) -> list[Path]:
+        return [*(self.programs / name for name in _PROGRAMS), *(self.nvvm / name for name in _NVVM)]
 
-    def _for_cpu(self, cpu: str) -> tuple[Path, Path]:
-        """The folders of headers and of libraries."""
+    def _find_folders(self, cpu: str) -> tuple[Path, Path]:
+        """Find the folders of headers and of libraries."""
         found = []
         for folder in (*sorted(self.home.glob("targets/*")), self.home):
-            if runtime := next((it for it in sorted(folder.glob("lib*/libcudart.so.*")) if it.is_file()), None):
+            if runtime := min(filter(Path.is_file, folder.glob("lib*/libcudart.so.*")), default=None):
                 found.append(read_library(str(runtime), runtime).cpu)
                 if found[-1] == cpu:
                     return folder / "include", runtime.parent
@@ -67,7 +66,7 @@ class OwnToolkit:
         )
 
     def require_fit(self, target: Target) -> None:
-        include, _ = self._for_cpu(target.profile.cpu)
+        include, _ = self._find_folders(target.profile.cpu)
         if (headers := Toolkit(include.parent, "--cuda-home").header_version) != self.cuda:
             has = f"CUDA {headers}'s headers" if headers else "no cuda_runtime_api.h"
             raise InputError(f"nvcc is {self.cuda}, and {include} has {has}.", _GET_TOOLKIT)
@@ -85,20 +84,21 @@ class OwnToolkit:
 
     def pin(self, cpu: str) -> OwnPin:
         if cpu not in self._pins:
-            include, libraries = self._for_cpu(cpu)
-            tools = (*(self.programs / name for name in _PROGRAMS), *(self.nvvm / name for name in _NVVM))
-            facts = [*map(sha256, tools), *(library.name for library in _libraries(libraries))]
-            facts += [f"{sha256(file)} {file.relative_to(include)}" for file in _headers(include)]
+            include, libraries = self._find_folders(cpu)
+            facts = [*map(sha256, self.tools), *(library.name for library in _list_libraries(libraries))]
+            headers = (Path(folder, name) for folder, _, names in os.walk(include, followlinks=True) for name in names)
+            facts += [f"{sha256(file)} {file.relative_to(include)}" for file in sorted(headers) if file.is_file()]
             self._pins[cpu] = OwnPin.of("nvcc", self.version, facts)
         return self._pins[cpu]
 
     def lay_out(self, toolchain: Toolchain) -> None:
-        """As links, in the shape of our own toolkit. nvcc looks for the rest beside the name that it is run by."""
-        include, libraries = self._for_cpu(toolchain.pins.target_cpu)
-        home, target = toolchain.cuda, toolchain.cuda_target
+        """Link it in the shape of our own toolkit. nvcc looks for the rest beside the name that it is run by."""
+        include, libraries = self._find_folders(toolchain.pins.target_cpu)
+        home = toolchain.cuda
+        target = toolchain.cuda_target
         links = {home / "bin" / name: self.programs / name for name in _PROGRAMS} | {home / "nvvm": self.nvvm}
         links |= {target / "include" / entry.name: entry for entry in include.iterdir()}
-        links |= {target / "lib" / library.name: library for library in _libraries(libraries)}
+        links |= {target / "lib" / library.name: library for library in _list_libraries(libraries)}
         for link, source in links.items():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(source)
@@ -115,14 +115,9 @@ class OwnToolkit:
         (home / "bin/nvcc.profile").write_text("\n".join(settings) + "\n")
 
 
-def _libraries(folder: Path) -> list[Path]:
-    """CUDA's alone: in some conda environments they share a folder with a libstdc++."""
+def _list_libraries(folder: Path) -> list[Path]:
+    """List CUDA's libraries alone, since in some conda environments they share a folder with a libstdc++."""
     return sorted(file for file in folder.iterdir() if re.match(r"lib(cu(?!rl)|nv)", file.name) and file.is_file())
-
-
-def _headers(include: Path) -> list[Path]:
-    files = (Path(folder, name) for folder, _, names in os.walk(include, followlinks=True) for name in names)
-    return sorted(file for file in files if file.is_file())
 
 
 def open_toolkit(path: Path) -> OwnToolkit:
@@ -134,7 +129,7 @@ def open_toolkit(path: Path) -> OwnToolkit:
         said = first_line(ask([nvcc, "--version"]))
         raise InputError(f"{nvcc} does not run here: {said}.", "Give a toolkit for this machine's CPU.")
     toolkit = OwnToolkit(home, version, nvcc.resolve().parent)
-    for program in (*(toolkit.programs / name for name in _PROGRAMS), *(toolkit.nvvm / name for name in _NVVM)):
+    for program in toolkit.tools:
         if not program.is_file():
             raise InputError(f"nvcc needs {program}, which does not exist.", _GET_TOOLKIT)
     return toolkit

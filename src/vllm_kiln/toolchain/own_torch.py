@@ -44,17 +44,18 @@ class OwnTorch:
 
     @property
     def headers(self) -> Path | None:
-        """Python's. A copy of a virtual environment has none, and conda-forge's then stand in."""
+        """Give Python's headers. A copy of a virtual environment has none, and conda-forge's then stand in."""
         return next((folder for folder in self.environment.includes if (folder / "Python.h").is_file()), None)
 
-    def _pyconfig(self, headers: Path) -> Path:
-        """Debian's only includes the real one, from a folder that our GCC does not search."""
+    def _find_pyconfig(self, headers: Path) -> Path:
+        """Find the real pyconfig.h. Debian's only includes it, from a folder that our GCC does not search."""
         real = headers.parent / f"{self.cpu}-linux-gnu" / headers.name / "pyconfig.h"
         return real if real.is_file() else headers / "pyconfig.h"
 
     @cached_property
     def pins(self) -> tuple[OwnPin, ...]:
-        facts = [sha256(self.folder / "version.py"), *(tree_digest(self.folder / it) for it in ("include", "share"))]
+        facts = [sha256(self.folder / "version.py")]
+        facts += [tree_digest(self.folder / name) for name in ("include", "share")]
         # Of the libraries' gigabytes, only the names that they define reach the wheel.
         facts += [" ".join(sorted(read_exports(self.folder / "lib" / name)[0])) for name in _LINKED]
         torch = OwnPin.of("torch", str(self.version), facts)
@@ -62,18 +63,18 @@ class OwnTorch:
             return (torch,)
         stated = re.search(r'#define PY_VERSION\s+"(.+)"', text_of(headers / "patchlevel.h"))
         version = stated[1] if stated else str(self.environment.version)
-        return torch, OwnPin.of("python", version, [tree_digest(headers), sha256(self._pyconfig(headers))])
+        return torch, OwnPin.of("python", version, [tree_digest(headers), sha256(self._find_pyconfig(headers))])
 
-    def warnings(self, target: Target, requires: Sequence[Requirement]) -> Iterator[str]:
+    def list_warnings(self, target: Target, requires: Sequence[Requirement]) -> Iterator[str]:
         for wanted in requires:
             if wanted.name.lower() == "torch" and not wanted.specifier.contains(self.version, prereleases=True):
                 yield (
                     f"vLLM {target.vllm} pins torch{wanted.specifier}, and this is torch {self.version}. It may not "
                     "compile. If it does, the wheel will require your torch in place of the pinned one."
                 )
-        codes, driver = torch_codes(self.environment), target.profile.platform.driver_cuda
+        codes = torch_codes(self.environment)
         for gpu in (member.gpu for member in target.profile.members):
-            if codes and (lack := LACKS.get(torch_status(codes, gpu, self.cuda, driver))):
+            if codes and (lack := LACKS.get(torch_status(codes, gpu, self.cuda, target.profile.platform.driver_cuda))):
                 yield (
                     f"torch {self.version} has {lack} for {gpu.sm}. "
                     "The wheel will have code for it, and needs a torch that does to serve."
@@ -86,13 +87,14 @@ class OwnTorch:
             # A copy: GCC may follow a link back to the folder with Debian's pyconfig.h.
             shutil.rmtree(toolchain.python_include)
             shutil.copytree(headers, toolchain.python_include, ignore=shutil.ignore_patterns("pyconfig.h"))
-            shutil.copyfile(self._pyconfig(headers), toolchain.python_include / "pyconfig.h")
+            shutil.copyfile(self._find_pyconfig(headers), toolchain.python_include / "pyconfig.h")
         if self.runs_here:
             self._lend_packages(toolchain)
 
     def _lend_packages(self, toolchain: Toolchain) -> None:
-        """Our Python finds the user's packages after its own, and keeps their bytecode in our folder."""
-        sites = [str(it) for it in self.environment.sites if it == self.folder.parent or any(it.glob("*.*-info"))]
+        """Let our Python find the user's packages after its own, and keep their bytecode in our folder."""
+        own = self.folder.parent
+        sites = [str(site) for site in self.environment.sites if site == own or any(site.glob("*.*-info"))]
         # In a .pth file and not in variables, which `python -I` would ignore.
         code = f"import sys; sys.pycache_prefix = {str(toolchain.root / 'bytecode')!a}; sys.path += {sites!a}\n"
         (toolchain.venv / f"lib/python{toolchain.pins.python}/site-packages/own-torch.pth").write_text(code)
@@ -105,35 +107,32 @@ class OwnTorch:
             )
 
 
-def _cpu(library: Path) -> str:
-    return read_library(str(library), library).cpu
-
-
-def _foreign_environment(path: Path) -> Environment | None:
-    """One that was copied from a machine with the other CPU. Its Python cannot be asked."""
+def _find_foreign_environment(path: Path) -> Environment | None:
+    """Find an environment that was copied from a machine with the other CPU. Its Python cannot be asked."""
     prefix = path.parent.parent if path.parent.name == "bin" else path
     for library in sorted(prefix.glob("lib/python3.*/*-packages/torch/lib/libc10.so"), reverse=True):
         site = library.parents[2]
         version = re.fullmatch(r"python(3\.\d\d)", site.parent.name)
-        if version and _cpu(library) != host_cpu():
+        if version and read_library(str(library), library).cpu != host_cpu():
             includes = (prefix / "include" / site.parent.name,)
             return Environment(prefix / "bin/python", prefix, prefix, Minor.parse(version[1]), site, includes, (site,))
     return None
 
 
 def open_torch(path: Path) -> OwnTorch:
-    environment = _foreign_environment(path.absolute()) or open_environment(path)
+    environment = _find_foreign_environment(path.absolute()) or open_environment(path)
     if not (module := environment.find("torch/version.py")):
         raise InputError(f"{environment.python} has no torch.", _GET_TORCH)
-    folder, stated = module.parent, environment.torch_fact("__version__") or ""
+    folder = module.parent
     with refusing(InvalidVersion, f"{module} states no version.", _GET_TORCH):
-        version = Version(stated)
+        version = Version(environment.torch_fact("__version__") or "")
     if (cuda := environment.torch_cuda) is None:
         build = "is built for ROCm" if environment.torch_fact("hip") else "is CPU-only"
         raise InputError(f"torch {version} in {folder.parent} {build}.", _GET_TORCH)
     if missing := [name for name in _NEEDED if not (folder / name).is_file()]:
         raise InputError(f"torch {version} in {folder.parent} has no {missing[0]} to build against.", _GET_TORCH)
-    torch = OwnTorch(environment, folder, version, cuda, _cpu(folder / "lib/libc10.so"))
+    library = folder / "lib/libc10.so"
+    torch = OwnTorch(environment, folder, version, cuda, read_library(str(library), library).cpu)
     if torch.runs_here and not environment.has_headers:
         raise InputError(
             f"{environment.python} has no Python.h.",

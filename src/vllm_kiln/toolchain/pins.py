@@ -1,7 +1,7 @@
 """Choosing one matched toolchain, down to the hash of every package."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -23,8 +23,7 @@ from vllm_kiln.policy.manylinux import GLIBC
 from vllm_kiln.policy.releases import BUILDABLE
 from vllm_kiln.records.pins import CondaPackage, ToolchainPins
 from vllm_kiln.toolchain import conda, pypi
-from vllm_kiln.toolchain.own import Own
-from vllm_kiln.wheels.package import PythonPackage
+from vllm_kiln.toolchain.own import NOTHING_OWN, Own
 
 # New enough for vLLM's C++20, and accepted by every nvcc from 12.8 on.
 GCC = "14"
@@ -36,8 +35,8 @@ _CUDA_COMPILER = "nvcc,nvvm,crt,cccl,cudart"
 _CUDA_LIBRARIES = "cublas,cudart,cufft,culibos,curand,cusolver,cusparse,nvjitlink,nvrtc,nvtx,profiler"
 
 
-def require_buildable(target: Target, own: Own | None = None) -> None:
-    own, profile = own or Own(), target.profile
+def require_buildable(target: Target, own: Own = NOTHING_OWN) -> None:
+    profile = target.profile
     if host_cpu() not in conda.SUBDIRS:
         raise InputError(f"This machine's CPU is {host_cpu()}.", "Build on x86-64 or aarch64 Linux.")
     if not covers(BUILDABLE, target.vllm):
@@ -61,36 +60,21 @@ def require_buildable(target: Target, own: Own | None = None) -> None:
         own.toolkit.require_fit(target)
 
 
-def _torch_runtime(target: Target, packages: Sequence[PythonPackage]) -> Minor:
-    """setup.py takes the wheel's requirements from the CUDA of the torch that it imports."""
-    runtimes = (Minor.parse(package.version) for package in packages if package.name.startswith("nvidia-cuda-runtime"))
+def _find_torch_runtime(target: Target, versions: Mapping[str, str]) -> Minor:
+    """Find the CUDA of the torch that setup.py imports, since it takes the wheel's requirements from that."""
+    runtimes = (Minor.parse(versions[name]) for name in versions if name.startswith("nvidia-cuda-runtime"))
     if runtime := next((cuda for cuda in runtimes if cuda.major == target.cuda.major), None):
         return runtime
-    torch = next(package.version for package in packages if package.name == "torch")
+    torch = versions["torch"]
     raise InputError(
         f"The build runs PyPI's torch {torch} on this machine, and that is not for CUDA {target.cuda.major}.",
         "Build on the target's CPU with --python, choose another release with --vllm, or leave --cuda out.",
     )
 
 
-def _runtime_toolkit(runtime: Minor, torch_packages: Sequence[PythonPackage]) -> str:
-    """The very version that torch pins, unless the target's torch is another than the one that runs here."""
-    pinned = next((package.version for package in torch_packages if package.name == "cuda-toolkit"), None)
-    return pinned if pinned and Minor.parse(pinned) == runtime else f"{runtime}.*"
-
-
 def sound_compiler(series: Minor, gpus: Collection[Arch]) -> list[str]:
     """Give the requirements for nvcc and its headers: from this series on, with no known fault on these GPUs."""
     return [f"cuda-toolkit[{_CUDA_COMPILER}]=={sound_series(series, gpus)}.*", NVCC + sound_versions(series, gpus)]
-
-
-def _pin_nvcc(cache: Cache, wanted: Sequence[str], python: Minor) -> tuple[PythonPackage, ...]:
-    try:
-        return pypi.pin(cache, wanted, python, host_cpu())
-    except BuildError as error:
-        raise BuildError(
-            error.message, f"Choose a CUDA series that the index has with --cuda. {error.remedy}"
-        ) from None
 
 
 def warn_of_faults(pins: ToolchainPins, target: Target) -> None:
@@ -101,18 +85,18 @@ def warn_of_faults(pins: ToolchainPins, target: Target) -> None:
 
 
 def gcc_versions(newest: int) -> list[int]:
-    """Best first. After ours comes the oldest, since a newer GCC asks more of the target's libstdc++."""
+    """List GCC's versions, best first. After ours comes the oldest, since a newer asks more of libstdc++."""
     return list(dict.fromkeys([min(int(GCC), newest), *range(_OLDEST_GCC, newest + 1)]))
 
 
 def gcc_specs(cpu: str, versions: Sequence[int]) -> list[list[str]]:
-    """For `conda.solve_preferring`: a GCC that compiles for this CPU, and its sysroot."""
+    """Give the specs, for `conda.solve_preferring`, of a GCC that compiles for this CPU and of its sysroot."""
     subdir = conda.SUBDIRS[cpu]
     return [[f"gxx_impl_{subdir} {version}.*" for version in versions], [f"sysroot_{subdir} {GLIBC}.*"]]
 
 
 def pin_compilers(cache: Cache, target: Target, gcc: Sequence[int]) -> tuple[CondaPackage, ...]:
-    """What runs on this machine. conda-forge does not build every version of a tool for every CPU."""
+    """Pin the tools that run on this machine. conda-forge does not build every version of each for every CPU."""
     tools = [
         *gcc_specs(target.profile.cpu, gcc),
         [f"python {target.python}.*"],
@@ -123,11 +107,11 @@ def pin_compilers(cache: Cache, target: Target, gcc: Sequence[int]) -> tuple[Con
     return conda.solve_preferring(cache, tools, host_cpu())
 
 
-def substitution_warnings(compilers: Sequence[CondaPackage], best: int) -> Iterator[str]:
+def list_substitutions(compilers: Sequence[CondaPackage], best: int) -> Iterator[str]:
     gxx = next(package for package in compilers if package.name.startswith("gxx_impl_"))
     if Minor.parse(gxx.version).major != best:
         yield f"Using GCC {gxx.version}, since conda-forge had no usable GCC {best} for {gxx.subdir}."
-    if all(it.name != "patch" for it in compilers) and not shutil.which("patch", path=base_environment()["PATH"]):
+    if all(tool.name != "patch" for tool in compilers) and not shutil.which("patch", path=base_environment()["PATH"]):
         yield (
             "Neither conda-forge nor this machine has `patch`, which vLLM runs for some versions of torch. "
             "If CMake asks for it, install it (Ubuntu: `sudo apt install patch`)."
@@ -138,31 +122,37 @@ def _choose(
     cache: Cache, target: Target, requires: Sequence[str], gcc: Sequence[int], own: Own, nvcc: Sequence[str]
 ) -> ToolchainPins:
     reporter().step("Choosing the toolchain")
-    host, cpu, python = host_cpu(), target.profile.cpu, target.python
-    build_packages = pypi.pin(cache, [*requires, *_BUILD_TOOLS], python, host)
-    torch = [f"torch=={package.version}" for package in build_packages if package.name == "torch"]
-    runtime = _torch_runtime(target, build_packages) if torch else target.cuda
+    cpu = target.profile.cpu
+    python = target.python
+    build_packages = pypi.pin(cache, [*requires, *_BUILD_TOOLS], python, host_cpu())
+    versions = {package.name: package.version for package in build_packages}
+    torch = [f"torch=={versions['torch']}"] if "torch" in versions else []
+    runtime = _find_torch_runtime(target, versions) if torch else target.cuda
     runtime = own.torch.cuda if own.torch else target.profile.platform.cuda or runtime
     target_packages = () if own.python else pypi.pin(cache, torch, python, cpu, dependencies=False)
-    cuda_compiler: tuple[PythonPackage, ...] = ()
+    try:
+        cuda_compiler = () if own.cuda_home else pypi.pin(cache, nvcc, python, host_cpu())
+    except BuildError as error:
+        remedy = f"Choose a CUDA series that the index has with --cuda. {error.remedy}"
+        raise BuildError(error.message, remedy) from None
     if not own.cuda_home:
-        cuda_compiler = _pin_nvcc(cache, nvcc, python)
-        # The libraries are torch's, so that whatever links here also loads there.
-        toolkit = _runtime_toolkit(runtime, build_packages)
+        # The libraries are the very ones that torch pins, so that whatever links here also loads there,
+        # unless the target's torch is another than the one that runs here.
+        pinned = versions.get("cuda-toolkit")
+        toolkit = pinned if pinned and Minor.parse(pinned) == runtime else f"{runtime}.*"
         target_packages += pypi.pin(cache, [f"cuda-toolkit[{_CUDA_LIBRARIES}]=={toolkit}"], python, cpu)
-    interpreter = f"python {python}.*"
+    compilers = pin_compilers(cache, target, gcc)
+    interpreter = conda.solve(cache, [f"python {python}.*"], cpu)
     return ToolchainPins(
-        host_cpu=host,
+        host_cpu=host_cpu(),
         target_cpu=cpu,
         python=python,
         cuda=runtime,
-        compilers=pin_compilers(cache, target, gcc),
+        compilers=compilers,
         build_packages=build_packages,
         cuda_compiler=cuda_compiler,
         target_packages=target_packages,
-        target_python=tuple(
-            package for package in conda.solve(cache, [interpreter], cpu) if package.name in ("python", "libpython")
-        ),
+        target_python=tuple(package for package in interpreter if package.name in ("python", "libpython")),
     )
 
 
@@ -170,25 +160,25 @@ def pin_toolchain(
     cache: Cache,
     target: Target,
     requires: Sequence[Requirement],
-    own: Own | None = None,
+    own: Own = NOTHING_OWN,
     cuda: Minor | None = None,
     read_source: Callable[[str], str] = lambda _name: "",
 ) -> ToolchainPins:
-    """Our packages are chosen once. What the user brought is read anew, since it can change.
+    """Pin a toolchain. Our packages are chosen once, and what the user brought is read anew, since it can change.
 
     `cuda` is the compiler's series, if the user asks for one. It then names the wheel, in place of torch's CUDA.
     """
-    own, cpu, driver = own or Own(), target.profile.cpu, target.profile.platform.driver_cuda
+    cpu = target.profile.cpu
     others = [str(requirement) for requirement in requires if canonicalize_name(requirement.name) != "torch"]
     if len(others) == len(requires):
         raise InputError("The source's pyproject.toml does not ask for torch.", "Check the path given to --vllm.")
     packages = list(map(str, requires))
     if own.torch:
-        for warning in own.torch.warnings(target, requires):
+        for warning in own.torch.list_warnings(target, requires):
             reporter().warn(warning)
         # setup.py imports torch. Where the user's cannot run, PyPI's of the same release does that part.
         packages = others if own.torch.runs_here else [*others, f"torch=={own.torch.version.base_version}"]
-    if own.toolkit and own.toolkit.cuda > driver:
+    if own.toolkit and own.toolkit.cuda > (driver := target.profile.platform.driver_cuda):
         reporter().warn(f"nvcc {own.toolkit.cuda} is newer than {target.profile.name}'s CUDA {driver} driver.")
     gcc = gcc_versions(newest_gcc(target.cuda))
     brought = [name for name, path in (("python", own.python), ("cuda-home", own.cuda_home)) if path]
@@ -202,6 +192,6 @@ def pin_toolchain(
     key = text_sha256(repr((wanted, sorted(packages))))[:16]
     pins = pin_once(cache, key, TypeAdapter(ToolchainPins), lambda: _choose(cache, target, packages, gcc, own, nvcc))
     # On every run, since the choice is remembered.
-    for warning in substitution_warnings(pins.compilers, gcc[0]):
+    for warning in list_substitutions(pins.compilers, gcc[0]):
         reporter().warn(warning)
     return pins.model_copy(update={"own": own.pins(cpu), "cuda": cuda or pins.cuda})

@@ -13,7 +13,7 @@ from vllm_kiln.records.pins import ToolchainPins
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.layout import Toolchain
 from vllm_kiln.toolchain.libstdcxx import IOSTREAM_MARKER, link_new_symbols_statically
-from vllm_kiln.toolchain.own import Own, require_pinned
+from vllm_kiln.toolchain.own import NOTHING_OWN, Own, require_pinned
 
 DISK_GIB = 12
 
@@ -28,9 +28,9 @@ extern "C" [[gnu::visibility("hidden"), noreturn]] void __cxa_call_terminate(voi
 """
 
 
-def entry_name(pins: ToolchainPins, own: Own | None = None) -> str:
+def entry_name(pins: ToolchainPins, own: Own = NOTHING_OWN) -> str:
     name = f"toolchains/{pins.digest()[:16]}"
-    if not (own and pins.own):
+    if not pins.own:
         return name
     # The folder links to the user's files, so the same files in another place need another.
     places = (own.torch and (own.torch.folder, own.torch.environment.sites), own.toolkit and own.toolkit.home)
@@ -38,18 +38,11 @@ def entry_name(pins: ToolchainPins, own: Own | None = None) -> str:
 
 
 def link_unversioned(folder: Path) -> None:
-    """PyPI's CUDA libraries lack the `libX.so` names that the linker looks for."""
+    """Add the `libX.so` names that the linker looks for, which PyPI's CUDA libraries lack."""
     for library in sorted(folder.glob("lib*.so.*")):
         link = folder / (library.name.partition(".so.")[0] + ".so")
         if not link.exists() and not link.is_symlink():
             link.symlink_to(library.name)
-
-
-def take_headers(compilers: Path, include: Path) -> None:
-    """Move the compiler's own headers over those of torch's runtime, since nvcc works only with its own."""
-    for header in list(compilers.iterdir()):
-        shutil.rmtree(include / header.name, ignore_errors=True)
-        header.replace(include / header.name)
 
 
 def _lay_out_cuda(toolchain: Toolchain, compiler_packages: Path) -> None:
@@ -60,7 +53,10 @@ def _lay_out_cuda(toolchain: Toolchain, compiler_packages: Path) -> None:
     (toolchain.target_packages / home).rename(target)
     for name in ("bin", "nvvm"):
         (compiler_packages / home / name).rename(toolchain.cuda / name)
-    take_headers(compiler_packages / home / "include", target / "include")
+    # The compiler's headers replace those of torch's runtime, since nvcc works only with its own.
+    for header in list((compiler_packages / home / "include").iterdir()):
+        shutil.rmtree(target / "include" / header.name, ignore_errors=True)
+        header.replace(target / "include" / header.name)
     shutil.rmtree(compiler_packages)
 
 
@@ -85,7 +81,7 @@ def _compile(toolchain: Toolchain, code: str, output: Path, *flags: str) -> None
 
 
 def driver_stub_source(cuda_h: Path) -> str:
-    """C for a libcuda to link against. Every call answers CUDA_ERROR_STUB_LIBRARY, as NVIDIA's stub does."""
+    """Write C for a libcuda to link against. Every call answers CUDA_ERROR_STUB_LIBRARY, as NVIDIA's stub does."""
     names = set(re.findall(r"\bcu[A-Z]\w+", cuda_h.read_text(errors="replace")))
     names |= {name + suffix for name in names for suffix in ("_ptds", "_ptsz")}
     return "".join(f"int {name}(void) {{ return 34; }}\n" for name in sorted(names))
@@ -100,7 +96,7 @@ def _make_driver_stub(toolchain: Toolchain) -> None:
 
 
 def _drop_builtin_rpath(toolchain: Toolchain) -> None:
-    """conda-forge's GCC writes its own folder into the RPATH of all that it links."""
+    """Stop conda-forge's GCC from writing its own folder into the RPATH of all that it links."""
     for specs in toolchain.compilers.glob(f"lib/gcc/{toolchain.triple}/*/*specs"):
         text = re.sub(r"-rpath \S*?/compilers/lib", "", specs.read_text())
         specs.unlink()  # It may be a hard link into the package cache.
@@ -108,7 +104,7 @@ def _drop_builtin_rpath(toolchain: Toolchain) -> None:
 
 
 def portable_link_flags(toolchain: Toolchain, folder: Path) -> list[str]:
-    """With these a library needs no newer libstdc++ than manylinux's, once `make_portable_link` has filled `folder`."""
+    """Give the flags that keep a library within manylinux's libstdc++, once `make_portable_link` has run."""
     if any(pin.name == "torch" for pin in toolchain.pins.own):
         return []  # That toolchain links everything so.
     return [f"-L{folder}", str(folder / "streams.o"), "-Wl,--exclude-libs=libstdc++_new.a"]
@@ -121,44 +117,43 @@ def make_portable_link(toolchain: Toolchain, folder: Path) -> None:
         _compile(toolchain, IOSTREAM_MARKER, folder / "streams.o", "-c")
 
 
-def _download(cache: Cache, toolchain: Toolchain, nvcc: Path | None) -> None:
+def _download(cache: Cache, toolchain: Toolchain) -> None:
     pins = toolchain.pins
 
-    def compilers_and_their_python() -> None:
+    def install_compilers() -> None:
         conda.install(cache, pins.compilers, toolchain.compilers, pins.host_cpu)
         conda.install(cache, pins.target_python, toolchain.target_python, pins.target_cpu)
         _drop_builtin_rpath(toolchain)
         pypi.install_in_venv(cache, pins.build_packages, toolchain.compilers / "bin/python", toolchain.venv)
 
-    def for_the_target() -> None:
+    def install_for_target() -> None:
         if pins.target_packages:
             pypi.install_in_folder(cache, pins.target_packages, pins.python, pins.target_cpu, toolchain.target_packages)
 
-    def cuda_compiler() -> None:
-        if nvcc:
-            pypi.install_in_folder(cache, pins.cuda_compiler, pins.python, pins.host_cpu, nvcc)
+    def install_nvcc() -> None:
+        if pins.cuda_compiler:
+            pypi.install_in_folder(cache, pins.cuda_compiler, pins.python, pins.host_cpu, toolchain.root / "nvcc")
 
     large = "torch, CUDA, CMake and ninja (several GB the first time)"
     reporter().step(f"Installing GCC, Python and ccache from conda-forge, and {'the rest' if pins.own else large}")
-    side_by_side(compilers_and_their_python, for_the_target, cuda_compiler)
+    side_by_side(install_compilers, install_for_target, install_nvcc)
 
 
-def provision(cache: Cache, pins: ToolchainPins, own: Own | None = None) -> Toolchain:
-    given = own or Own()
-    require_pinned(given, pins.own, pins.target_cpu)
+def provision(cache: Cache, pins: ToolchainPins, own: Own = NOTHING_OWN) -> Toolchain:
+    require_pinned(own, pins.own, pins.target_cpu)
 
     def fill(root: Path) -> None:
         toolchain = Toolchain(root, pins)
-        _download(cache, toolchain, nvcc=None if given.toolkit else root / "nvcc")
-        if given.torch:
-            given.torch.lay_out(toolchain)
+        _download(cache, toolchain)
+        if own.torch:
+            own.torch.lay_out(toolchain)
             link_new_symbols_statically(toolchain)
-        if given.toolkit:
-            given.toolkit.lay_out(toolchain)
+        if own.toolkit:
+            own.toolkit.lay_out(toolchain)
         else:
             _lay_out_cuda(toolchain, root / "nvcc")
         _add_usual_names(toolchain)
         _make_driver_stub(toolchain)
-        _compile(toolchain, _COMPAT + (IOSTREAM_MARKER if given.torch else ""), toolchain.compat_object, "-c")
+        _compile(toolchain, _COMPAT + (IOSTREAM_MARKER if own.torch else ""), toolchain.compat_object, "-c")
 
     return Toolchain(cache.checked_folder(entry_name(pins, own), fill, read=False), pins)

@@ -15,7 +15,7 @@ from vllm_kiln.base.progress import reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.policy.manylinux import GLIBC
-from vllm_kiln.toolchain.edits import edited_python_packages, installed_records
+from vllm_kiln.toolchain.edits import find_edited_packages, find_installed_records
 from vllm_kiln.wheels.package import PythonPackage
 
 _REMEDY = "Check the network, the index settings and the versions asked for, then run the same command again."
@@ -42,9 +42,9 @@ def uv(cache: Cache, *arguments: str | Path, failure: str) -> str:
 
 def pip_install(cache: Cache, folder: Path, *arguments: str | Path, failure: str) -> None:
     """Run `uv pip install` into `folder`, and once more if what it took from its cache had been edited there."""
-    before = installed_records(folder).items()
+    before = find_installed_records(folder).items()
     uv(cache, "pip", "install", *arguments, failure=failure)
-    if edited := edited_python_packages([record for record, _ in installed_records(folder).items() - before]):
+    if edited := find_edited_packages([record for record, _ in find_installed_records(folder).items() - before]):
         reporter().warn(f"Files of {', '.join(edited)} were edited in the cache, so they are fetched again.")
         uv(cache, "cache", "clean", "--force", *edited, failure=failure)
         uv(cache, "pip", "install", *(f"--reinstall-package={name}" for name in edited), *arguments, failure=failure)
@@ -58,12 +58,9 @@ def _listing(lines: Sequence[str]) -> Iterator[tuple[str, ...]]:
         yield listing.name, "--only-binary=:all:"
 
 
-def _platform(python: Minor, cpu: str, glibc: Minor = GLIBC) -> list[str]:
-    return [
-        *("--python", sys.executable),
-        *("--python-version", str(python)),
-        *("--python-platform", f"{cpu}-manylinux_{glibc.major}_{glibc.minor}"),
-    ]
+def _name_platform(python: Minor, cpu: str, glibc: Minor = GLIBC) -> list[str]:
+    platform = f"{cpu}-manylinux_{glibc.major}_{glibc.minor}"
+    return ["--python", sys.executable, "--python-version", str(python), "--python-platform", platform]
 
 
 def pin(
@@ -72,7 +69,7 @@ def pin(
     options = ["--generate-hashes", "--no-header", "--no-annotate", *([] if dependencies else ["--no-deps"])]
     failure = f"The index cannot supply {', '.join(requirements)} for {cpu}"
     with _listing(requirements) as listing:
-        output = uv(cache, "pip", "compile", *_platform(python, cpu), *options, *listing, failure=failure)
+        output = uv(cache, "pip", "compile", *_name_platform(python, cpu), *options, *listing, failure=failure)
     return tuple(
         PythonPackage(name=match[1], version=match[2], sha256=tuple(re.findall(r"sha256:(\w+)", match[3])))
         for match in re.finditer(r"^([\w.-]+)==(\S+)(.*)", output.replace("\\\n", ""), re.MULTILINE)
@@ -93,14 +90,14 @@ def install_in_venv(cache: Cache, packages: Sequence[PythonPackage], python: Pat
 def install_in_folder(
     cache: Cache, packages: Sequence[PythonPackage], python: Minor, cpu: str, folder: Path, copied: bool = False
 ) -> None:
-    _install(cache, packages, folder, *([] if copied else [_LINKED]), "--target", folder, *_platform(python, cpu))
+    _install(cache, packages, folder, *([] if copied else [_LINKED]), "--target", folder, *_name_platform(python, cpu))
 
 
 def resolve_into_folder(
     cache: Cache, requirements: Sequence[str], python: Minor, cpu: str, glibc: Minor, folder: Path, index: str = ""
 ) -> None:
-    """With their dependencies, as an installer would on that platform. Nothing is pinned."""
-    options = [_LINKED, "--target", str(folder), *_platform(python, cpu, glibc)]
+    """Install packages with their dependencies, as an installer would on that platform. Nothing is pinned."""
+    options = [_LINKED, "--target", str(folder), *_name_platform(python, cpu, glibc)]
     options += [f"--index={index}"] if index else []
     with _listing(requirements) as listing:
         failure = "Installing vLLM's dependencies failed"

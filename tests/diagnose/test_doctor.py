@@ -9,8 +9,8 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from stub_driver import RTX_3090, RTX_5090, Card, write_driver
 from support import KILN, kiln, write_files
-from test_detect import RTX_3090, RTX_5090, write_program, write_smi
 
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.values import Minor
@@ -33,11 +33,11 @@ CLEAN = ("CUDA_HOME", "CUDA_PATH", "CC", "CXX", "NVCC_CCBIN", "LIBRARY_PATH", "C
 
 @pytest.fixture(autouse=True)
 def plain_machine(tmp_path, monkeypatch):
-    """No stray variables, and no GPU until a test writes one into `tmp_path/bin`."""
+    """No stray variables, and no GPU until a test writes one into `tmp_path/driver`."""
     for name in (*CLEAN, "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST"):
         monkeypatch.delenv(name, raising=False)
-    write_program(tmp_path / "bin/nvidia-smi", "echo No devices were found; exit 6")
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:/usr/bin:/bin")
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    monkeypatch.setenv("LD_LIBRARY_PATH", write_driver(tmp_path / "driver")["LD_LIBRARY_PATH"])
 
 
 def make_venv(cache, folder, *packages, python=sys.executable):
@@ -201,7 +201,7 @@ def test_a_cuda_torch_against_the_gpu_and_the_driver(x86, tmp_path):
     venv = x86.toolchain.venv
     assert not {"torch-lacks-arch", "torch-cpu-only", "triton-ptxas"} & ids(doctor(venv, profile="rtx-blackwell"))
     assert "sm_120" in found(doctor(venv, profile="orin"), "torch-lacks-arch")["evidence"][0]
-    write_smi(tmp_path / "bin", [RTX_5090], "CUDA Version: 12.8")
+    write_driver(tmp_path / "driver", [RTX_5090], "12.8")
     result = doctor(venv, profile=None, CUDA_HOME=str(x86.toolchain.cuda))
     assert (result.json["profile"], result.json["driver_cuda"]) == ("rtx-blackwell", "12.8")
     assert ids(result) == {"torch-too-new", "toolkit-too-new", "triton-ptxas"}
@@ -231,11 +231,11 @@ def test_which_toolkit_wins(cache, mended, tmp_path):
 
 
 def test_a_gpu_that_the_toolkit_does_not_know_and_no_profile_fits(mended, tmp_path):
-    write_smi(tmp_path / "bin", ["NVIDIA Future, 15.0"])
+    write_driver(tmp_path / "driver", [Card("NVIDIA Future", "15.0")])
     result = doctor(mended, profile=None)
     assert "sm_150" in found(result, "toolkit-too-old")["message"]
     assert "NVIDIA Future" in found(result, "no-profile")["message"]
-    write_smi(tmp_path / "bin", [RTX_3090])
+    write_driver(tmp_path / "driver", [RTX_3090])
     assert "other-gpu" in ids(doctor(mended, profile="thor"), "warning")
 
 

@@ -25,6 +25,13 @@ def list_gpus() -> list[dict[str, Any]]:
     return gpus
 
 
+def read_cuda_version() -> str | None:
+    with suppress(pynvml.NVMLError):
+        version = pynvml.nvmlSystemGetCudaDriverVersion()
+        return f"{version // 1000}.{version % 1000 // 10}"
+    return None
+
+
 def print_cuda_order() -> None:
     """NVML numbers GPUs by bus. CUDA puts the fastest first, by a measure of its own."""
     cuda = ctypes.CDLL("libcuda.so.1")
@@ -42,13 +49,12 @@ def print_cuda_order() -> None:
 def main() -> None:
     try:
         pynvml.nvmlInit()
-        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
         gpus = list_gpus()
     except pynvml.NVMLError as error:
         is_absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
         print(json.dumps({"trouble": "NVIDIA's driver is not installed" if is_absent else f"NVML says: {error}"}))
         return
-    print(json.dumps({"cuda": f"{cuda // 1000}.{cuda % 1000 // 10}", "gpus": gpus}), flush=True)
+    print(json.dumps({"cuda": read_cuda_version(), "gpus": gpus}), flush=True)
     if os.environ["CUDA_DEVICE_ORDER"] != "PCI_BUS_ID" and len({gpu["arch"] for gpu in gpus}) > 1:
         print_cuda_order()
 

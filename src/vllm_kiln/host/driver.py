@@ -55,7 +55,8 @@ def _keep_visible(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 def ask_driver(root: Path) -> Driver:
     # WSL2 keeps the driver in a folder that a container's loader may not know.
     folders = filter(None, (os.environ.get("LD_LIBRARY_PATH"), str(root / "usr/lib/wsl/lib")))
-    settings = {"LD_LIBRARY_PATH": ":".join(folders), "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "")}
+    settings = {name: os.environ.get(name, "") for name in ("CUDA_DEVICE_ORDER", "PYTHONPATH")}
+    settings["LD_LIBRARY_PATH"] = ":".join(folders)
     program = (sys.executable, "-P", Path(__file__).with_name("ask_driver.py"))
     result = capture(["timeout", "-s", "KILL", str(ANSWER_SECONDS), *program], base_environment() | settings)
     answer, _, order = result.stdout.partition("\n")

@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import runpy
 import subprocess
 import textwrap
 import tomllib
@@ -283,9 +282,42 @@ def test_an_unreadable_log_is_bad_input(tmp_path, name, complaint):
         explain_command(str(tmp_path / name))
 
 
-def test_the_troubleshooting_page_is_current():
-    script = runpy.run_path(ROOT / "scripts/write_troubleshooting.py")
-    assert script["PAGE"].read_text() == script["page"](), "Run scripts/write_troubleshooting.py"
+def test_the_list_has_a_line_for_each_cause(capsys):
+    explain_command(list_all=True)
+    known = {f"{known.id}: {known.message}" for known in CATALOGUE.signature if not known.id.startswith("unknown")}
+    assert sorted(capsys.readouterr().out.splitlines()) == sorted(known)
+    explain_command(list_all=True, json=True)
+    causes = json.loads(capsys.readouterr().out)["signatures"]
+    assert {f"{cause['id']}: {cause['message']}" for cause in causes} == known
+
+
+def test_a_search_needs_every_word_in_any_field_and_any_case(tmp_path):
+    mine = tmp_path / "mine.toml"
+    mine.write_text("format = 1\n" + signature("ours", "Licence * expired") + signature("theirs", "licence missing"))
+    result = kiln("explain", "--search", "LICENCE  m. r. Ours", "--signatures", mine)
+    assert (result.code, result.out) == (0, "ours: M.\n    Licence ... expired\n  -> R.\n\n")
+
+
+def test_a_search_gives_a_remedy_that_runs():
+    result = kiln("explain", "--search", "no kernel image is available", "--json")
+    [cause] = [cause for cause in result.json["signatures"] if cause["id"] == "kernel-arch-missing"]
+    assert "`vllm-kiln build --profile auto`" in cause["remedy"]
+    assert any("no kernel image" in phrase for phrase in cause["phrases"])
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({}, "exactly one of"),
+        ({"log": "build.log", "list_all": True}, "exactly one of"),
+        ({"log": "image", "search": "kernel"}, "exactly one of"),
+        ({"search": "kernel marmalade"}, "No known cause"),
+        ({"search": " "}, "No known cause"),
+    ],
+)
+def test_a_look_up_that_cannot_be_answered_is_bad_input(options, complaint):
+    with pytest.raises(InputError, match=complaint):
+        explain_command(**options)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ python scripts/check_serving.py VENV [--profile rtx-blackwell] [--module samplin
 """
 
 import argparse
-import os
 import resource
 import subprocess
 import sys
@@ -42,7 +41,7 @@ print(next(line for line in code["ptx"].splitlines() if line.startswith(".target
 
 
 def run_served(venv: Path, profile: str, home: Path, program: str, argument: str) -> str:
-    """The last line that `program` prints, in a shell that starts with a bare PATH and an empty home."""
+    """Run `program` in a shell that starts with a bare PATH and an empty home, and give its last line."""
     bare = {"PATH": "/usr/bin:/bin", "HOME": str(home)}
     command = [sys.executable, "-m", "vllm_kiln", "env", "--venv", str(venv), "--profile", profile, "--jobs", "1"]
     exports = subprocess.run(command, env=bare, check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -80,16 +79,17 @@ def main() -> None:
     parser.add_argument("--module", default="sampling", help="FlashInfer's module; quantization is a small one")
     parser.add_argument("--only", choices=("triton", "flashinfer"))
     options = parser.parse_args()
-    venv, started = options.venv.absolute(), time.monotonic()
+    venv = options.venv.absolute()
+    started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        home = Path(os.path.realpath(folder))
+        home = Path(folder).resolve()
         for profile in builtin_profiles() if options.only != "flashinfer" else ():
             print(check_triton(venv, profile, home), flush=True)
         if options.only != "triton":
             print(check_flashinfer(venv, options.profile, options.module, home))
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu, wall = used.ru_utime + used.ru_stime, time.monotonic() - started
-    print(f"{cpu:.0f} CPU-seconds, {wall:.0f} s, largest process {used.ru_maxrss / (1 << 20):.1f} GiB")
+    seconds = f"{used.ru_utime + used.ru_stime:.0f} CPU-seconds, {time.monotonic() - started:.0f} s"
+    print(f"{seconds}, largest process {used.ru_maxrss / (1 << 20):.1f} GiB")
 
 
 if __name__ == "__main__":

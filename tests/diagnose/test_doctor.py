@@ -9,13 +9,13 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from stub_driver import RTX_3090, RTX_5090, Card, write_driver
+from stub_driver import RTX_3090, RTX_5090, VERSION_MISMATCH, Card, write_driver, write_no_driver
 from support import KILN, kiln, write_files
 
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.values import Minor
-from vllm_kiln.diagnose.arch_variables import arch_fault
-from vllm_kiln.host.compiler import glibc_clashes
+from vllm_kiln.diagnose.arch_variables import find_arch_fault
+from vllm_kiln.host.compiler import has_glibc_clash
 from vllm_kiln.host.toolkits import Toolkit
 from vllm_kiln.policy.arch import Arch
 from vllm_kiln.toolchain import conda, pypi
@@ -189,12 +189,12 @@ def test_a_stray_arch_list(mended):
     ],
 )
 def test_arch_variables(name, value, gpu, severity):
-    assert (arch_fault(name, value, Arch.parse(gpu)) or [None])[0] == severity
+    assert (find_arch_fault(name, value, Arch.parse(gpu)) or [None])[0] == severity
 
 
 @given(st.sampled_from(["TORCH_CUDA_ARCH_LIST", "CUDAARCHS"]), st.text("0123456789.;af +PTXsm_"))
 def test_a_list_that_names_the_gpu_is_never_said_to_miss_it(name, noise):
-    assert "names no arch" not in str(arch_fault(name, f"{noise};8.6", Arch(8, 6)))
+    assert "names no arch" not in str(find_arch_fault(name, f"{noise};8.6", Arch(8, 6)))
 
 
 def test_a_cuda_torch_against_the_gpu_and_the_driver(x86, tmp_path):
@@ -217,7 +217,8 @@ def test_a_ptxas_that_does_not_know_the_gpu(x86):
 
 
 def test_which_toolkit_wins(cache, mended, tmp_path):
-    own, other = mended / "kiln/cuda", cuda_home(make_venv(cache, tmp_path / "other", TOOLKIT))
+    own = mended / "kiln/cuda"
+    other = cuda_home(make_venv(cache, tmp_path / "other", TOOLKIT))
     add(cache, tmp_path / "other", "--no-deps", *NVCC_13_3)
     path = f"{other / 'bin'}:{os.environ['PATH']}"
     on_path = doctor(mended, PATH=path)
@@ -237,6 +238,14 @@ def test_a_gpu_that_the_toolkit_does_not_know_and_no_profile_fits(mended, tmp_pa
     assert "NVIDIA Future" in found(result, "no-profile")["message"]
     write_driver(tmp_path / "driver", [RTX_3090])
     assert "other-gpu" in ids(doctor(mended, profile="thor"), "warning")
+
+
+def test_a_missing_driver_is_a_note_and_a_failing_one_a_warning(mended, tmp_path):
+    write_no_driver(tmp_path / "driver")
+    assert found(doctor(mended), "no-gpu")["severity"] == "note"
+    write_driver(tmp_path / "driver", status=VERSION_MISMATCH)
+    finding = found(doctor(mended), "no-gpu")
+    assert (finding["severity"], "version mismatch" in finding["evidence"][1]) == ("warning", True)
 
 
 def test_the_host_compiler(mended, tmp_path):
@@ -260,7 +269,7 @@ def test_the_host_compiler(mended, tmp_path):
     ],
 )
 def test_glibc_against_cuda(glibc, cuda, clash):
-    assert glibc_clashes(Minor.parse(glibc), Minor.parse(cuda)) == clash
+    assert has_glibc_clash(Minor.parse(glibc), Minor.parse(cuda)) == clash
 
 
 def test_a_python_without_headers(cache, tmp_path):

@@ -211,7 +211,7 @@ def test_a_phrase_is_refused_or_compiles(text):
     except ValueError as error:
         assert text in str(error)
     else:
-        assert phrase._folded.groups == phrase._exact.groups
+        assert phrase._compile(fold=True).groups == phrase._compile(fold=False).groups
 
 
 def test_explain_file_reads_from_an_offset_and_gives_only_known_causes(tmp_path):
@@ -312,7 +312,7 @@ def test_a_search_gives_a_remedy_that_runs():
         ({"log": "build.log", "list_all": True}, "exactly one of"),
         ({"log": "image", "search": "kernel"}, "exactly one of"),
         ({"search": "kernel marmalade"}, "No known cause"),
-        ({"search": " "}, "No known cause"),
+        ({"search": " "}, "exactly one of"),
     ],
 )
 def test_a_look_up_that_cannot_be_answered_is_bad_input(options, complaint):

@@ -11,7 +11,7 @@ from typer.main import get_command
 from vllm_kiln.cli.main import application
 from vllm_kiln.diagnose.explain import explain_file, explain_stream
 from vllm_kiln.diagnose.logfacts import LogFacts
-from vllm_kiln.diagnose.remedies import blanks, filled
+from vllm_kiln.diagnose.remedies import fill_remedy
 from vllm_kiln.diagnose.signatures import load_catalogue
 from vllm_kiln.gpus.matching import find_profile
 
@@ -56,7 +56,7 @@ def test_the_first_real_error_is_quoted_with_its_frame(before):
 )
 def test_the_heading_of_a_traceback_is_not_an_error_of_its_own(heading):
     log = f'{heading}Traceback (most recent call last):\n  File "a.py", line 1, in f\n{NCCL}'
-    assert [it.id for it in explain(log)] == ["nccl-failed"]
+    assert [finding.id for finding in explain(log)] == ["nccl-failed"]
 
 
 @pytest.mark.parametrize("end", ["\n\nmore", "\nCall Stack (most recent call first):\n  a.cmake:1"])
@@ -69,12 +69,12 @@ def test_the_message_is_quoted_rather_than_the_line_that_raises_it():
     source = "    raise GatedRepoError(\n"
     [finding] = explain(f"{source}huggingface_hub.errors.GatedRepoError: 401\n")
     assert finding.evidence == ("line 2: huggingface_hub.errors.GatedRepoError: 401",)
-    assert [it.id for it in explain(source)] == ["not-build-model-gated"]
+    assert [finding.id for finding in explain(source)] == ["not-build-model-gated"]
 
 
 def test_a_known_cause_in_a_harmless_line_does_not_hide_the_real_error():
     noise = "ERROR 01-02 03:04:05 [a.py:1] Error retrieving safetensors: Repo id must be in the form 'name'\n"
-    assert [(it.id, it.severity) for it in explain(noise + traceback(NCCL))] == [
+    assert [(finding.id, finding.severity) for finding in explain(noise + traceback(NCCL))] == [
         ("nccl-failed", "error"),
         ("not-build-model-download", "note"),
     ]
@@ -92,11 +92,12 @@ def test_a_log_of_wrappers_alone_says_that_the_cause_is_not_in_it():
 
 
 def test_a_symptom_in_another_worker_does_not_hide_an_unknown_first_error():
-    first, second = traceback("TypeError: odd"), traceback(NCCL, "Worker_TP1 pid=8")
+    first = traceback("TypeError: odd")
+    second = traceback(NCCL, "Worker_TP1 pid=8")
     [finding] = explain(first + second)
     assert (finding.id, [line.split(":")[0] for line in finding.evidence]) == ("unknown", ["line 3", "also line 6"])
-    assert [it.id for it in explain(second + first)] == ["nccl-failed"]
-    assert [it.id for it in explain(first + "INFO: a request\n" * 5000 + second)] == ["nccl-failed"]
+    assert [finding.id for finding in explain(second + first)] == ["nccl-failed"]
+    assert [finding.id for finding in explain(first + "INFO: a request\n" * 5000 + second)] == ["nccl-failed"]
 
 
 def test_an_unexplained_error_is_named_by_the_code_that_raised_it(tmp_path):
@@ -114,7 +115,7 @@ def test_an_unexplained_error_is_named_by_the_code_that_raised_it(tmp_path):
         (raised(NCCL, lora), "nccl-failed"),
         (traceback("TypeError: odd") + raised("TypeError: later", lora), "unknown"),
     ]:
-        assert [it.id for it in explain(log)] == [cause]
+        assert [finding.id for finding in explain(log)] == [cause]
     (tmp_path / "log").write_text(raised("TypeError: odd", lora))
     assert explain_file(tmp_path / "log") == []
 
@@ -201,17 +202,20 @@ def test_a_guard_is_held_against_the_gpu():
 )
 def test_a_fault_is_put_down_to_a_kernel_only_where_the_gpu_and_the_backend_fit(gpu, backend, kind):
     start = f"{gpu}\nUsing '{backend}' NvFp4 MoE backend\n" + "a request\n" * 40_000
-    assert [it.id for it in explain(start + traceback("CUDA error: an illegal instruction was encountered"))] == [kind]
+    assert [
+        finding.id for finding in explain(start + traceback("CUDA error: an illegal instruction was encountered"))
+    ] == [kind]
 
 
 def test_other_braces_in_a_remedy_stay():
-    assert filled("-O '{\"mode\": 0}' {user} {profile}", {"profile": "thor"}) == "-O '{\"mode\": 0}' {user} thor"
+    filled = fill_remedy("-O '{\"mode\": 0}' {user} {profile}", LogFacts(), find_profile("thor"))
+    assert filled == "-O '{\"mode\": 0}' {user} thor"
 
 
 @pytest.mark.parametrize("profile", [None, "spark"])
 def test_every_command_in_a_remedy_is_whole_and_parses(profile):
-    values = blanks(LogFacts(), profile and find_profile(profile))
-    remedies = " ".join(filled(it.remedy, values) for it in CATALOGUE.signature)
+    target = profile and find_profile(profile)
+    remedies = " ".join(fill_remedy(signature.remedy, LogFacts(), target) for signature in CATALOGUE.signature)
     commands = re.findall(r"`vllm-kiln ([^`]+)`", remedies)
     assert len(commands) == remedies.count("vllm-kiln ") > 50
     for command in set(commands):
@@ -223,6 +227,6 @@ def test_every_command_in_a_remedy_is_whole_and_parses(profile):
 
 
 def test_no_sample_log_gets_a_remedy_with_a_blank():
-    remedies = [it.remedy for log in (ROOT / "tests/logs").glob("*.log") for it in explain(log.read_text())]
+    remedies = [finding.remedy for log in (ROOT / "tests/logs").glob("*.log") for finding in explain(log.read_text())]
     assert len(remedies) > 40
     assert not [remedy for remedy in remedies if re.search(r"\{\w+\}|--profile P\b|WHEEL |DIR`", remedy)]

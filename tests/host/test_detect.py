@@ -9,7 +9,7 @@ from support import write_files
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.host import driver
+from vllm_kiln.host import environment
 from vllm_kiln.host.gpu import choose_driver, detect_hardware, find_target, match_profile, measure_gpu_memory
 
 GB10 = Card("NVIDIA GB10", "12.1")
@@ -157,7 +157,7 @@ def test_no_gpu_names_the_cause(root, monkeypatch):
     assert "version mismatch" in refusal(root)
     write_files(root, {"sys/class/dmi/id/product_name": "NVIDIA_DGX_Spark\n"})
     assert "dist-upgrade" in refusal(root, "aarch64")
-    monkeypatch.setattr(driver, "ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(environment, "ANSWER_SECONDS", 0.5)
     write_driver(root / "lib", status=HANGS)
     assert "no answer" in refusal(root)
 

@@ -10,6 +10,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 from support import ROOT, make_wheel, small_profile
 from test_doctor import plain_machine  # noqa: F401
 
@@ -40,7 +41,8 @@ def stand_in_for_pip(command):
     """pip would fetch every dependency again. Check that the copy is whole, and link this vllm-kiln in its place."""
     pip, _, project = map(Path, command.split()[-3:])
     settings = tomllib.loads((project / "pyproject.toml").read_text())
-    about, wheel = settings["project"], settings["tool"]["scikit-build"]["wheel"]
+    about = settings["project"]
+    wheel = settings["tool"]["scikit-build"]["wheel"]
     for name in (about["readme"], *about["license-files"], *wheel["packages"], *wheel["force-include"]):
         assert (project / name).exists(), name
     pip.parent.mkdir(parents=True)
@@ -51,6 +53,7 @@ def shell(command, env):
     return subprocess.run(["/bin/sh", "-c", command], env=env, capture_output=True, text=True)
 
 
+@pytest.mark.release
 def test_the_image_starts_with_the_wheel_and_its_toolkit(cache, x86, tmp_path):
     library = x86.library(tmp_path / "_C.abi3.so", x86.unit("csrc/layernorm.cu", "sm_80"))
     wheel = make_wheel(tmp_path, "x86_64", {"vllm/__init__.py": "", "vllm/_C.abi3.so": library})
@@ -59,7 +62,8 @@ def test_the_image_starts_with_the_wheel_and_its_toolkit(cache, x86, tmp_path):
     for name in ("uv", "conda"):
         (root / "build/cache" / name).symlink_to(cache.root / name)
     arguments = {"WHEEL": str(wheel), "INSTALL_OPTIONS": f"--profile {small_profile(tmp_path, 'ampere', ['core'])}"}
-    image, env = {}, {"PATH": "/usr/bin:/bin"}
+    image = {}
+    env = {"PATH": "/usr/bin:/bin"}
     for word, rest in steps(root):
         image[word] = rest
         if word == "COPY" and rest.startswith("--from"):

@@ -6,11 +6,12 @@ from test_doctor import add, make_venv
 from test_serve import write_zip
 
 from vllm_kiln.base.progress import reporting_to
+from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import open_environment
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.policy.arch import Arch
 from vllm_kiln.records.rehearsal import Recipe
-from vllm_kiln.serve.flashinfer import compile_ahead, install_prebuilt, jobs_for
+from vllm_kiln.serve.flashinfer import compile_ahead, count_jobs, install_prebuilt
 from vllm_kiln.toolchain import pypi
 
 
@@ -20,7 +21,7 @@ def publish(index, name, version, requires=(), files=None):
         "Metadata-Version: 2.1",
         f"Name: {name}",
         f"Version: {version}",
-        *(f"Requires-Dist: {it}" for it in requires),
+        *(f"Requires-Dist: {requirement}" for requirement in requires),
     ]
     info = {
         "METADATA": "\n".join(lines) + "\n",
@@ -41,20 +42,21 @@ def environment(cache, tmp_path):
 
 
 def test_only_the_prebuilt_kernels_for_this_gpu_are_installed(cache, environment, tmp_path):
-    index, version = tmp_path / "index", "0.7.6+cu130"
+    index = tmp_path / "index"
+    version = "0.7.6+cu130"
     providers = [f"flashinfer-jit-cache-sm{sm}" for sm in ("80", "90a", "120f", "121a")]
     publish(index, "flashinfer-cubin", "0.7.6")
     publish(index / "cu130", "flashinfer-jit-cache", version, [f"{name}=={version}" for name in providers])
     for name in providers:
         publish(index / "cu130", name, version)
-    install_prebuilt(cache, environment, [Arch(12, 0)], index.as_uri())
+    install_prebuilt(cache, environment, Minor(13, 2), [Arch(12, 0)], index.as_uri())
     added = open_environment(environment.python).packages.keys() - environment.packages.keys()
     assert added == {"flashinfer-cubin", "flashinfer-jit-cache", "flashinfer-jit-cache-sm120f"}
 
 
 def test_an_index_without_them_is_only_a_warning(cache, environment, tmp_path):
     with reporting_to(heard := Warnings()):
-        install_prebuilt(cache, environment, [Arch(12, 0)], (tmp_path / "nothing").as_uri())
+        install_prebuilt(cache, environment, Minor(13, 2), [Arch(12, 0)], (tmp_path / "nothing").as_uri())
     assert "has no flashinfer-jit-cache 0.7.6 for CUDA 13.2" in heard.said[0]
 
 
@@ -77,4 +79,4 @@ def test_a_compiled_module_goes_when_flashinfer_does(cache, x86, environment, tm
     ("name", "gib", "jobs"), [("sampling", 110, 20), ("fp4_gemm_cutlass_sm120", 110, 13), ("moe", 4, 1)]
 )
 def test_an_idle_spark_compiles_with_as_many_jobs_as_fit(tmp_path, name, gib, jobs):
-    assert jobs_for(recipe(name, tmp_path, tmp_path), Capacity(20, gib << 10)) == jobs
+    assert count_jobs(recipe(name, tmp_path, tmp_path), Capacity(20, gib << 10)) == jobs

@@ -18,9 +18,9 @@ from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import open_environment
 from vllm_kiln.host.machine import Capacity
-from vllm_kiln.host.variables import Variables, safe_jobs
-from vllm_kiln.serve.cuda12 import provide_cuda12
+from vllm_kiln.host.variables import Variables, count_jit_jobs
 from vllm_kiln.serve.formats import Format, render
+from vllm_kiln.serve.nvcc import provide_cuda12
 from vllm_kiln.serve.wheel import read_wheel_needs
 
 BARE = {"PATH": "/usr/bin:/bin"}
@@ -62,17 +62,19 @@ def installed(cache, x86_wheel, profiles, tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.mark.release
 def test_only_what_env_prints_is_needed_to_compile_and_link(installed, tmp_path):
     env = sourced(kiln("env", "--venv", installed).out)
     assert env["CUDA_HOME"] == str(installed / "kiln/cuda")
     assert (env["FLASHINFER_CUDA_ARCH_LIST"], env["TORCH_CUDA_ARCH_LIST"]) == ("8.6", "8.6")
     assert env["CXX"].startswith(str(installed))
     assert build_kernel(env["CUDA_HOME"], tmp_path, env) == ""
-    code = "import vllm, importlib.metadata as it; print(it.version('torch'))"
+    code = "import vllm, importlib.metadata; print(importlib.metadata.version('torch'))"
     assert subprocess.run(["python", "-c", code], env=env, capture_output=True, text=True).stdout == "2.14.0\n"
     assert "stubs" not in env["LD_LIBRARY_PATH"]
 
 
+@pytest.mark.release
 def test_nothing_leads_back_into_the_cache(installed, cache):
     links = [Path(folder, name) for folder, *names in os.walk(installed) for name in (*names[0], *names[1])]
     targets = [link.resolve() for link in links if link.is_symlink()]
@@ -83,6 +85,7 @@ def test_nothing_leads_back_into_the_cache(installed, cache):
     assert open_environment(installed).base_prefix.is_relative_to(installed)
 
 
+@pytest.mark.release
 def test_doctor_checks_the_installed_kernels(installed, profiles):
     assert doctor(installed, profile=None).json["profile"] == "ampere"
     assert "kernels-absent" in ids(doctor(installed, profile=profiles["hopper"]))
@@ -91,6 +94,7 @@ def test_doctor_checks_the_installed_kernels(installed, profiles):
 @pytest.mark.parametrize(
     ("profile", "arch"), [("rtx-blackwell", "12.0f"), ("spark", "12.1a"), ("thor", "11.0a"), ("orin", "8.7")]
 )
+@pytest.mark.release
 def test_each_profile_gets_its_arch_and_no_needless_override(installed, profile, arch):
     env = kiln("env", "--python", installed / "bin/python", "--profile", profile, "--json").json["env"]
     assert (env["FLASHINFER_CUDA_ARCH_LIST"], env["TORCH_CUDA_ARCH_LIST"]) == (arch, arch.rstrip("af"))
@@ -110,6 +114,7 @@ def test_a_triton_whose_ptxas_does_not_know_thor_is_given_the_toolkits(cache, tm
     assert "triton-ptxas" not in ids(doctor(venv, profile="thor", **env))
 
 
+@pytest.mark.release
 def test_the_three_formats_agree(installed):
     def printed(style):
         return kiln("env", "--venv", installed, "--format", style, "--jobs", "3").out
@@ -133,18 +138,19 @@ def test_any_path_reaches_the_shell_as_text(path):
 
 
 def test_what_a_unit_or_an_env_file_would_misread():
-    assert render(Variables({"A": '/5% "x"\\$y'}), Format.SYSTEMD).endswith('Environment="A=/5%% \\"x\\"\\\\$y"')
+    assert render(Variables({"A": '/5% "x"\\$y'}, {}), Format.SYSTEMD).endswith('Environment="A=/5%% \\"x\\"\\\\$y"')
     with pytest.raises(InputError, match="line break"):
-        render(Variables({"A": "/x\nB=1"}), Format.DOCKER)
+        render(Variables({"A": "/x\nB=1"}, {}), Format.DOCKER)
 
 
 @pytest.mark.parametrize(("cores", "gib", "jobs"), [(20, 12, 1), (32, 64, 8), (2, 64, 2), (6, 0, 1)])
 def test_safe_jobs(cores, gib, jobs):
-    assert safe_jobs(Capacity(cores, gib << 10)) == jobs
+    assert count_jit_jobs(Capacity(cores, gib << 10)) == jobs
 
 
 def test_torch_comes_from_its_index_and_stays(cache, empty_wheel, tmp_path):
-    info, tag = "torch-2.14.0+cu132.dist-info", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    info = "torch-2.14.0+cu132.dist-info"
+    tag = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     name = "torch-2.14.0+cu132-py3-none-any.whl"
     files = {f"{info}/METADATA": "Metadata-Version: 2.1\nName: torch\nVersion: 2.14.0+cu132\n", f"{info}/WHEEL": tag}
     write_zip(tmp_path / "index/torch" / name, files | {f"{info}/RECORD": "", "torch/version.py": "cuda = None\n"})
@@ -193,7 +199,7 @@ def test_a_cuda_12_toolkit_from_conda_forge(cache, tmp_path):
     [("0.35.0", None), ("0.35.0+cu129", "https://download.pytorch.org/whl/cu129"), ("0.1.dev1+gabc", None)],
 )
 def test_a_wheel_for_another_cuda_takes_pytorchs_index(tmp_path, version, index):
-    assert read_wheel_needs(make_wheel(tmp_path, host_cpu(), {}, version)).torch_index() == index
+    assert read_wheel_needs(make_wheel(tmp_path, host_cpu(), {}, version)).torch_index == index
 
 
 def test_install_refuses_before_it_changes_anything(empty_wheel, tmp_path):

@@ -13,42 +13,43 @@ from vllm_kiln.base.findings import Finding, has_errors
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import err, print_findings, print_json, reporting, say
-from vllm_kiln.diagnose.case import Case
-from vllm_kiln.diagnose.doctor import examine, open_case
+from vllm_kiln.diagnose.doctor import examine, open_system
+from vllm_kiln.diagnose.system import System
 from vllm_kiln.host.cuda_packages import plan_mend
-from vllm_kiln.host.environment import open_environment
 from vllm_kiln.serve.mend import apply_mend
 
 
-def print_examination(case: Case, findings: Sequence[Finding], json: bool, **more: object) -> None:
-    profile = case.profile.name if case.profile else None
+def print_examination(system: System, findings: Sequence[Finding], json: bool, **more: object) -> None:
+    profile = system.profile.name if system.profile else None
     if json:
-        facts = {"python": case.environment.python, "profile": profile, "driver_cuda": case.driver and str(case.driver)}
+        facts = {
+            "python": system.environment.python,
+            "profile": profile,
+            "driver_cuda": system.driver and str(system.driver),
+        }
         print_json({"ok": not has_errors(findings), **facts, **more, "findings": findings})
         return
     print_findings(findings)
-    counts = {kind: sum(it.severity == kind for it in findings) for kind in ("error", "warning")}
+    counts = {kind: sum(finding.severity == kind for finding in findings) for kind in ("error", "warning")}
     summary = " and ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in counts.items())
-    say(f"{case.environment.python}{f' for {profile}' if profile else ''}: {summary}.")
+    say(f"{system.environment.python}{f' for {profile}' if profile else ''}: {summary}.")
 
 
-def _agreed() -> bool:
+def _confirm() -> bool:
     if not sys.stdin.isatty():
         raise InputError("Nothing was changed: there is no terminal to ask on.", "Pass --yes to take these steps.")
     err.print("Go ahead? [y/N] ", end="")
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def _fix(case: Case, yes: bool, cache_dir: Path | None) -> list[str]:
-    """The steps that were taken."""
-    mend = plan_mend(case.environment, case.gpus)
+def _fix(system: System, yes: bool, cache_dir: Path | None) -> list[str]:
+    """Mend the environment, and list the steps that were taken."""
+    mend = plan_mend(system.environment, system.gpus)
     if not mend or not (steps := mend.steps()):
         say("Nothing to fix: " + ("its CUDA packages match and link." if mend else "it has no CUDA 13 packages."), err)
         return []
-    say(f"In {case.environment.prefix}, --fix will:", err)
-    for step in steps:
-        say(f"  - {step}", err)
-    if not yes and not _agreed():
+    say("\n  - ".join([f"In {system.environment.prefix}, --fix will:", *steps]), err)
+    if not yes and not _confirm():
         say("Nothing was changed.", err)
         return []
     with reporting():
@@ -71,10 +72,10 @@ def doctor(
     """Find what would stop vLLM from serving on this machine, in any environment."""
     if fix and python is None:
         raise InputError("--fix changes only an environment that you name.", "Pass --python PATH.")
-    case = open_case(open_environment(python), os.environ, profile)
-    fixed = _fix(case, yes, cache_dir) if fix else []
+    system = open_system(python, profile)
+    fixed = _fix(system, yes, cache_dir) if fix else []
     if fixed:
-        case = open_case(open_environment(python), os.environ, profile)
-    findings = examine(case)
-    print_examination(case, findings, json, **({"fixed": fixed} if fix else {}))
+        system = open_system(python, profile)
+    findings = examine(system)
+    print_examination(system, findings, json, **({"fixed": fixed} if fix else {}))
     raise Exit(1 if has_errors(findings) else 0)

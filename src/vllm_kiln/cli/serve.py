@@ -19,20 +19,20 @@ from vllm_kiln.cli.output import err, print_json, reporting, say
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.cuda_packages import plan_mend
 from vllm_kiln.host.environment import open_environment, quote
-from vllm_kiln.host.gpu import detect_profile, find_target
-from vllm_kiln.host.toolkits import best_toolkit, own_toolkit
+from vllm_kiln.host.gpu import find_target
+from vllm_kiln.host.toolkits import best_toolkit, find_own_toolkit
 from vllm_kiln.host.variables import serving_variables
 from vllm_kiln.serve.flashinfer import INDEX
-from vllm_kiln.serve.formats import Format, render, whole_values
+from vllm_kiln.serve.formats import Format, expand_values, render
 from vllm_kiln.serve.install import Order
-from vllm_kiln.serve.wheel import Wheel, read_wheel_needs
+from vllm_kiln.serve.wheel import WheelNeeds, read_wheel_needs
 
 Update = Annotated[bool, Option("--update", help="Change the environment if it exists.")]
 NoKernels = Annotated[bool, Option("--no-kernels", help="Leave FlashInfer's kernels to the server's first start.")]
 FlashinferIndex = Annotated[str, Option(metavar="URL", help="Where FlashInfer's prebuilt kernels are.")]
 
 
-def _wheel_profile(wheel: Wheel, name: str | None) -> Profile:
+def _choose_profile(wheel: WheelNeeds, name: str | None) -> Profile:
     if name is not None:
         return find_target(name)
     if wheel.lock is None:
@@ -74,14 +74,15 @@ def install(
     from vllm_kiln.simulator.models import open_models
     from vllm_kiln.workflows.install import Kernels, make_ready
 
-    cache, folder = Cache.at(cache_dir), venv_folder(venv)
+    cache = Cache.at(cache_dir)
+    folder = venv_folder(venv)
     with reporting():
         kernels = Kernels(open_models(model or ()), flashinfer_index, jobs)
         needs = read_wheel_needs(locate(wheel, host_cpu(), cache))
-        target = _wheel_profile(needs, profile)
+        target = _choose_profile(needs, profile)
         order = Order(needs, target, folder, parse_minor("--python", python), torch_index, own_gcc, update)
-        case, findings = make_ready(cache, order, None if no_kernels else kernels)
-    print_examination(case, findings, json, venv=folder)
+        system, findings = make_ready(cache, order, None if no_kernels else kernels)
+    print_examination(system, findings, json, venv=folder)
     if not json:
         ready = "It is installed. Mend the errors above, then" if has_errors(findings) else "It is ready. To"
         say("\n  ".join([f"{ready} serve:", *serve_lines(folder, "MODEL")]))
@@ -101,16 +102,17 @@ def env(
 ) -> None:
     """Print the variables to serve with, for a shell, a systemd unit or a Docker env file."""
     environment = open_environment(venv)
-    target = find_target(profile) if profile is not None else environment.recorded_profile() or detect_profile()
-    toolkit, mend = best_toolkit(environment, os.environ), plan_mend(environment, target.gpus)
+    target = find_target(profile) if profile is not None else environment.read_profile() or find_target("auto")
+    toolkit = best_toolkit(environment, os.environ)
+    mend = plan_mend(environment, target.gpus)
     doctor = f"vllm-kiln doctor --python {quote(environment.python)}"
     if toolkit is None:
         say(f"There is no CUDA toolkit for this environment, so CUDA_HOME is left out. Run: {doctor}", err, "warning")
-    elif mend and toolkit.same(own_toolkit(environment)) and mend.steps():
+    elif mend and toolkit.is_same(find_own_toolkit(environment)) and mend.steps():
         say(f"The environment's CUDA toolkit is not whole, or has a faulty nvcc. Run: {doctor} --fix", err, "warning")
     variables = serving_variables(environment, toolkit, target, jobs)
     if json:
-        values = variables.over(os.environ) if style == Format.SHELL else whole_values(variables, style)
+        values = variables.over(os.environ) if style == Format.SHELL else expand_values(variables, style)
         print_json({"profile": target.name, "env": values})
     else:
         print(render(variables, style))

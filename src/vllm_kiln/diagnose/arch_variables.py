@@ -4,22 +4,25 @@ import re
 from collections.abc import Iterator, Sequence
 
 from vllm_kiln.base.findings import Finding, Severity, sample
-from vllm_kiln.diagnose.case import Case
+from vllm_kiln.diagnose.system import System
 from vllm_kiln.policy.arch import Arch, Status
 
-_TORCH, _FLASHINFER = "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST"
+_TORCH = "TORCH_CUDA_ARCH_LIST"
+_FLASHINFER = "FLASHINFER_CUDA_ARCH_LIST"
 _VARIABLES = (_TORCH, _FLASHINFER, "CUTE_DSL_ARCH", "TRITON_OVERRIDE_ARCH", "CUDAARCHS")
 _ARCH = re.compile(r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx|-real|-virtual)?")
 _FLASHINFER_LIST = re.compile(r"\d+\.\d[af]?( \d+\.\d[af]?)*")
 
 
-def arch_fault(name: str, value: str, gpu: Arch | None, beside: Sequence[Arch] = ()) -> tuple[Severity, str] | None:
-    """`beside` are the machine's other GPUs, whose archs are not in vain."""
+def find_arch_fault(
+    name: str, value: str, gpu: Arch | None, beside: Sequence[Arch] = ()
+) -> tuple[Severity, str] | None:
+    """Judge a variable for one GPU. `beside` are the machine's other GPUs, whose archs are not in vain."""
     if name == _FLASHINFER and not _FLASHINFER_LIST.fullmatch(value):
         return "error", "is not versions with one space between them, which is all that FlashInfer reads"
     words = re.findall(r"[^\s;,]+", value.lower())
-    matches = [match for word in words if (match := _ARCH.fullmatch(word))]
-    archs = [(Arch(int(it[1]), int(it[2]), it[3]), it[4]) for it in matches]
+    matches = filter(None, map(_ARCH.fullmatch, words))
+    archs = [(Arch(int(match[1]), int(match[2]), match[3]), match[4]) for match in matches]
     if name == _TORCH and any(arch.suffix == "f" for arch, _ in archs):
         return "error", "has the suffix f, which torch's extension builder rejects"
     if not words or words == ["native"]:
@@ -35,10 +38,10 @@ def arch_fault(name: str, value: str, gpu: Arch | None, beside: Sequence[Arch] =
     return "error", f"names no arch that runs on {gpu.sm}, so what is compiled at run time fails"
 
 
-def arch_variable_findings(case: Case) -> Iterator[Finding]:
-    gpus: Sequence[Arch | None] = case.gpus or [None]
-    for name in filter(case.variables.__contains__, _VARIABLES):
-        faults = (arch_fault(name, case.variables[name], gpu, case.gpus) for gpu in gpus)
+def check_arch_variables(system: System) -> Iterator[Finding]:
+    gpus: Sequence[Arch | None] = system.gpus or [None]
+    for name in filter(system.variables.__contains__, _VARIABLES):
+        faults = (find_arch_fault(name, system.variables[name], gpu, system.gpus) for gpu in gpus)
         for severity, problem in dict.fromkeys(filter(None, faults)):
-            evidence = sample([f"{name}={case.variables[name]}"])
+            evidence = sample([f"{name}={system.variables[name]}"])
             yield Finding.of(severity, "stray-arch-variable", f"{name} {problem}.", f"unset {name}", evidence)

@@ -1,10 +1,10 @@
 """Of all that a log shows, which are causes, and which are their symptoms."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from vllm_kiln.diagnose.logscan import Sightings
+from vllm_kiln.diagnose.logscan import LogMatches
 from vllm_kiln.diagnose.logtext import Quote
 from vllm_kiln.diagnose.signatures import FIRST_ERROR, UNKNOWN, Signature
 from vllm_kiln.policy.families import covers
@@ -19,42 +19,42 @@ _DISPATCHERS = ("torch/_ops.py", "vllm/_custom_ops.py")
 
 
 class Cause(NamedTuple):
-    signature: Signature
+    id: str
     quote: Quote
-    symptoms: list[Quote]
+    symptoms: Sequence[Quote] = ()
 
 
-def root_of(id_: str, found: Mapping[str, Quote], signatures: Mapping[str, Signature]) -> str:
+def find_root(seen: LogMatches, id_: str, found: Mapping[str, Quote]) -> str:
     chain = [id_]
-    while causes := [cause for cause in signatures[chain[-1]].follows if cause in found]:
-        cause = min(causes, key=lambda it: found[it].offset)
+    while earlier := [cause for cause in seen.signatures[chain[-1]].follows if cause in found]:
+        cause = min(earlier, key=lambda other: found[other].offset)
         if cause in chain:  # A user's signatures may follow one another in a ring.
-            return min(chain[chain.index(cause) :], key=lambda it: found[it].offset)
+            return min(chain[chain.index(cause) :], key=lambda other: found[other].offset)
         chain.append(cause)
     return chain[-1]
 
 
-def _forget(seen: Sightings, id_: str) -> None:
+def _forget(seen: LogMatches, id_: str) -> None:
     for found in (seen.standing, seen.warned, seen.survived, seen.bare):
         found.pop(id_, None)
 
 
-def drop_contradicted(seen: Sightings, signatures: Mapping[str, Signature]) -> None:
+def drop_contradicted(seen: LogMatches) -> None:
     """Forget the matches of signatures that are for another GPU, or that the rest of the log does not bear out."""
     gpu = seen.facts.gpu
-    for id_, signature in signatures.items():
+    for id_, signature in seen.signatures.items():
         other_gpu = gpu and signature.gpus and not covers(signature.gpus, str(gpu))
         if other_gpu or (signature.elsewhere and id_ not in seen.corroborated):
             _forget(seen, id_)
 
 
-def take_place(seen: Sightings, signatures: Mapping[str, Signature]) -> Signature | None:
-    """The signature for the code that raised the first error. Such signatures are no causes, so all are forgotten."""
+def take_place(seen: LogMatches) -> Signature | None:
+    """Find the signature for the code that raised the first error, and forget all such, since they are no causes."""
     first = seen.standing.get(FIRST_ERROR)
-    paths = _FRAME_PATH.findall(seen.scenes[FIRST_ERROR].lead.rpartition("\n")[0]) if first else []
-    path = next((it for it in reversed(paths) if not it.endswith(_DISPATCHERS)), "")
+    paths = _FRAME_PATH.findall(seen.contexts[FIRST_ERROR].lead.rpartition("\n")[0]) if first else []
+    path = next((path for path in reversed(paths) if not path.endswith(_DISPATCHERS)), "")
     places = []
-    for id_, signature in signatures.items():
+    for id_, signature in seen.signatures.items():
         if signature.raised_in:
             quote = seen.standing.get(id_)
             same_error = first and quote and abs(quote.offset - first.offset) < _SAME_ERROR_BYTES
@@ -64,16 +64,17 @@ def take_place(seen: Sightings, signatures: Mapping[str, Signature]) -> Signatur
     return next(iter(places), None)
 
 
-def earlier_error(seen: Sightings, quote: Quote) -> Quote | None:
-    """The log's first error, if that is another one than `quote`, shortly before it."""
+def find_earlier_error(seen: LogMatches, quote: Quote) -> Quote | None:
+    """Find the log's first error, if that is another one than `quote`, shortly before it."""
     first = seen.standing.get(FIRST_ERROR)
-    if first and seen.scenes[FIRST_ERROR].reach <= quote.offset < first.offset + _SAME_CRASH_BYTES:
+    if first and seen.contexts[FIRST_ERROR].reach <= quote.offset < first.offset + _SAME_CRASH_BYTES:
         return first
     return None
 
 
-def causes(seen: Sightings, signatures: Mapping[str, Signature], blame_warnings: bool) -> list[Cause]:
-    """Errors first, in the order of the log."""
+def list_causes(seen: LogMatches, blame_warnings: bool) -> list[Cause]:
+    """List the causes with their symptoms: errors first, in the order of the log."""
+    signatures = seen.signatures
     found = seen.survived | seen.warned | seen.standing
     # What was only a warning is blamed if one of its symptoms follows, or if the log has no error of its own.
     failed = any(signatures[id_].severity == "error" for id_ in seen.standing if id_ not in UNKNOWN[1:])
@@ -81,31 +82,30 @@ def causes(seen: Sightings, signatures: Mapping[str, Signature], blame_warnings:
     symptoms: dict[str, list[Quote]] = {}
     for id_ in signatures:
         if id_ in blamed and id_ not in UNKNOWN:
-            symptoms.setdefault(root_of(id_, found, signatures), []).append(found[id_])
+            symptoms.setdefault(find_root(seen, id_, found), []).append(found[id_])
 
-    weak_ones = [id_ for id_ in symptoms if signatures[id_].weak and id_ in seen.scenes]
+    weak_ones = [id_ for id_ in symptoms if signatures[id_].weak and id_ in seen.contexts]
     order = list(signatures)
 
     def rank(id_: str) -> tuple[bool, bool, int, int]:
-        signature, quote = signatures[id_], found[id_]
+        signature = signatures[id_]
+        quote = found[id_]
         # Weak signatures that match in one message tie, so that a narrow one can win over a broad one.
-        starts = (
-            found[it].offset
-            for it in weak_ones
-            if signature.weak and found[it].line == quote.line and quote.offset < seen.scenes[it].reach
-        )
+        on_line = (other for other in weak_ones if signature.weak and found[other].line == quote.line)
+        starts = (found[other].offset for other in on_line if quote.offset < seen.contexts[other].reach)
         return signature.severity != "error", signature.weak, min((quote.offset, *starts)), order.index(id_)
 
     roots: list[str] = []
     for id_ in sorted(symptoms, key=rank):
         weak = signatures[id_].weak
-        if weak and not roots and earlier_error(seen, found[id_]):
+        if weak and not roots and find_earlier_error(seen, found[id_]):
             # When one worker fails, the others fail after it in ways that have many causes.
-            roots, symptoms[FIRST_ERROR] = [FIRST_ERROR], []
+            roots = [FIRST_ERROR]
+            symptoms[FIRST_ERROR] = []
         explained = weak and roots and signatures[roots[0]].severity == "error"
         tied = [root for root in roots if found[root].offset == found[id_].offset]
         if explained or tied:
             symptoms[(tied or roots)[0]] += symptoms[id_]
         else:
             roots.append(id_)
-    return [Cause(signatures[id_], found[id_], symptoms[id_]) for id_ in roots]
+    return [Cause(id_, found[id_], symptoms[id_]) for id_ in roots]

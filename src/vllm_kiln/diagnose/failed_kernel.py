@@ -18,7 +18,7 @@ _NO_REBUILD = (
 
 
 class Verdict(NamedTuple):
-    """A sentence for the finding's message, and the remedy if the signature's own would not help."""
+    """This is a sentence for the finding's message, and the remedy if the signature's own would not help."""
 
     sentence: str
     remedy: str | None = None
@@ -33,8 +33,8 @@ def _is_of(family: Family, name: str) -> bool:
     return family.name in name or any(pattern and pattern.search(name) for pattern in patterns)
 
 
-def _families(text: str) -> list[Family]:
-    """Those of the last two names, the error's and the innermost frame's. One op may serve several families."""
+def _find_families(text: str) -> list[Family]:
+    """Find the families of the last two names, the error's and the innermost frame's. One op may serve several."""
     for name in reversed(_NAME.findall(text)[-2:]):
         if found := [family for family in builtin_families().family if _is_of(family, name)]:
             return found
@@ -49,16 +49,16 @@ def _is_called(family: Family, gpu: Arch, profile: Profile | None) -> bool | Non
     return False if profile and family.external else None
 
 
-def kernel_verdict(text: str, facts: LogFacts, profile: Profile | None) -> Verdict | None:
-    """`text` ends with the failure's own line."""
+def judge_kernel(text: str, facts: LogFacts, profile: Profile | None) -> Verdict | None:
+    """Judge the kernel that is named in `text`, which ends with the failure's own line."""
     gpu = profile.gpu if profile else facts.gpu
     if not gpu:
         return None
     if (guard := _GUARD.search(text)) and (code := Arch.parse(f"sm_{guard[1]}")).sass_on(gpu) == Status.ABSENT:
         return Verdict(f"This one admits {code.sm}, and the log's GPU is {gpu.sm}.")
-    families = _families(text)
+    families = _find_families(text)
     called = {family.name: _is_called(family, gpu, profile) for family in families}
-    if family := next((it for it in families if called[it.name]), None):
+    if family := next((family for family in families if called[family.name]), None):
         if reason := family.refusal(gpu, facts.vllm):
             return Verdict(f"The log names {family.title}, which vLLM refuses on {gpu.sm}: {reason}.", _NO_REBUILD)
         return Verdict(f"The log names {family.title}, which runs on its GPU, {gpu.sm}, when it is compiled for it.")

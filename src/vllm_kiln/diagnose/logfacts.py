@@ -36,12 +36,12 @@ _VLLM = (
 _FRAME = re.compile(rb'File "(/[\w./+-]{1,200}?)/lib/python(3\.\d\d?)/(?:site|dist)-packages/vllm/')
 
 
-def _matches(patterns: tuple[tuple[bytes, re.Pattern[bytes]], ...], block: Block) -> Iterator[re.Match[bytes]]:
+def _find_matches(patterns: tuple[tuple[bytes, re.Pattern[bytes]], ...], block: Block) -> Iterator[re.Match[bytes]]:
     return (match for word, pattern in patterns if word in block.words for match in pattern.finditer(block.folded))
 
 
 @lru_cache(maxsize=256)
-def _capability_of(text: bytes) -> str | None:
+def _find_capability(text: bytes) -> str | None:
     words = re.split("[ _-]", text.decode())
     # The longest name first, since an RTX 6000 Ada is no plain RTX 6000.
     for count in range(len(words), 0, -1):
@@ -52,16 +52,16 @@ def _capability_of(text: bytes) -> str | None:
     return None
 
 
-def _gpus(block: Block) -> set[Arch]:
-    named = {capability for match in _matches(_NAMED, block) if (capability := _capability_of(match[1]))}
-    numbered = {match[1].decode() for match in _matches(_NUMBERED, block)}
+def _find_gpus(block: Block) -> set[Arch]:
+    named = {capability for match in _find_matches(_NAMED, block) if (capability := _find_capability(match[1]))}
+    numbered = {match[1].decode() for match in _find_matches(_NUMBERED, block)}
     archs = (Arch.parse(text if "." in text else f"sm_{text}") for text in numbered or named)
     return {Arch(arch.capability.major, arch.capability.minor) for arch in archs}
 
 
 @dataclass
 class LogFacts:
-    """Each is taken from the first block that states it."""
+    """Each fact is taken from the first block that states it."""
 
     gpus: set[Arch] = field(default_factory=set)
     arm: bool = False
@@ -71,12 +71,12 @@ class LogFacts:
 
     @property
     def gpu(self) -> Arch | None:
-        """None for a log that names two kinds, since it does not say which one failed."""
+        """This is None for a log that names two kinds, since it does not say which one failed."""
         return next(iter(self.gpus)) if len(self.gpus) == 1 else None
 
     def read(self, block: Block) -> None:
-        self.gpus = self.gpus or _gpus(block)
+        self.gpus = self.gpus or _find_gpus(block)
         self.arm = self.arm or b"aarch" in block.words or (b"gh" in block.words and b"nvidia gh200" in block.folded)
-        self.vllm = self.vllm or next((match[1].decode() for match in _matches(_VLLM, block)), None)
+        self.vllm = self.vllm or next((match[1].decode() for match in _find_matches(_VLLM, block)), None)
         if not self.python and b"file" in block.words and (frame := _FRAME.search(block.text)):
-            self.environment, self.python = frame[1].decode(), frame[2].decode()
+            self.environment, self.python = map(bytes.decode, frame.groups())

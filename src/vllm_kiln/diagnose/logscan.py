@@ -32,23 +32,24 @@ _FRAMES_BYTES = 1000
 _TYPE_GAP_BYTES = 4
 
 
-class Scene(NamedTuple):
-    """The text that leads up to an error, with the error's line; and the offset at which its message has ended."""
+class ErrorContext(NamedTuple):
+    """This is the text that leads up to an error, with the error's line, and the offset at which its message ends."""
 
     lead: str
     reach: int
 
 
 @dataclass
-class Sightings:
-    """By signature id. What came before a success is `survived`; after it, `warned` if vLLM logged it and went on."""
+class LogMatches:
+    """Matches are kept by id: as `survived` before a success, and after it as `warned` if vLLM logged and went on."""
 
+    signatures: Mapping[str, Signature]
     standing: dict[str, Quote] = field(default_factory=dict)
     warned: dict[str, Quote] = field(default_factory=dict)
     survived: dict[str, Quote] = field(default_factory=dict)
     success: Quote | None = None
     empty: bool = True
-    scenes: dict[str, Scene] = field(default_factory=dict)
+    contexts: dict[str, ErrorContext] = field(default_factory=dict)
     # Signatures of whose `elsewhere` phrases one has occurred.
     corroborated: set[str] = field(default_factory=set)
     facts: LogFacts = field(default_factory=LogFacts)
@@ -56,7 +57,7 @@ class Sightings:
     bare: dict[str, Quote] = field(default_factory=dict)
 
 
-def _positions(phrases: Sequence[Phrase], block: Block) -> list[int]:
+def _find_positions(phrases: Sequence[Phrase], block: Block) -> list[int]:
     return sorted(match.start() for phrase in phrases for match in phrase.find(block))
 
 
@@ -66,8 +67,8 @@ def _is_near(positions: Sequence[int], position: int) -> bool:
 
 
 def _is_only_logged(block: Block, position: int) -> bool:
-    """vLLM logs errors, and whole tracebacks, as warnings when an optional part is missing."""
-    levels = _LOG_LEVEL.findall(block.text, block.line_start(position), position + 20)
+    """Say whether this is at most a warning, as vLLM logs even whole tracebacks when an optional part is missing."""
+    levels = _LOG_LEVEL.findall(block.text, block.find_line_start(position), position + 20)
     return bool(levels and levels[-1])
 
 
@@ -76,46 +77,38 @@ def _is_in_error(block: Block, position: int) -> bool:
     return bool(edges and edges[-1])
 
 
-def _spans(rule: Rule, block: Block, start: int) -> Iterator[tuple[int, int]]:
-    """The rule's matches in the block, in no order."""
-    context = None
-    for phrase in rule.any:
-        for match in phrase.find(block, start, rule.exact_case):
-            near, unless = context = context or (_positions(rule.near, block), _positions(rule.unless_near, block))
-            if rule.near and not near:
-                return
-            at = match.start()
-            if at < block.end and (not rule.near or _is_near(near, at)) and not _is_near(unless, at):
-                yield match.span()
+def _find_spans(rule: Rule, block: Block, start: int) -> Iterator[tuple[int, int]]:
+    """Find the rule's matches in the block, in no order."""
+    spans = [match.span() for phrase in rule.any for match in phrase.find(block, start, rule.exact_case)]
+    near = _find_positions(rule.near, block) if spans else []
+    unless = _find_positions(rule.unless_near, block) if spans else []
+    for start, end in spans:
+        if start < block.end and (not rule.near or _is_near(near, start)) and not _is_near(unless, start):
+            yield start, end
 
 
-def _outside(spans: list[tuple[int, int]], phrases: Sequence[Phrase], block: Block) -> list[tuple[int, int]]:
-    """The spans that no match of these phrases touches."""
+def _keep_outside(spans: list[tuple[int, int]], phrases: Sequence[Phrase], block: Block) -> list[tuple[int, int]]:
+    """Keep the spans that no match of these phrases touches."""
     covered = sorted(match.span() for phrase in phrases for match in phrase.find(block)) if spans else []
-    starts, ends = [start for start, _ in covered], [0, *accumulate((end for _, end in covered), max)]
+    starts = [start for start, _ in covered]
+    ends = [0, *accumulate((end for _, end in covered), max)]
     return [(start, end) for start, end in spans if ends[bisect_right(starts, end + _TYPE_GAP_BYTES)] <= start]
 
 
-def _scene(block: Block, start: int, end: int, quote: Quote) -> Scene:
+def _read_context(block: Block, start: int, end: int, quote: Quote) -> ErrorContext:
     following = _NEXT_ERROR.search(block.text, end, end + NEAR_BYTES)
     lead = block.text[max(0, start - _FRAMES_BYTES) : start].decode(errors="replace")
-    return Scene(f"{lead}\n{quote.text}", block.offset + (following.start() if following else end + NEAR_BYTES))
+    return ErrorContext(f"{lead}\n{quote.text}", block.offset + (following.start() if following else end + NEAR_BYTES))
 
 
-def _masks(catalogue: Catalogue) -> dict[str, Sequence[Phrase]]:
-    """By signature id, the phrases within which a match does not count."""
-    wrappers = [phrase for it in catalogue.signature if it.id == WRAPPER for rule in it.match for phrase in rule.any]
-    return dict.fromkeys(UNKNOWN, catalogue.harmless) | {FIRST_ERROR: (*catalogue.harmless, *wrappers)}
+def _find_counted_spans(rule: Rule, block: Block, start: int, harmless: Sequence[Phrase]) -> list[tuple[int, int]]:
+    spans = list(_find_spans(rule, block, start))
+    if not rule.loose:
+        return spans
+    return _keep_outside([span for span in spans if _is_in_error(block, span[0])], harmless, block)
 
 
-def _counted_spans(rule: Rule, block: Block, start: int, harmless: Sequence[Phrase]) -> list[tuple[int, int]]:
-    spans = list(_spans(rule, block, start))
-    return _outside([it for it in spans if _is_in_error(block, it[0])], harmless, block) if rule.loose else spans
-
-
-def _record(
-    seen: Sightings, signature: Signature, block: Block, success_at: int, masks: Mapping[str, Sequence[Phrase]]
-) -> None:
+def _record(seen: LogMatches, signature: Signature, block: Block, success_at: int, harmless: Sequence[Phrase]) -> None:
     id_ = signature.id
     if success_at >= 0:
         for found in (seen.standing, seen.warned):
@@ -124,17 +117,19 @@ def _record(
     if id_ in seen.standing:
         return
     first = max(block.start, success_at) if id_ in seen.survived else block.start
-    spans = sorted(span for rule in signature.match for span in _counted_spans(rule, block, first, masks[WRAPPER]))
+    spans = sorted(span for rule in signature.match for span in _find_counted_spans(rule, block, first, harmless))
     if signature.weak and not signature.silent:
         spans = [span for span in spans if span[0] < success_at or not _is_only_logged(block, span[0])]
-    real = _outside(spans, masks.get(id_, masks[WRAPPER]), block)
+    # An error that only passes on another is not the first one.
+    wrappers = seen.signatures[WRAPPER].phrases if id_ == FIRST_ERROR else ()
+    real = _keep_outside(spans, (*harmless, *wrappers), block)
     # A known cause that shows only in a source line or a caught error counts as a warning.
     for start, end in real or ([] if id_ in UNKNOWN else spans):
         if start < success_at:
             found = seen.survived
         elif signature.silent or (real and not _is_only_logged(block, start)):
             seen.standing[id_] = block.quote(start, end)
-            seen.scenes[id_] = _scene(block, start, end, seen.standing[id_])
+            seen.contexts[id_] = _read_context(block, start, end, seen.standing[id_])
             return
         else:
             found = seen.warned
@@ -142,8 +137,8 @@ def _record(
             found[id_] = block.quote(start, end)
 
 
-def _record_bare(seen: Sightings, signature: Signature, block: Block, harmless: Sequence[Phrase]) -> None:
-    """Every line counts here, whatever its level. In an excerpt, loose phrases count without an exception's name."""
+def _record_bare(seen: LogMatches, signature: Signature, block: Block, harmless: Sequence[Phrase]) -> None:
+    """Count every line, whatever its level. In an excerpt, loose phrases count without an exception's name."""
     if signature.id in UNKNOWN or signature.id in seen.bare:
         return
     excerpt = len(block.text) <= _EXCERPT_BYTES
@@ -151,16 +146,16 @@ def _record_bare(seen: Sightings, signature: Signature, block: Block, harmless: 
         span
         for rule in signature.match
         if (excerpt if rule.loose else signature.weak)
-        for span in _spans(rule, block, block.start)
+        for span in _find_spans(rule, block, block.start)
         if not (rule.loose and _is_only_logged(block, span[0]))
     )
-    if span := min(_outside(spans, harmless, block), default=None):
+    if span := min(_keep_outside(spans, harmless, block), default=None):
         seen.bare[signature.id] = quote = block.quote(*span)
-        seen.scenes.setdefault(signature.id, _scene(block, *span, quote))
+        seen.contexts.setdefault(signature.id, _read_context(block, *span, quote))
 
 
-def scan(blocks: Iterable[Block], catalogue: Catalogue) -> Sightings:
-    seen, masks = Sightings(), _masks(catalogue)
+def scan(blocks: Iterable[Block], catalogue: Catalogue) -> LogMatches:
+    seen = LogMatches({signature.id: signature for signature in catalogue.signature})
     for block in blocks:
         seen.empty = seen.empty and not block.words
         seen.facts.read(block)
@@ -170,8 +165,8 @@ def scan(blocks: Iterable[Block], catalogue: Catalogue) -> Sightings:
             seen.success = block.quote(*success)
         for signature in catalogue.signature:
             success_at = success[0] if success and not signature.silent else -1
-            _record(seen, signature, block, success_at, masks)
-            if signature.id not in seen.corroborated and any(any(it.find(block)) for it in signature.elsewhere):
+            _record(seen, signature, block, success_at, catalogue.harmless)
+            if signature.id not in seen.corroborated and _find_positions(signature.elsewhere, block):
                 seen.corroborated.add(signature.id)
         if not seen.success and FIRST_ERROR not in seen.standing:
             for signature in catalogue.signature:

@@ -58,35 +58,34 @@ class Block:
 
     @cached_property
     def vocabulary(self) -> bytes:
-        """Each run of text between white space, once. Logs repeat themselves, so this is short."""
+        """This has each run of text between white space, once. Logs repeat themselves, so this is short."""
         return b" ".join(set(self.folded.split()))
 
     @cached_property
     def words(self) -> frozenset[bytes]:
         return frozenset(self.vocabulary.translate(_LETTERS_ONLY).split())
 
-    def line_start(self, position: int) -> int:
-        """Where the line of `position` begins, looking back no further than a quote reaches."""
+    def find_line_start(self, position: int) -> int:
+        """Find where the line of `position` begins, looking back no further than a quote reaches."""
         floor = max(0, position - _QUOTE_BYTES)
         return max(floor, self.text.rfind(b"\n", floor, position) + 1, self.text.rfind(b"\r", floor, position) + 1)
 
     def quote(self, start: int, end: int) -> Quote:
-        """The lines of a match, or its surroundings where they are too long to read."""
-        first = self.line_start(start)
+        """Quote the lines of a match, or its surroundings where they are too long to read."""
+        first = self.find_line_start(start)
         last = end + len(re.split(rb"[\r\n]", self.text[end : end + _QUOTE_BYTES])[0])
         if cmake := _CMAKE_ERROR.match(self.text, start, start + 2 * _QUOTE_BYTES):
             last = max(last, cmake.end())
         text = " ".join(line.strip() for line in self.text[first:last].decode(errors="replace").splitlines())
-        text, lead = redact(text).lstrip("\ufeff\ufffd"), start - first
+        text = redact(text).lstrip("\ufeff\ufffd")
         if len(text) > _QUOTE_BYTES:
-            cut = max(0, min(lead - _QUOTE_BYTES // 4, len(text) - _QUOTE_BYTES))
+            cut = max(0, min(start - first - _QUOTE_BYTES // 4, len(text) - _QUOTE_BYTES))
             text = "..." * (cut > 0) + text[cut : cut + _QUOTE_BYTES] + "..." * (cut + _QUOTE_BYTES < len(text))
         return Quote(self.offset + start, self.lines_before + self.text.count(self.newline, 0, start) + 1, text)
 
 
-def _plain(raw: bytes) -> bytes:
-    if b"\0" in raw:
-        raw = raw.replace(b"\0", b"")
+def _strip_escapes(raw: bytes) -> bytes:
+    raw = raw.replace(b"\0", b"")
     for spelling in _SPELLED_ESCAPES:
         if spelling[:1] in raw:
             raw = raw.replace(spelling, b"\x1b[")
@@ -95,15 +94,15 @@ def _plain(raw: bytes) -> bytes:
     return raw.replace("\u00a0".encode(), b" ").replace("\uff1a".encode(), b": ")
 
 
-def _pieces(stream: BinaryIO) -> Iterator[bytes]:
-    """The text without colour codes, cut at white space so that no code is cut in two."""
+def _read_pieces(stream: BinaryIO) -> Iterator[bytes]:
+    """Read the text without colour codes, cut at white space so that no code is cut in two."""
     held = b""
     while raw := stream.read(BLOCK_BYTES):
         raw = held + raw
         cut = max(raw.rfind(b" ", -1024), raw.rfind(b"\n", -1024)) + 1 or len(raw)
         held = raw[cut:]
-        yield _plain(raw[:cut])
-    yield _plain(held)
+        yield _strip_escapes(raw[:cut])
+    yield _strip_escapes(held)
 
 
 def require_text(head: bytes) -> None:
@@ -111,20 +110,25 @@ def require_text(head: bytes) -> None:
         raise InputError("The log is not text.", "If it is compressed: zcat LOG.gz | vllm-kiln explain -")
 
 
-def blocks(stream: BinaryIO, lines_before: int = 0) -> Iterator[Block]:
-    text, start, offset, returns, newline = b"", 0, 0, 0, b"\r"
+def read_blocks(stream: BinaryIO, lines_before: int = 0) -> Iterator[Block]:
+    text = b""
+    offset = 0
+    returns = 0
+    newline = b"\r"
 
-    def block(end: int) -> Block:
+    def make_block(end: int) -> Block:
         # A bare CR redraws a progress bar, and is no new line to grep or an editor, unless the log has no LF.
-        return Block(text, start, end, offset, lines_before + (returns if newline == b"\r" else 0), newline)
+        lines = lines_before + (returns if newline == b"\r" else 0)
+        return Block(text, MARGIN if offset else 0, end, offset, lines, newline)
 
-    for piece in _pieces(stream):
+    for piece in _read_pieces(stream):
         text += piece
         if b"\n" in piece:
             newline = b"\n"
         if (done := len(text) - 2 * MARGIN) > 0:
-            yield block(len(text) - MARGIN)
+            yield make_block(len(text) - MARGIN)
             lines_before += text.count(b"\n", 0, done)
             returns += text.count(b"\r", 0, done) if newline == b"\r" else 0
-            text, start, offset = text[done:], MARGIN, offset + done
-    yield block(len(text))
+            text = text[done:]
+            offset += done
+    yield make_block(len(text))

@@ -2,44 +2,36 @@
 
 import os
 import re
-from collections.abc import Mapping
 from functools import cache
 
 from vllm_kiln.diagnose.logfacts import LogFacts
 from vllm_kiln.gpus.profile import Profile, builtin_profiles
 
 _BLANK = re.compile(r"\{(profile|python|release|newest)\}")
-_profiles = cache(builtin_profiles)
+_load_profiles = cache(builtin_profiles)
 
 
-def profile_of(facts: LogFacts) -> Profile | None:
-    """The shipped profile for the log's GPU. Its CPU and its Python choose among several."""
-    fitting = [it for it in _profiles() if facts.gpu and it.gpu.capability == facts.gpu.capability]
+def guess_profile(facts: LogFacts) -> Profile | None:
+    """Find the shipped profile for the log's GPU. Its CPU and its Python choose among several."""
+    fitting = [profile for profile in _load_profiles() if facts.gpu and profile.gpu.capability == facts.gpu.capability]
     if facts.arm:
-        fitting = [it for it in fitting if it.cpu == "aarch64"]
+        fitting = [profile for profile in fitting if profile.cpu == "aarch64"]
 
-    def misfit(profile: Profile) -> tuple[bool, bool, int]:
+    def rank(profile: Profile) -> tuple[bool, bool, int]:
         return (profile.cpu == "aarch64") != facts.arm, str(profile.platform.python) != facts.python, len(profile.name)
 
-    return min(fitting, key=misfit, default=None)
+    return min(fitting, key=rank, default=None)
 
 
-def _python(facts: LogFacts) -> str:
-    """The log may be from a container or another machine, and then its paths mean nothing here."""
-    named = f"{facts.environment}/bin/python"
-    return named if facts.environment and os.access(named, os.F_OK) else '"$(command -v python3)"'
-
-
-def blanks(facts: LogFacts, profile: Profile | None) -> dict[str, str]:
-    newest = (profile or _profiles()[0]).vllm
-    return {
+def fill_remedy(remedy: str, facts: LogFacts, profile: Profile | None = None) -> str:
+    """Fill in the blanks. Other braces stay, as in a remedy that holds JSON."""
+    newest = (profile or _load_profiles()[0]).vllm
+    python = f"{facts.environment}/bin/python"
+    values = {
         "profile": profile.name if profile else "auto",
-        "python": _python(facts),
+        # The log may be from a container or another machine, and then its paths mean nothing here.
+        "python": python if facts.environment and os.access(python, os.F_OK) else '"$(command -v python3)"',
         "release": f"vllm=={facts.vllm or newest}",
         "newest": f"vllm=={newest}",
     }
-
-
-def filled(remedy: str, values: Mapping[str, str]) -> str:
-    """Other braces stay, as in a remedy that holds JSON."""
     return _BLANK.sub(lambda match: values[match[1]], remedy)

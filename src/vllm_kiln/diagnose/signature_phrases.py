@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache
 from itertools import pairwise
 from typing import Self
 
@@ -33,12 +33,14 @@ class Phrase:
         # A word that touches a gap or a regex may be part of a longer one.
         padded = ["", *self._tokens, ""]
         self._whole = [
-            token.isascii() and token.isalpha() and not (_joins(before, -1) or _joins(after, 0))
+            token.isascii() and token.isalpha() and not (_is_joining(before, -1) or _is_joining(after, 0))
             for before, token, after in zip(padded, self._tokens, padded[2:], strict=False)
         ]
         self._words = {token.lower().encode() for token, whole in zip(self._tokens, self._whole, strict=True) if whole}
         literal = "".join(" " if _VARIES.search(token) else token for token in self._tokens)
         self._runs = [run for run in literal.encode().lower().split() if not run.isalpha()]
+        # Most phrases are never looked for, so each is compiled when it first is.
+        self._pattern = cache(self._compile)
 
     @classmethod
     def parse(cls, text: object) -> Self:
@@ -50,13 +52,14 @@ class Phrase:
         if not any(token.isalnum() for token in phrase._tokens):
             raise ValueError(f"'{text}' needs a plain word to look for")
         try:
-            re.compile("".join(f"x(?:{it[2:-2]})" for it in phrase._tokens if it.startswith("<<")).encode())
+            re.compile("".join(f"x(?:{token[2:-2]})" for token in phrase._tokens if token.startswith("<<")).encode())
         except (re.error, OverflowError) as error:
             raise ValueError(f"'{text}' holds a bad regular expression ({error})") from None
         return phrase
 
-    def _source(self, fold: bool) -> bytes:
-        parts, last = [], len(self._tokens) - 1
+    def _compile(self, fold: bool) -> re.Pattern[bytes]:
+        parts = []
+        last = len(self._tokens) - 1
         for number, token in enumerate(self._tokens):
             if token.startswith("<<"):
                 parts.append(f"(?i:{token[2:-2]})")
@@ -72,33 +75,24 @@ class Phrase:
                 # The look-behind comes second, so that `re` can still scan for the word itself.
                 parts.append(word + f"(?<![A-Za-z]{word})" * (self._whole[number] and number == 0))
                 parts.append("(?![A-Za-z])" * (self._whole[number] and number == last))
-        return "".join(parts).encode()
-
-    @cached_property
-    def _folded(self) -> re.Pattern[bytes]:
-        return re.compile(self._source(fold=True))
-
-    @cached_property
-    def _exact(self) -> re.Pattern[bytes]:
-        return re.compile(self._source(fold=False))
+        return re.compile("".join(parts).encode())
 
     def find(self, block: Block, start: int = 0, exact_case: bool = False) -> Iterator[re.Match[bytes]]:
         # One pass for the block's words spares nearly every phrase a pass of its own.
         if not self._words <= block.words or not all(run in block.vocabulary for run in self._runs):
             return iter(())
-        pattern, text = (self._exact, block.searchable) if exact_case else (self._folded, block.folded)
-        return pattern.finditer(text, start)
+        return self._pattern(fold=not exact_case).finditer(block.searchable if exact_case else block.folded, start)
 
-    def readable(self) -> str:
-        def shown(token: str) -> str:
+    def describe(self) -> str:
+        def show(token: str) -> str:
             if not token.startswith("<<"):
                 return token.replace("*", "...")
             if re.fullmatch(r"[\w |-]+", token[2:-2]):
                 return f"({token[2:-2]})"
             return "" if _LOOKAROUND.match(token) else "..."
 
-        return "".join(map(shown, self._tokens)).strip()
+        return "".join(map(show, self._tokens)).strip()
 
 
-def _joins(token: str, side: int) -> bool:
+def _is_joining(token: str, side: int) -> bool:
     return (token.startswith("<<") and not _LOOKAROUND.match(token)) or (token[side:][:1] == "*")

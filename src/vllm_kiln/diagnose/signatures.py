@@ -15,7 +15,8 @@ from vllm_kiln.policy.families import Releases
 
 BUILTIN = Path(__file__).with_name("catalogue")
 # Signatures that recognise a failure but not its cause, the most telling one first.
-FIRST_ERROR, WRAPPER = "unknown", "unknown-wrapped"
+FIRST_ERROR = "unknown"
+WRAPPER = "unknown-wrapped"
 UNKNOWN = (FIRST_ERROR, WRAPPER, "unknown-exit")
 _REMEDY = "Correct the file; docs/explain.md describes the format."
 
@@ -44,6 +45,10 @@ class Signature(Frozen):
     names_kernel: bool = False
     raised_in: tuple[str, ...] = ()
 
+    @property
+    def phrases(self) -> list[Phrase]:
+        return [phrase for rule in self.match for phrase in rule.any]
+
 
 class Catalogue(Frozen):
     format: Literal[1]
@@ -71,19 +76,17 @@ def _check(signatures: Sequence[Signature], path: Path, known: Sequence[str]) ->
 
 
 def load_catalogue(extra: Sequence[Path] = ()) -> Catalogue:
-    """The built-in signatures and the user's. A later file wins a tie, and replaces a signature of the same id."""
+    """Load our signatures and the user's. A later file wins a tie, and replaces a signature of the same id."""
     signatures: list[Signature] = []
-    success: list[Phrase] = []
-    harmless: list[Phrase] = []
+    files: list[Catalogue] = []
     # The built-in files count as one, in the order of their names, so they may refer to one another.
     for source, paths in ((BUILTIN, sorted(BUILTIN.glob("*.toml"))), *((path, [path]) for path in extra)):
         parts = [_read(path) for path in paths]
         added = [signature for part in parts for signature in part.signature]
         _check(added, source, [signature.id for signature in signatures])
         replaced = {signature.id for signature in added}
-        signatures = [*added, *(it for it in signatures if it.id not in replaced)]
-        success += (phrase for part in parts for phrase in part.success)
-        harmless += (phrase for part in parts for phrase in part.harmless)
-    return Catalogue.model_construct(
-        format=1, success=tuple(success), signature=tuple(signatures), harmless=tuple(harmless)
-    )
+        signatures = [*added, *(earlier for earlier in signatures if earlier.id not in replaced)]
+        files += parts
+    success = tuple(phrase for file in files for phrase in file.success)
+    harmless = tuple(phrase for file in files for phrase in file.harmless)
+    return Catalogue.model_construct(format=1, success=success, signature=tuple(signatures), harmless=harmless)

@@ -7,7 +7,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from vllm_kiln.base.findings import Finding, Severity
 from vllm_kiln.base.values import Minor
-from vllm_kiln.diagnose.case import Case
+from vllm_kiln.diagnose.system import System
 from vllm_kiln.gpus.target import pytorch_index
 from vllm_kiln.host.environment import Environment, text_of
 from vllm_kiln.host.torch import ARCH_HEADER, LACKS, torch_codes, torch_status
@@ -17,7 +17,7 @@ from vllm_kiln.policy.arch import Arch, Status
 _INDEXED = (Minor(12, 6), Minor(12, 8), Minor(13, 0))
 
 
-def _vllm_pin(environment: Environment) -> SpecifierSet | None:
+def _read_vllm_pin(environment: Environment) -> SpecifierSet | None:
     vllm = environment.packages.get("vllm")
     metadata = text_of(vllm.info / "METADATA") if vllm else ""
     match = re.search(r"^Requires-Dist: torch *\(?([=<>~!][^;)\n]+)\)?$", metadata, re.MULTILINE)
@@ -27,49 +27,50 @@ def _vllm_pin(environment: Environment) -> SpecifierSet | None:
         return None
 
 
-def _reinstall(case: Case, newer: bool = False) -> str:
-    """From an index that has no CPU-only build to fall back on."""
-    cuda = max((it for it in _INDEXED if case.driver is None or it <= case.driver), default=_INDEXED[0])
-    index = (case.profile and case.profile.platform.torch_index) or pytorch_index(cuda)
-    version = (case.environment.torch_fact("__version__") or "").partition("+")[0]
-    pin = _vllm_pin(case.environment) or (f"=={version}" if version and not newer else "")
-    return case.uv_install("--reinstall-package", "torch", "--index", index, f"torch{pin}")
+def _advise_reinstall(system: System, newer: bool = False) -> str:
+    """Give the command that reinstalls torch, from an index that has no CPU-only build to fall back on."""
+    cuda = max((cuda for cuda in _INDEXED if system.driver is None or cuda <= system.driver), default=_INDEXED[0])
+    index = (system.profile and system.profile.platform.torch_index) or pytorch_index(cuda)
+    version = (system.environment.torch_fact("__version__") or "").partition("+")[0]
+    pin = _read_vllm_pin(system.environment) or (f"=={version}" if version and not newer else "")
+    return system.format_uv_install("--reinstall-package", "torch", "--index", index, f"torch{pin}")
 
 
-def _arch_findings(case: Case, gpu: Arch, name: str, cuda: Minor) -> Iterator[Finding]:
-    header, codes = case.environment.find(ARCH_HEADER), torch_codes(case.environment)
-    if not codes:
+def _check_archs(system: System, gpu: Arch, name: str, cuda: Minor) -> Iterator[Finding]:
+    header = system.environment.find(ARCH_HEADER)
+    if not (codes := torch_codes(system.environment)):
         message = f"{name} does not record its archs in its files, so they were not checked."
         remedy = "List them on the GPU: python -c 'import torch; print(torch.cuda.get_arch_list())'"
         yield Finding.note("torch-archs-unknown", message, remedy, (f"no -gencode in {header or ARCH_HEADER}",))
-    elif (status := torch_status(codes, gpu, cuda, case.driver)) in LACKS:
+    elif (status := torch_status(codes, gpu, cuda, system.driver)) in LACKS:
         severity: Severity = "warning" if status == Status.JIT else "error"
         message = f"{name} has {LACKS[status]} for {gpu.sm}."
         evidence = (f"it is built for {' '.join(codes)}", str(header))
-        yield Finding.of(severity, "torch-lacks-arch", message, _reinstall(case, newer=True), evidence)
+        yield Finding.of(severity, "torch-lacks-arch", message, _advise_reinstall(system, newer=True), evidence)
 
 
-def torch_findings(case: Case) -> Iterator[Finding]:
-    environment = case.environment
-    module, cuda = environment.find("torch/version.py"), environment.torch_cuda
-    if not module:
+def check_torch(system: System) -> Iterator[Finding]:
+    environment = system.environment
+    if not (module := environment.find("torch/version.py")):
         severity: Severity = "error" if "vllm" in environment.packages else "note"
         message = "torch is not installed in this environment."
-        yield Finding.of(severity, "no-torch", message, _reinstall(case), (str(environment.python),))
+        yield Finding.of(severity, "no-torch", message, _advise_reinstall(system), (str(environment.python),))
         return
     version = environment.torch_fact("__version__") or "0"
-    name, evidence = f"torch {version}", (f"{module}: cuda = {cuda}",)
-    if (pin := _vllm_pin(environment)) and not pin.contains(version, prereleases=True):
+    name = f"torch {version}"
+    cuda = environment.torch_cuda
+    evidence = (f"{module}: cuda = {cuda}",)
+    if (pin := _read_vllm_pin(environment)) and not pin.contains(version, prereleases=True):
         message = f"vLLM asks for torch{pin}, and {name} is installed."
         files = (str(environment.packages["vllm"].info / "METADATA"), str(module))
-        yield Finding.warning("torch-version", message, _reinstall(case), files)
+        yield Finding.warning("torch-version", message, _advise_reinstall(system), files)
     if cuda is None:
         build = "is built for ROCm" if environment.torch_fact("hip") else "is CPU-only"
         message = f"{name} {build}: it cannot use an NVIDIA GPU."
-        yield Finding.error("torch-cpu-only", message, _reinstall(case), evidence)
+        yield Finding.error("torch-cpu-only", message, _advise_reinstall(system), evidence)
         return
-    if case.driver and cuda.major > case.driver.major:
-        message = f"{name} needs a driver for CUDA {cuda.major}, and the driver is for CUDA {case.driver}."
-        remedy = f"Upgrade the driver, or take a torch and a vLLM for CUDA {case.driver.major}: {_reinstall(case)}"
-        yield Finding.error("torch-too-new", message, remedy, evidence)
-    yield from dict.fromkeys(finding for gpu in case.gpus for finding in _arch_findings(case, gpu, name, cuda))
+    if system.driver and cuda.major > system.driver.major:
+        message = f"{name} needs a driver for CUDA {cuda.major}, and the driver is for CUDA {system.driver}."
+        remedy = f"Upgrade the driver, or take a torch and a vLLM for CUDA {system.driver.major}"
+        yield Finding.error("torch-too-new", message, f"{remedy}: {_advise_reinstall(system)}", evidence)
+    yield from dict.fromkeys(finding for gpu in system.gpus for finding in _check_archs(system, gpu, name, cuda))

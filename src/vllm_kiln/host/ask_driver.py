@@ -33,7 +33,7 @@ def read_cuda_version() -> str | None:
 
 
 def print_cuda_order() -> None:
-    """NVML numbers GPUs by bus. CUDA puts the fastest first, by a measure of its own."""
+    """Print the UUIDs in CUDA's order: the fastest first, by a measure of its own, where NVML goes by bus."""
     cuda = ctypes.CDLL("libcuda.so.1")
     count = ctypes.c_int()
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):

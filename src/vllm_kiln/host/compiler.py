@@ -11,6 +11,7 @@ from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import Environment, ask, first_line
 
 _NEWEST_GCC = ((Minor(13, 0), 15), (Minor(12, 8), 14), (Minor(12, 4), 13), (Minor(0, 0), 12))
+_PRINT_MACROS = ("-x", "c++", "-dM", "-E", "-include", "cstddef", "-include", "features.h", os.devnull)
 _SETTINGS = ("PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH")
 
 
@@ -24,23 +25,21 @@ class HostCompiler:
     glibc: Minor | None = None
     trouble: str = ""
 
-    def finds(self, library: str) -> bool:
+    def has_library(self, library: str) -> bool:
         return ask([*self.command, f"-print-file-name={library}"], self.settings).stdout.startswith("/")
 
     def __str__(self) -> str:
         return shlex.join(self.command)
 
 
-def host_compiler(variables: Mapping[str, str]) -> HostCompiler:
+def probe_compiler(variables: Mapping[str, str]) -> HostCompiler:
     # FlashInfer and torch pass CC as nvcc's -ccbin, which outranks NVCC_CCBIN.
     chosen = variables.get("CC", "").strip() or variables.get("NVCC_CCBIN", "").strip() or "gcc"
     if Path(chosen).is_absolute() and Path(chosen).is_dir():
         chosen = f"{chosen}/gcc"
     command = (chosen,) if Path(chosen).is_file() else tuple(chosen.split())
     settings = {name: variables[name] for name in _SETTINGS if name in variables}
-    result = ask(
-        [*command, "-x", "c++", "-dM", "-E", "-include", "cstddef", "-include", "features.h", os.devnull], settings
-    )
+    result = ask([*command, *_PRINT_MACROS], settings)
     if result.returncode:
         return HostCompiler(command, settings, trouble=first_line(result))
     macros = {name: int(value) for name, value in re.findall(r"^#define (\w+) (\d+)$", result.stdout, re.MULTILINE)}
@@ -48,17 +47,17 @@ def host_compiler(variables: Mapping[str, str]) -> HostCompiler:
     return HostCompiler(command, settings, None if "__clang__" in macros else macros.get("__GNUC__"), glibc)
 
 
-def own_compilers(environment: Environment) -> dict[str, str]:
-    """The variables that select the GCC that `install` put in the environment, if it did."""
+def find_own_compilers(environment: Environment) -> dict[str, str]:
+    """Give the variables that select the GCC that `install` put in the environment, if it did."""
     gxx = next(environment.extras.glob("base/bin/*-conda-linux-gnu-g++"), None)
     return {"CC": str(gxx).removesuffix("g++") + "gcc", "CXX": str(gxx), "NVCC_CCBIN": str(gxx)} if gxx else {}
 
 
 def newest_gcc(cuda: Minor) -> int:
-    """For when no toolkit is at hand to say so itself."""
+    """Find the newest GCC that this CUDA accepts, for when no toolkit is at hand to say so itself."""
     return next(gcc for since, gcc in _NEWEST_GCC if cuda >= since)
 
 
-def glibc_clashes(glibc: Minor | None, cuda: Minor) -> bool:
-    """glibc 2.41 and 2.42 added math functions that older CUDA headers declare differently."""
+def has_glibc_clash(glibc: Minor | None, cuda: Minor) -> bool:
+    """Say whether CUDA's headers contradict the math functions that glibc 2.41 and 2.42 added."""
     return glibc is not None and cuda < Minor(13, 2) and glibc >= Minor(2, 42 if cuda.major >= 13 else 41)

@@ -5,11 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_kiln.base.process import base_environment, capture
 from vllm_kiln.base.values import Frozen, MinorField
+from vllm_kiln.host.environment import ANSWER_SECONDS, ask
 from vllm_kiln.policy.arch import ArchField
-
-ANSWER_SECONDS = 10
 
 
 class Gpu(Frozen):
@@ -40,7 +38,7 @@ def _sort_as_cuda(gpus: Sequence[Gpu], uuids: Sequence[str]) -> Sequence[Gpu]:
 
 
 def _keep_visible(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-    """A hidden GPU does not count, unless all are hidden: the machine may still be the one to build for."""
+    """Leave out the hidden GPUs, unless all are hidden: the machine may still be the one to build for."""
     chosen: list[Gpu] = []
     for word in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")):
         named = [
@@ -57,8 +55,7 @@ def ask_driver(root: Path) -> Driver:
     folders = filter(None, (os.environ.get("LD_LIBRARY_PATH"), str(root / "usr/lib/wsl/lib")))
     settings = {name: os.environ.get(name, "") for name in ("CUDA_DEVICE_ORDER", "PYTHONPATH")}
     settings["LD_LIBRARY_PATH"] = ":".join(folders)
-    program = (sys.executable, "-P", Path(__file__).with_name("ask_driver.py"))
-    result = capture(["timeout", "-s", "KILL", str(ANSWER_SECONDS), *program], base_environment() | settings)
+    result = ask([sys.executable, "-P", Path(__file__).with_name("ask_driver.py")], settings)
     answer, _, order = result.stdout.partition("\n")
     if not answer.startswith("{"):
         return Driver(trouble=f"NVIDIA's driver crashed, or gave no answer in {ANSWER_SECONDS} s")

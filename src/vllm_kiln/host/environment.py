@@ -21,7 +21,7 @@ from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.records.lock import LOCK
 from vllm_kiln.records.stored import read_lock
 
-_ANSWER_SECONDS = "10"
+ANSWER_SECONDS = 10
 _QUESTION = (
     "import json, sys, sysconfig; print(); "
     "print(json.dumps([sys.executable, sys.prefix, sys.base_prefix, sys.version_info[:2], "
@@ -33,7 +33,7 @@ _PYTHON_SETTINGS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONNOUSERSITE",
 
 def ask(command: Command, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
     """Put a quick question to a tool that may be broken, and may hang."""
-    limited = [shutil.which("timeout") or "/usr/bin/timeout", "-s", "KILL", _ANSWER_SECONDS, *command]
+    limited = [shutil.which("timeout") or "/usr/bin/timeout", "-s", "KILL", str(ANSWER_SECONDS), *command]
     return capture(limited, base_environment() | dict(env or {}), Path("/"))
 
 
@@ -83,10 +83,12 @@ class Environment:
     def find(self, relative: str) -> Path | None:
         return next((site / relative for site in self.sites if (site / relative).exists()), None)
 
+    def read(self, relative: str) -> str:
+        return text_of(file) if (file := self.find(relative)) else ""
+
     def torch_fact(self, name: str) -> str | None:
-        """A string from torch/version.py."""
-        module = self.find("torch/version.py")
-        match = re.search(rf"^{name}\b[^=\n]*= *['\"](.+)['\"]", text_of(module), re.MULTILINE) if module else None
+        """Read a string from torch/version.py."""
+        match = re.search(rf"^{name}\b[^=\n]*= *['\"](.+)['\"]", self.read("torch/version.py"), re.MULTILINE)
         return match[1] if match else None
 
     @property
@@ -94,8 +96,8 @@ class Environment:
         match = re.match(r"\d{1,3}\.\d{1,3}", self.torch_fact("cuda") or "")
         return Minor.parse(match[0]) if match else None
 
-    def recorded_profile(self) -> Profile | None:
-        """The profile that `install` was given, or that the installed wheel was built for."""
+    def read_profile(self) -> Profile | None:
+        """Read the profile that `install` was given, or that the installed wheel was built for."""
         record = self.extras / "install.json"
         if not record.is_file() and (vllm := self.packages.get("vllm")):
             record = vllm.info / LOCK
@@ -109,7 +111,7 @@ class Environment:
 
 
 def python_of(environment: Path) -> Path | None:
-    """Given an environment's python, folder or site-packages. Links stay: a venv's python is one."""
+    """Find an environment's python, given that, its folder or its site-packages. Links stay: a venv's is one."""
     path = user_path(environment).absolute()
     if path.is_file():
         return path if re.fullmatch(r"python[\d.]*", path.name) else None
@@ -119,7 +121,7 @@ def python_of(environment: Path) -> Path | None:
 
 
 def find_python(given: Path | None, subject: Path | None = None) -> Path:
-    """The one that was named, or that of the environment under test, or the active one."""
+    """Find the Python that was named, or that of the environment under test, or the active one."""
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     wanted = given or (subject and python_of(subject)) or Path(active or "python3")
     if not (found := python_of(wanted) or shutil.which(user_path(wanted))):
@@ -131,9 +133,10 @@ def find_python(given: Path | None, subject: Path | None = None) -> Path:
 
 
 def open_environment(wanted: Path | None) -> Environment:
-    """By its folder or its python. Unasked, the active one."""
+    """Open the environment that has this folder or python, or else the active one."""
     python = find_python(wanted)
-    result = ask([python, "-B", "-c", _QUESTION], {it: os.environ[it] for it in _PYTHON_SETTINGS if it in os.environ})
+    settings = {name: os.environ[name] for name in _PYTHON_SETTINGS if name in os.environ}
+    result = ask([python, "-B", "-c", _QUESTION], settings)
     message = f"{python} does not run as Python 3: {first_line(result)}."
     remedy = "Give the folder of a working environment, or its bin/python."
     with refusing((ValueError, IndexError, TypeError), message, remedy):

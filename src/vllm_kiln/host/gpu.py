@@ -45,7 +45,7 @@ class Hardware:
     # Why the driver named no GPU.
     trouble: str
 
-    def has(self, profile: Profile) -> bool:
+    def has_gpu_for(self, profile: Profile) -> bool:
         return any(profile.find_member(gpu.arch) for gpu in self.gpus)
 
     def describe(self) -> str:
@@ -55,13 +55,13 @@ class Hardware:
         return f"{gpus} on {self.cpu} {'WSL2' if self.wsl else system}{driver}"
 
 
-def _read(path: Path) -> str:
+def _read_if_allowed(path: Path) -> str:
     return path.read_text(errors="replace") if os.access(path, os.R_OK) else ""
 
 
 def measure_gpu_memory(profile: Profile, hardware: Hardware) -> float | None:
     """Add up the GiB of this machine's GPUs, if the profile is for one of them."""
-    if not hardware.has(profile):
+    if not hardware.has_gpu_for(profile):
         return None
     if profile.platform.shared_memory:
         return psutil.virtual_memory().total / (1 << 30)
@@ -70,12 +70,13 @@ def measure_gpu_memory(profile: Profile, hardware: Hardware) -> float | None:
 
 def choose_driver(profile: Profile, asked: str | None = None, hardware: Hardware | None = None) -> Minor:
     """Take the CUDA that the user gave, or that of the `hardware` if it has this GPU, or else the platform's."""
-    measured = hardware.driver_cuda if hardware and hardware.has(profile) else None
+    measured = hardware.driver_cuda if hardware and hardware.has_gpu_for(profile) else None
     return parse_minor("--driver-cuda", asked) or measured or profile.platform.driver_cuda
 
 
-def _jetpack(root: Path) -> tuple[str | None, Minor | None]:
-    match = re.search(r"R(\d+) \(release\), REVISION: (\d+)(?:\.(\d+))?", _read(root / "etc/nv_tegra_release"))
+def _read_jetpack(root: Path) -> tuple[str | None, Minor | None]:
+    text = _read_if_allowed(root / "etc/nv_tegra_release")
+    match = re.search(r"R(\d+) \(release\), REVISION: (\d+)(?:\.(\d+))?", text)
     release = tuple(int(number or 0) for number in match.groups()) if match else ()
     known = [(name, Minor.parse(cuda)) for first, name, cuda in _JETPACKS if first <= release]
     return known[-1] if known else (None, None)
@@ -83,9 +84,9 @@ def _jetpack(root: Path) -> tuple[str | None, Minor | None]:
 
 def detect_hardware(root: Path = Path("/"), cpu: str | None = None) -> Hardware:
     driver = ask_driver(root)
-    jetpack, jetpack_cuda = _jetpack(root)
-    spark = "dgx spark" in _read(root / "sys/class/dmi/id/product_name").lower().replace("_", " ")
-    board = _read(root / "proc/device-tree/compatible")
+    jetpack, jetpack_cuda = _read_jetpack(root)
+    spark = "dgx spark" in _read_if_allowed(root / "sys/class/dmi/id/product_name").lower().replace("_", " ")
+    board = _read_if_allowed(root / "proc/device-tree/compatible")
     # A Jetson's GPU works with no NVML, or with one that cannot say what it is.
     on_board = (Gpu(name=name, arch=Arch.parse(arch)) for chip, (name, arch) in _TEGRA.items() if chip in board)
     gpus = driver.gpus or tuple(on_board)
@@ -95,12 +96,12 @@ def detect_hardware(root: Path = Path("/"), cpu: str | None = None) -> Hardware:
         driver_cuda=(driver.cuda if driver.gpus else None) or jetpack_cuda,
         jetpack=jetpack,
         spark=spark or any("GB10" in gpu.name for gpu in gpus),
-        wsl="microsoft" in _read(root / "proc/sys/kernel/osrelease").lower(),
+        wsl="microsoft" in _read_if_allowed(root / "proc/sys/kernel/osrelease").lower(),
         trouble="" if gpus else driver.trouble,
     )
 
 
-def driver_remedy(hardware: Hardware) -> str:
+def advise_on_driver(hardware: Hardware) -> str:
     if hardware.wsl:
         return "Install NVIDIA's driver in Windows, never inside WSL2, then run `wsl --shutdown` there."
     if hardware.spark:
@@ -117,7 +118,7 @@ def match_profile(hardware: Hardware) -> Profile:
     if not hardware.gpus:
         raise InputError(
             f"No NVIDIA GPU was found: {hardware.trouble}.",
-            f"Name the target with --profile; `vllm-kiln profiles` lists them. {driver_remedy(hardware)}",
+            f"Name the target with --profile; `vllm-kiln profiles` lists them. {advise_on_driver(hardware)}",
         )
     found = (fit_profile(gpu.arch, hardware.cpu, hardware.driver_cuda) for gpu in hardware.gpus)
     if not (fitting := [profile for profile in found if profile]):
@@ -132,10 +133,6 @@ def match_profile(hardware: Hardware) -> Profile:
         raise InputError(error.message, "Choose one with --profile, or with CUDA_VISIBLE_DEVICES.") from None
 
 
-def detect_profile() -> Profile:
-    return match_profile(detect_hardware())
-
-
 def is_auto(name: str) -> bool:
     return name.strip().lower() == "auto"
 
@@ -144,4 +141,4 @@ def find_target(profile: str | Path | Profile) -> Profile:
     """Take a profile itself, whatever `find_profile` takes, or `auto` for this machine's."""
     if isinstance(profile, Profile):
         return profile
-    return detect_profile() if is_auto(str(profile)) else find_profile(str(profile))
+    return match_profile(detect_hardware()) if is_auto(str(profile)) else find_profile(str(profile))

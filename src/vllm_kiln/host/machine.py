@@ -19,8 +19,8 @@ class Capacity:
     memory_mib: int
 
 
-def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """Our cgroup and its ancestors, any of which may hold the limit; v1 and v2 alike."""
+def _list_cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """List our cgroup and its ancestors, any of which may hold the limit, for v1 and v2 alike."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
@@ -30,23 +30,23 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
                 yield root / "sys/fs/cgroup" / controllers / level
 
 
-def _numbers(*files: Path) -> list[int]:
+def _read_numbers(*files: Path) -> list[int]:
     words = [word for file in files if file.exists() for word in file.read_text().split()]
     return [int(word) for word in words if word.isdigit()]
 
 
 def cgroup_cores(root: Path = Path("/")) -> int | None:
     quotas = [
-        _numbers(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
-        for folder in _cgroup_folders(root, "cpu")
+        _read_numbers(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        for folder in _list_cgroups(root, "cpu")
     ]
     return min((math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2), default=None)
 
 
 def cgroup_memory_mib(root: Path = Path("/")) -> int | None:
     room = []
-    for folder in _cgroup_folders(root, "memory"):
-        if limits := _numbers(folder / "memory.max", folder / "memory.high", folder / "memory.limit_in_bytes"):
+    for folder in _list_cgroups(root, "memory"):
+        if limits := _read_numbers(folder / "memory.max", folder / "memory.high", folder / "memory.limit_in_bytes"):
             stat = folder / "memory.stat"
             counters = dict(line.split() for line in stat.read_text().splitlines()) if stat.exists() else {}
             # Page cache is left out: the kernel gives it back under pressure.
@@ -56,7 +56,7 @@ def cgroup_memory_mib(root: Path = Path("/")) -> int | None:
 
 
 def requested_jobs(jobs: int | None) -> int | None:
-    """`--jobs`, or else MAX_JOBS."""
+    """Take `--jobs`, or else MAX_JOBS."""
     text = os.environ.get("MAX_JOBS", "").strip()
     if jobs is not None and jobs < 1:
         raise InputError(f"The number of jobs is {jobs}.", "Give a whole number from 1 up.")
@@ -68,10 +68,8 @@ def requested_jobs(jobs: int | None) -> int | None:
 
 
 def capacity(jobs: int | None = None, memory_mib: int | None = None) -> Capacity:
-    """The least of what the machine has, what its cgroup allows and what the user asks for."""
+    """Take the least of what the machine has, what its cgroup allows and what the user asks for."""
     cores = (len(os.sched_getaffinity(0)), cgroup_cores(), requested_jobs(jobs))
     # A stated budget may count on swap, but nothing lifts a cgroup's limit.
     memory = (memory_mib or psutil.virtual_memory().available // MIB, cgroup_memory_mib())
-    return Capacity(
-        min(limit for limit in cores if limit is not None), min(limit for limit in memory if limit is not None)
-    )
+    return Capacity(min(filter(None, cores)), min(limit for limit in memory if limit is not None))

@@ -22,14 +22,15 @@ class Toolkit:
     origin: str
 
     nvcc = Subpath("home", "bin/nvcc")
+    ptxas = Subpath("home", "bin/ptxas")
 
     @property
-    def named(self) -> bool:
+    def is_named(self) -> bool:
         return self.origin in _HOME_VARIABLES
 
     @cached_property
     def nvcc_version(self) -> str | None:
-        """None if nvcc is missing or does not run."""
+        """This is None if nvcc is missing or does not run."""
         said = ask([self.nvcc, "--version"]).stdout if self.nvcc.is_file() else ""
         match = re.search(r"release \S+, V(\d{1,3}\.\d{1,3}\.\d{1,4})", said)
         return match[1] if match else None
@@ -38,39 +39,40 @@ class Toolkit:
     def version(self) -> Minor | None:
         return Minor.parse(self.nvcc_version) if self.nvcc_version else None
 
-    def header(self, name: str) -> Path:
+    def find_header(self, name: str) -> Path:
         folders = (self.home / "include", *sorted(self.home.glob("targets/*/include")))
         return next((folder / name for folder in folders if (folder / name).is_file()), folders[0] / name)
 
     @property
     def header_version(self) -> Minor | None:
-        match = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", text_of(self.header("cuda_runtime_api.h")))
+        match = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", text_of(self.find_header("cuda_runtime_api.h")))
         return Minor(int(match[1]) // 1000, int(match[1]) % 1000 // 10) if match else None
 
-    def same(self, other: "Toolkit | None") -> bool:
+    def is_same(self, other: "Toolkit | None") -> bool:
         return other is not None and self.home.resolve() == other.home.resolve()
 
     def __str__(self) -> str:
         return f"{self.home} ({f'CUDA {self.version}' if self.version else 'no nvcc'}, {self.origin})"
 
 
-def pip_home(environment: Environment) -> Path | None:
-    """From CUDA 13 on, NVIDIA's packages share one folder. Uninstalling them can leave it behind."""
+def find_pip_home(environment: Environment) -> Path | None:
+    """Find the folder that NVIDIA's packages share from CUDA 13 on. Uninstalling them can leave it behind."""
     homes = [home for site in environment.sites for home in site.glob("nvidia/cu1[3-9]")]
     homes = [home for home in homes if (home / "bin/nvcc").is_file() or any(home.glob("lib/libcudart.so.*"))]
     return max(homes, key=lambda home: home.name, default=None)
 
 
-def own_toolkit(environment: Environment) -> Toolkit | None:
-    """The one that `install` or `doctor --fix` has added, unless torch has since gone on to a later major."""
-    homes = (home for home in (environment.extras / "cuda", pip_home(environment)) if home)
+def find_own_toolkit(environment: Environment) -> Toolkit | None:
+    """Take the toolkit that `install` or `doctor --fix` added, unless torch has since gone on to a later major."""
+    homes = (home for home in (environment.extras / "cuda", find_pip_home(environment)) if home)
     found = [Toolkit(home, "in the environment") for home in homes if (home / "bin/nvcc").is_file()]
     if len(found) > 1 and (cuda := environment.torch_cuda) and (found[0].version or Minor(0, 0)).major < cuda.major:
         return found[1]
     return next(iter(found), None)
 
 
-def _in_order(variables: Mapping[str, str]) -> list[Toolkit]:
+def search_toolkits(variables: Mapping[str, str]) -> list[Toolkit]:
+    """List the toolkits in the order in which FlashInfer, DeepGEMM and torch all look for one."""
     named = [Toolkit(Path(variables[name]).absolute(), name) for name in _HOME_VARIABLES if variables.get(name)]
     found = (shutil.which("nvcc", path=folder) for folder in variables.get("PATH", "").split(":") if folder)
     on_path = [Toolkit(Path(nvcc).absolute().parent.parent, "nvcc on PATH") for nvcc in found if nvcc]
@@ -78,28 +80,26 @@ def _in_order(variables: Mapping[str, str]) -> list[Toolkit]:
     return [*named, *on_path, *default]
 
 
-def winning_toolkit(variables: Mapping[str, str]) -> Toolkit | None:
-    """FlashInfer, DeepGEMM and torch all look in this order."""
-    return next(iter(_in_order(variables)), None)
-
-
-def every_toolkit(environment: Environment, variables: Mapping[str, str]) -> list[Toolkit]:
-    """Each that has an nvcc, once."""
+def list_toolkits(environment: Environment, variables: Mapping[str, str]) -> list[Toolkit]:
+    """List each toolkit that has an nvcc, once."""
     folders = (*sorted(_DEFAULT_HOME.parent.glob("cuda-*")), Path("/opt/cuda"))
+    installed = (Toolkit(folder, "installed") for folder in folders)
     found: list[Toolkit] = []
-    for toolkit in (*_in_order(variables), own_toolkit(environment), *(Toolkit(it, "installed") for it in folders)):
-        if toolkit and toolkit.nvcc.is_file() and not any(map(toolkit.same, found)):
+    for toolkit in (*search_toolkits(variables), find_own_toolkit(environment), *installed):
+        if toolkit and toolkit.nvcc.is_file() and not any(map(toolkit.is_same, found)):
             found.append(toolkit)
     return found
 
 
 def best_toolkit(environment: Environment, variables: Mapping[str, str]) -> Toolkit | None:
-    """The environment's own, or else a whole one of the machine's that is closest to torch's CUDA."""
-    own, cuda = own_toolkit(environment), environment.torch_cuda
+    """Take the environment's own toolkit, or else a whole one of the machine's that is closest to torch's CUDA."""
+    own = find_own_toolkit(environment)
+    cuda = environment.torch_cuda
     if own and (cuda is None or (own.version and own.version.major == cuda.major)):
         return own
-    whole = [it for it in every_toolkit(environment, variables) if it.version and it.version == it.header_version]
-    if cuda is None:
-        return next(iter(whole), None)
-    fitting = {it: abs(it.version.minor - cuda.minor) for it in whole if it.version and it.version.major == cuda.major}
-    return min(fitting, key=lambda toolkit: fitting[toolkit], default=None)
+    distances = {}
+    for toolkit in list_toolkits(environment, variables):
+        version = toolkit.version
+        if version and version == toolkit.header_version and (cuda is None or version.major == cuda.major):
+            distances[toolkit] = abs(version.minor - cuda.minor) if cuda else 0
+    return min(distances, key=distances.__getitem__, default=None)

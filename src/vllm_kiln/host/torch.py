@@ -4,15 +4,17 @@ import re
 from collections.abc import Sequence
 
 from vllm_kiln.base.values import Minor
-from vllm_kiln.host.environment import Environment, text_of
+from vllm_kiln.host.environment import Environment
 from vllm_kiln.policy.arch import ORIN, ORIN_JOINS_AMPERE, Arch, Status
 
 ARCH_HEADER = "torch/include/ATen/cuda/CUDAConfig.h"
+# How a message says that torch has no machine code for a GPU.
+LACKS = {Status.JIT: "only PTX, which is slow to start,", Status.ABSENT: "no code"}
 
 
 def torch_codes(environment: Environment) -> list[str]:
-    """Such as `sm_90` and `compute_90`. Empty if its files do not record them."""
-    text = text_of(header) if (header := environment.find(ARCH_HEADER)) else ""
+    """List torch's codes, such as `sm_90` and `compute_90`. There are none if its files do not record them."""
+    text = environment.read(ARCH_HEADER)
     return list(dict.fromkeys(re.findall(r"\b(?:code=\[?|,)((?:sm|compute)_\d{2,3}[af]?)\b", text)))
 
 
@@ -25,7 +27,3 @@ def torch_status(codes: Sequence[str], gpu: Arch, cuda: Minor, driver: Minor | N
         return Status.COMPATIBLE
     jit = any(arch.ptx_on(gpu) == Status.JIT for arch in ptx) and (driver is None or cuda <= driver)
     return Status.JIT if jit else Status.ABSENT
-
-
-# How a message says that torch has no machine code for a GPU.
-LACKS = {Status.JIT: "only PTX, which is slow to start,", Status.ABSENT: "no code"}

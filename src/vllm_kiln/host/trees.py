@@ -20,7 +20,7 @@ def copy_tree(tree: Path, destination: Path, only: Iterable[str | Path] | None =
 
 
 def _walk(tree: Path, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """A link to a folder counts as that folder, unless it leads back to one that it lies in."""
+    """List the files. A link to a folder counts as that folder, unless it leads back to one that it lies in."""
     real = (tree / folder).resolve()
     if any(outer.is_relative_to(real) for outer in above):
         return
@@ -33,7 +33,7 @@ def _walk(tree: Path, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 def tree_files(tree: Path) -> Iterator[Path]:
-    """What git would commit, in a checkout; otherwise all but the usual build products."""
+    """List what git would commit in a checkout, and elsewhere all but the usual build products."""
     if not (tree / ".git").exists():
         yield from _walk(tree, Path(), frozenset())
         return
@@ -48,7 +48,7 @@ def tree_files(tree: Path) -> Iterator[Path]:
 
 
 def require_inner_links(tree: Path, name: str) -> None:
-    """For a source from elsewhere, whose links must not bring this machine's files into a wheel."""
+    """Check a source from elsewhere, whose links must not bring this machine's files into a wheel."""
     top = tree.resolve()
     for folder, subfolders, files in os.walk(top):
         for link in (path for entry in (*subfolders, *files) if os.path.islink(path := f"{folder}/{entry}")):  # noqa: PTH114
@@ -65,6 +65,6 @@ def tree_digest(tree: Path) -> str:
 
 
 def require_digest(tree: Path, digest: str) -> None:
-    """For a folder that was hashed for the lock, and copied only after the toolchain was installed."""
+    """Check a folder that was hashed for the lock, and copied only after the toolchain was installed."""
     if tree_digest(tree) != digest:
         raise InputError(f"{tree} changed as the build started.", "Run the same command again.")

@@ -18,7 +18,7 @@ class Ptxas:
     variable: str
 
 
-def triton_ptxas(environment: Environment, gpu: Arch, variables: Mapping[str, str]) -> Ptxas | None:
+def find_triton_ptxas(environment: Environment, gpu: Arch, variables: Mapping[str, str]) -> Ptxas | None:
     if not (backend := environment.find("triton/backends/nvidia")):
         return None
     # From Triton 3.6, Blackwell has a ptxas and a variable of its own, and ignores TRITON_PTXAS_PATH.
@@ -28,8 +28,8 @@ def triton_ptxas(environment: Environment, gpu: Arch, variables: Mapping[str, st
     return Ptxas(named if named.is_file() and os.access(named, os.X_OK) else backend / "bin" / name, variable)
 
 
-def ptxas_fault(ptxas: Path, gpu: Arch, driver: Minor | None) -> str | None:
-    """In the tool's own words, where it has any."""
+def find_ptxas_fault(ptxas: Path, gpu: Arch, driver: Minor | None) -> str | None:
+    """Say why this ptxas will not do, in its own words where it has any."""
     arch = Arch(*gpu.capability, "a" if gpu.major >= 9 else "")
     result = ask([ptxas, f"--gpu-name={arch.sm}", "--version"])
     if result.returncode:

@@ -11,13 +11,13 @@ from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.compiler import glibc_clashes, host_compiler, newest_gcc
+from vllm_kiln.host.compiler import has_glibc_clash, newest_gcc, probe_compiler
 from vllm_kiln.host.environment import open_environment
 from vllm_kiln.toolchain import conda
 from vllm_kiln.toolchain.pins import gcc_specs, gcc_versions
 
 
-def _machine_python(cache: Cache, version: Minor) -> Path | None:
+def _find_machine_python(cache: Cache, version: Minor) -> Path | None:
     name = f"python{version}"
     for folder in ("/usr/bin", *os.environ.get("PATH", "").split(":")):
         if not (found := shutil.which(name, path=folder)):
@@ -34,23 +34,23 @@ def _machine_python(cache: Cache, version: Minor) -> Path | None:
     return None
 
 
-def _machine_gcc_fits(cuda: Minor) -> bool:
-    compiler = host_compiler(os.environ)
-    return not (compiler.trouble or (compiler.gcc or 0) > newest_gcc(cuda) or glibc_clashes(compiler.glibc, cuda))
+def _has_fitting_gcc(cuda: Minor) -> bool:
+    compiler = probe_compiler(os.environ)
+    return not (compiler.trouble or (compiler.gcc or 0) > newest_gcc(cuda) or has_glibc_clash(compiler.glibc, cuda))
 
 
 def _escape_specs(prefix: Path) -> None:
-    """conda-forge's GCC has its own folder in its specs, where a space would split it."""
+    """Escape the folder of conda-forge's GCC in its specs, where a space would split it."""
     for specs in prefix.glob("lib/gcc/*/*/*specs"):
         text = specs.read_text().replace(str(prefix), re.sub(r"([ %\\])", r"\\\1", str(prefix)))
         write_atomically(specs, text)
 
 
 def provide_base(cache: Cache, prefix: Path, python: Minor, cuda: Minor, own_gcc: bool) -> Path:
-    """An interpreter. What comes from conda-forge goes in `prefix`."""
-    own_gcc = own_gcc or not _machine_gcc_fits(cuda)
+    """Find or install an interpreter, and give its path. What comes from conda-forge goes in `prefix`."""
+    own_gcc = own_gcc or not _has_fitting_gcc(cuda)
     # A distribution's Python.h includes files from /usr/include, which conda-forge's GCC does not search.
-    if not own_gcc and (found := _machine_python(cache, python)):
+    if not own_gcc and (found := _find_machine_python(cache, python)):
         return found
     cpu = host_cpu()
     compilers = gcc_specs(cpu, gcc_versions(newest_gcc(cuda))) if own_gcc else []

@@ -14,10 +14,11 @@ from vllm_kiln.base.files import replacing, write_atomically
 from vllm_kiln.base.process import capture, run
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.base.redaction import with_quoted_login
+from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.environment import Environment, open_environment, text_of
 from vllm_kiln.host.machine import Capacity
-from vllm_kiln.host.variables import HEAVY_JOB_MIB, LIGHT_JOB_MIB
+from vllm_kiln.host.variables import HEAVY_JOB_MIB, LIGHT_JOB_MIB, count_jit_jobs
 from vllm_kiln.policy.arch import Arch, Status
 from vllm_kiln.records.rehearsal import Recipe
 from vllm_kiln.toolchain import pypi
@@ -31,8 +32,8 @@ _PREBUILT = "flashinfer-jit-cache"
 _HEAVY = re.compile("cutlass|gemm|moe|mla|fmha")
 
 
-def _providers(environment: Environment, gpus: Sequence[Arch]) -> list[str]:
-    """Newer releases keep their kernels in one package an arch, which the first package only lists."""
+def _list_arch_packages(environment: Environment, gpus: Sequence[Arch]) -> list[str]:
+    """List the packages for these GPUs. Newer releases have one for each arch, which the first package only names."""
     metadata = text_of(environment.packages[_PREBUILT].info / "METADATA")
     listed = re.findall(rf"(?m)^Requires-Dist: ({_PREBUILT}-sm(\d+[af]?) ?==\S+)", metadata)
     offered = {Arch.parse(f"sm_{sm}"): requirement for requirement, sm in listed}
@@ -40,10 +41,9 @@ def _providers(environment: Environment, gpus: Sequence[Arch]) -> list[str]:
     return [offered[max(archs)] for archs in usable if archs]
 
 
-def install_prebuilt(cache: Cache, environment: Environment, gpus: Sequence[Arch], index: str) -> None:
-    """They only save time, so an index that lacks them is no error."""
-    version, cuda = Version(environment.packages[PACKAGE].version).public, environment.torch_cuda
-    assert cuda
+def install_prebuilt(cache: Cache, environment: Environment, cuda: Minor, gpus: Sequence[Arch], index: str) -> None:
+    """Install the prebuilt kernels. They only save time, so an index that lacks them is no error."""
+    version = Version(environment.packages[PACKAGE].version).public
     # An older minor's kernels serve too, and FlashInfer does not build for each.
     labels = [f"cu{cuda.major}{minor}" for minor in dict.fromkeys((cuda.minor, 0))]
 
@@ -57,22 +57,23 @@ def install_prebuilt(cache: Cache, environment: Environment, gpus: Sequence[Arch
         return True
 
     reporter().step(f"Asking {index} for FlashInfer's prebuilt kernels")
-    if not (label := next((it for it in labels if install(it, f"{_PREBUILT}=={version}+{it}")), None)):
+    if not (label := next((label for label in labels if install(label, f"{_PREBUILT}=={version}+{label}")), None)):
         reporter().warn(f"{index} cannot be reached, or has no {_PREBUILT} {version} for CUDA {cuda}.")
         return
-    providers = _providers(open_environment(environment.python), gpus)
+    providers = _list_arch_packages(open_environment(environment.python), gpus)
     if not install("", f"flashinfer-cubin=={version}") or (providers and not install(label, *providers)):
         reporter().warn(f"Some of FlashInfer's prebuilt kernels could not be installed from {index}.")
 
 
-def jobs_for(recipe: Recipe, room: Capacity) -> int:
-    """No server is running yet, so the compilers may have all the memory that is free."""
-    return max(1, min(room.cores, room.memory_mib // (HEAVY_JOB_MIB if _HEAVY.search(recipe.name) else LIGHT_JOB_MIB)))
+def count_jobs(recipe: Recipe, room: Capacity) -> int:
+    """Count the jobs that fit in all of the free memory, since no server is running yet."""
+    return count_jit_jobs(room, HEAVY_JOB_MIB if _HEAVY.search(recipe.name) else LIGHT_JOB_MIB)
 
 
-def _adopt(environment: Environment, library: Path) -> None:
-    """FlashInfer loads it unchecked, so it must go when FlashInfer is upgraded. Installers remove what RECORD lists."""
-    record, row = environment.packages[PACKAGE].info / "RECORD", io.StringIO()
+def _add_to_record(environment: Environment, library: Path) -> None:
+    """List the library in RECORD, so that an upgrade of FlashInfer, which would load it unchecked, removes it."""
+    record = environment.packages[PACKAGE].info / "RECORD"
+    row = io.StringIO()
     name = library.resolve().relative_to(record.parent.parent.resolve())
     csv.writer(row, lineterminator="\n").writerow((name, record_hash(file_blocks(library)), library.stat().st_size))
     write_atomically(record, text_of(record).rstrip("\n") + "\n" + row.getvalue())
@@ -81,10 +82,11 @@ def _adopt(environment: Environment, library: Path) -> None:
 def compile_ahead(
     cache: Cache, environment: Environment, recipes: Sequence[Recipe], variables: Mapping[str, str], room: Capacity
 ) -> None:
-    """Into the folder in which FlashInfer looks for modules that were built ahead of time."""
+    """Compile into the folder in which FlashInfer looks for modules that were built ahead of time."""
     for recipe in recipes:
         with cache.locked("work/compile"):
-            jobs, ninja = jobs_for(recipe, room), ("ninja", "-C", recipe.folder)
+            jobs = count_jobs(recipe, room)
+            ninja = ("ninja", "-C", recipe.folder)
             reporter().step(f"Compiling FlashInfer's {recipe.name}: {recipe.units} units, with {jobs} jobs")
             if capture([*ninja, f"-j{jobs}"], variables).returncode:
                 # Alone, in case a unit was killed for memory.
@@ -92,4 +94,4 @@ def compile_ahead(
                 run([*ninja, "-j1"], f"Compiling FlashInfer's {recipe.name} failed", remedy, variables)
         with replacing(recipe.destination) as partial:
             shutil.copy(recipe.library, partial)
-        _adopt(environment, recipe.destination)
+        _add_to_record(environment, recipe.destination)

@@ -23,15 +23,15 @@ from vllm_kiln.host.environment import Environment, open_environment
 from vllm_kiln.host.toolkits import best_toolkit
 from vllm_kiln.records.lock import without_secrets
 from vllm_kiln.serve.base import provide_base
-from vllm_kiln.serve.cuda12 import provide_cuda12
 from vllm_kiln.serve.mend import apply_mend
-from vllm_kiln.serve.wheel import Wheel
+from vllm_kiln.serve.nvcc import provide_cuda12
+from vllm_kiln.serve.wheel import WheelNeeds
 from vllm_kiln.toolchain import pypi
 
 
 @dataclass(frozen=True)
 class Order:
-    wheel: Wheel
+    wheel: WheelNeeds
     profile: Profile
     venv: Path
     python: Minor | None = None
@@ -40,7 +40,7 @@ class Order:
     update: bool = False
 
 
-def _require_python(wheel: Wheel, python: Minor) -> None:
+def _require_python(wheel: WheelNeeds, python: Minor) -> None:
     if not wheel.requires_python.contains(str(python)) or wheel.only_python not in (None, python):
         needed = wheel.only_python or wheel.requires_python
         raise InputError(
@@ -49,7 +49,7 @@ def _require_python(wheel: Wheel, python: Minor) -> None:
 
 
 def require_room_for(venv: Path, profile: Profile, update: bool) -> bool:
-    """Whether the environment will be a new one."""
+    """Check that the environment can be made or updated here, and say whether it will be a new one."""
     if profile.cpu != host_cpu():
         raise InputError(
             f"{profile.name} has an {profile.cpu} CPU, and this machine is {host_cpu()}.",
@@ -67,8 +67,8 @@ def require_room_for(venv: Path, profile: Profile, update: bool) -> bool:
 
 
 @contextmanager
-def _undone_on_failure(venv: Path) -> Iterator[None]:
-    """Half an environment would make the same command refuse to run again."""
+def _undoing_on_failure(venv: Path) -> Iterator[None]:
+    """Remove half an environment, which would make the same command refuse to run again."""
     existed = venv.exists()
     try:
         yield
@@ -84,14 +84,12 @@ def _install_packages(cache: Cache, order: Order) -> None:
     install = partial(pypi.pip_install, cache, order.venv, "--python", order.venv / "bin/python")
     built_with = wheel.toolchain.target_packages if wheel.toolchain else ()
     pins = [f"torch=={package.version.partition('+')[0]}" for package in built_with if package.name == "torch"]
-    if index := order.torch_index or order.profile.platform.torch_index or wheel.torch_index():
+    if index := order.torch_index or order.profile.platform.torch_index or wheel.torch_index:
         # Apart from the rest: such an index also has stale copies of common packages, which uv would prefer.
         reporter().step(f"Installing torch from {index}")
-        family = wheel.torch_family
-        wanted = [*(f"{it.name}{it.specifier}" for it in family), *pins, "torch"]
-        wanted += [f"--reinstall-package={it.name}" for it in family]
-        option = f"--index={with_quoted_login(index)}"
-        install(option, *wanted, failure=f"Installing torch from {index} failed")
+        wanted = [*(f"{member.name}{member.specifier}" for member in wheel.torch_family), *pins, "torch"]
+        wanted += [f"--reinstall-package={member.name}" for member in wheel.torch_family]
+        install(f"--index={with_quoted_login(index)}", *wanted, failure=f"Installing torch from {index} failed")
         pins = [f"torch=={open_environment(order.venv).packages['torch'].version}"]
     reporter().step(f"Installing {wheel.path.name} and its dependencies (several GB the first time)")
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
@@ -121,7 +119,8 @@ def _fill(cache: Cache, order: Order) -> Environment:
 
 
 def install(cache: Cache, order: Order) -> Environment:
-    wheel, venv = order.wheel, order.venv
+    wheel = order.wheel
+    venv = order.venv
     if not require_room_for(venv, order.profile, order.update):
         if order.own_gcc:
             raise InputError("--own-gcc needs a new environment, since it brings its Python.", "Choose a new folder.")
@@ -133,7 +132,7 @@ def install(cache: Cache, order: Order) -> Environment:
     built_for = wheel.toolchain.python if wheel.toolchain else None
     python = order.python or wheel.only_python or built_for or order.profile.platform.python
     _require_python(wheel, python)
-    with _undone_on_failure(venv):
+    with _undoing_on_failure(venv):
         cuda = wheel.cuda or order.profile.platform.driver_cuda
         base = provide_base(cache, venv / "kiln/base", python, cuda, order.own_gcc)
         options = ("--no-project", "--allow-existing", "--python", base)

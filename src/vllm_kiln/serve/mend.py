@@ -9,15 +9,15 @@ from vllm_kiln.base.files import replacing
 from vllm_kiln.base.process import base_environment, run
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.compiler import HostCompiler, host_compiler, own_compilers
-from vllm_kiln.host.cuda_packages import STUB, Mend, dangling_links, is_stale
-from vllm_kiln.serve.compiler_home import provide_compiler
+from vllm_kiln.host.compiler import HostCompiler, find_own_compilers, probe_compiler
+from vllm_kiln.host.cuda_packages import STUB, Mend, is_stale, list_dangling_links
+from vllm_kiln.serve.nvcc import provide_cuda13
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.toolchain.provision import driver_stub_source, link_unversioned
 
 
 def _make_stub(home: Path, compiler: HostCompiler) -> None:
-    """Only `libcuda.so` is made, so the loader, which asks for `libcuda.so.1`, can never take it for the driver."""
+    """Make only `libcuda.so`, so that the loader, which asks for `libcuda.so.1`, can never take it for the driver."""
     with tempfile.NamedTemporaryFile("w", suffix=".c") as source, replacing(home / STUB) as partial:
         source.write(driver_stub_source(home / "include/cuda.h"))
         source.flush()
@@ -30,7 +30,7 @@ def _make_stub(home: Path, compiler: HostCompiler) -> None:
 
 
 def apply_mend(cache: Cache, mend: Mend, variables: Mapping[str, str]) -> None:
-    for link in dangling_links(mend.home):
+    for link in list_dangling_links(mend.home):
         if not is_stale(link):
             raise InputError(
                 f"{link} is a link to the missing {link.readlink()}, and vllm-kiln did not make it.",
@@ -42,13 +42,13 @@ def apply_mend(cache: Cache, mend: Mend, variables: Mapping[str, str]) -> None:
         options = ("--python", mend.environment.python, "--no-deps", "--only-binary=:all:")
         failure = "Installing the CUDA packages failed"
         pypi.pip_install(cache, mend.environment.prefix, *options, *mend.packages, failure=failure)
-    for link in filter(is_stale, dangling_links(mend.home)):
+    for link in filter(is_stale, list_dangling_links(mend.home)):
         reporter().step(f"Removing {link}, a link to the missing {link.readlink()}")
         link.unlink()
     link_unversioned(mend.home / "lib")
     if not (mend.home / "lib64").exists():
         (mend.home / "lib64").symlink_to("lib")
     if not (mend.home / STUB).exists():
-        _make_stub(mend.home, host_compiler({**variables, **own_compilers(mend.environment)}))
+        _make_stub(mend.home, probe_compiler({**variables, **find_own_compilers(mend.environment)}))
     if mend.compiler_series:
-        provide_compiler(cache, mend)
+        provide_cuda13(cache, mend, mend.compiler_series)

@@ -24,7 +24,7 @@ _TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
 
 
 @dataclass(frozen=True)
-class Wheel:
+class WheelNeeds:
     path: Path
     version: Version
     requires_python: SpecifierSet
@@ -41,7 +41,7 @@ class Wheel:
 
     @property
     def pypi_cuda(self) -> Minor | None:
-        """The CUDA of the torch that PyPI has for this release."""
+        """This is the CUDA of the torch that PyPI has for this release."""
         with suppress(InputError):
             return release_facts(self.version).cuda
         return None
@@ -53,13 +53,15 @@ class Wheel:
         label = re.search(r"\bcu(\d\d)(\d)\b", self.version.local or "")
         return Minor(int(label[1]), int(label[2])) if label else self.pypi_cuda
 
+    @property
     def torch_index(self) -> str | None:
-        """PyTorch's own, for a wheel of another CUDA major than PyPI's torch."""
-        cuda, pypi = self.cuda, self.pypi_cuda
-        return pytorch_index(cuda) if cuda and pypi and cuda.major != pypi.major else None
+        """This is PyTorch's own index, for a wheel of another CUDA major than PyPI's torch."""
+        if self.cuda and self.pypi_cuda and self.cuda.major != self.pypi_cuda.major:
+            return pytorch_index(self.cuda)
+        return None
 
 
-def read_wheel_needs(path: Path) -> Wheel:
+def read_wheel_needs(path: Path) -> WheelNeeds:
     with open_wheel(path) as archive:
         metadata = read_headers(archive, "METADATA")
     message = f"The name or the METADATA of {path} is not a wheel's:"
@@ -74,7 +76,6 @@ def read_wheel_needs(path: Path) -> Wheel:
             "Copy it to the machine that will serve, and run `vllm-kiln install` there.",
         )
     abi = re.fullmatch(r"cp3(\d+)", next(iter(tags)).abi)
-    family = [
-        it for it in requires if it.name in _TORCH_FAMILY and (not it.marker or it.marker.evaluate({"extra": ""}))
-    ]
-    return Wheel(path.absolute(), version, requires_python, Minor(3, int(abi[1])) if abi else None, tuple(family), lock)
+    family = [need for need in requires if need.name in _TORCH_FAMILY]
+    needed = tuple(need for need in family if not need.marker or need.marker.evaluate({"extra": ""}))
+    return WheelNeeds(path.absolute(), version, requires_python, Minor(3, int(abi[1])) if abi else None, needed, lock)

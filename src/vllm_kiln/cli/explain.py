@@ -52,7 +52,7 @@ def _look_up(words: str, catalogue: Catalogue, json: bool) -> None:
 
 
 def explain(
-    log: Annotated[str | None, Argument(help="A build or serve log, or - for standard input.")] = None,
+    log: Annotated[str | None, Argument(metavar="LOG", help="A build or serve log, or - for standard input.")] = None,
     list_all: Annotated[bool, Option("--list", help="Print the id and message of each known cause.")] = False,
     search: Annotated[str | None, Option(metavar="WORDS", help="Print the known causes with all these words.")] = None,
     signatures: Annotated[

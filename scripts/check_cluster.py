@@ -24,7 +24,7 @@ from vllm_kiln.distribute.trial import tried_workers
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.cubin import cubin_kernels
 from vllm_kiln.kernels.elf import read_library
-from vllm_kiln.pipeline import planning
+from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.pipeline.workspace.journal import read_journal
@@ -49,7 +49,7 @@ JOBS = 3
 
 
 def start_cluster(stack: ExitStack, folder: Path, cache: Cache) -> subprocess.Popen[bytes]:
-    """Gives the last worker."""
+    """Start a scheduler and two workers, and give the last worker's process."""
     with ExitStack() as held:
         ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
     scheduler, *workers = (Address.parse(f"127.0.0.1:{port}") for port in ports)
@@ -67,7 +67,7 @@ def start_cluster(stack: ExitStack, folder: Path, cache: Cache) -> subprocess.Po
     return member
 
 
-def objects_of(space: Workspace) -> dict[str, str]:
+def find_objects(space: Workspace) -> dict[str, str]:
     listed = re.findall(r"^build (\S+\.o): ", (space.build / "build.ninja").read_text(), re.MULTILINE)
     return {unit: next(name for name in listed if name.endswith(f"/{unit}.o")) for unit in UNITS}
 
@@ -91,7 +91,7 @@ def compile_on_workers(space: Workspace, objects: list[str], folder: Path, worke
     return len(statistics.dist_compiles) == 2 and statistics.on_workers >= 4 * 10 and worker.poll() is not None
 
 
-def holds_its_kernels(unit: str, path: Path) -> bool:
+def has_its_kernels(unit: str, path: Path) -> bool:
     made = read_library(unit, path)
     images = [image for container in made.containers for image in container.images]
     with path.open("rb") as stream:
@@ -103,7 +103,7 @@ def holds_its_kernels(unit: str, path: Path) -> bool:
     return made.cpu == "aarch64" and found in (["cubin sm_110"], ["cubin sm_110f"]) and named > 0
 
 
-def library_digest(space: Workspace, objects: list[str], library: Path) -> str:
+def link_and_hash(space: Workspace, objects: list[str], library: Path) -> str:
     env = space.environment()
     run([env["CXX"], "-shared", "-s", *objects, "-o", library], "Linking failed", "", env, space.build)
     return sha256(library)
@@ -115,20 +115,21 @@ def main() -> int:
     with reporting(), ExitStack() as stack:
         cache = Cache.at(parser.parse_args().cache_dir)
         request = Request(find_profile("thor"), cutlass="bundled", skip_patches=("merge-small-units",))
-        space = stack.enter_context(planning.planned(request, cache)).workspace
-        scratch, objects = Path(stack.enter_context(tempfile.TemporaryDirectory())), objects_of(space)
+        space = stack.enter_context(planning(request, cache)).workspace
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        objects = find_objects(space)
         for name in objects.values():
             (space.build / name).unlink(missing_ok=True)
         worker = start_cluster(stack, scratch / "cluster", cache)
         checks = {"ran on both workers": compile_on_workers(space, [*objects.values()], scratch / "cluster", worker)}
-        sound = [holds_its_kernels(unit, space.build / name) for unit, name in objects.items()]
+        sound = [has_its_kernels(unit, space.build / name) for unit, name in objects.items()]
         checks["hold their kernels as sm_110 SASS, and nothing else"] = all(sound)
         compared = [objects[unit] for unit in COMPARED]
-        distributed = library_digest(space, compared, scratch / "units.so")
+        distributed = link_and_hash(space, compared, scratch / "units.so")
         for name in compared:
             (space.build / name).unlink()
         run(["ninja", *compared], "The local compile failed", "", space.environment(), space.build)
-        local = library_digest(space, compared, scratch / "units.so")
+        local = link_and_hash(space, compared, scratch / "units.so")
         checks[f"link to the same bytes as local ones ({len(compared)} compared)"] = local == distributed
     for claim, held in checks.items():
         print(f"{'ok' if held else 'FAILED'}: the units {claim}")

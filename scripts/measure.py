@@ -13,7 +13,7 @@ import time
 import psutil
 
 
-def resident_bytes(root: psutil.Process) -> int:
+def measure_resident_bytes(root: psutil.Process) -> int:
     total = 0
     with contextlib.suppress(psutil.Error):
         for process in (root, *root.children(recursive=True)):
@@ -23,10 +23,11 @@ def resident_bytes(root: psutil.Process) -> int:
 
 
 def main(command: list[str]) -> int:
-    started, peak = time.monotonic(), 0
+    started = time.monotonic()
+    peak = 0
     with psutil.Popen(command) as process:
         while process.poll() is None:
-            peak = max(peak, resident_bytes(process))
+            peak = max(peak, measure_resident_bytes(process))
             with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                 process.wait(1)
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -1,7 +1,7 @@
 """Compile vLLM for one NVIDIA GPU and prove that the kernels are in the wheel. docs/api.md describes these names."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vllm_kiln.api.building import BuildPlan as BuildPlan
@@ -23,33 +23,29 @@ if TYPE_CHECKING:
     from vllm_kiln.records.report import Report as Report
 
 # Each is imported at its first use, so that one command does not wait for the modules of all the others.
-_HOMES = {
-    "resolve": "api.resolving",
-    "plan": "api.building",
-    "build": "api.building",
-    "verify": "api.verifying",
-    "retarget": "api.retargeting",
-    "rehearse": "api.rehearsing",
-    "Request": "pipeline.request",
-    "Reporter": "base.progress",
-    "Target": "gpus.target",
-    "Resolved": "api.resolving",
-    "BuildPlan": "api.building",
-    "Published": "pipeline.finish.stage",
-    "Manifest": "records.manifest",
-    "Report": "records.report",
-    "Rehearsal": "records.rehearsal",
-    "Finding": "base.findings",
-    "KilnError": "base.errors",
+_EXPORTS = {
+    "api.resolving": ("resolve", "Resolved"),
+    "api.building": ("plan", "build", "BuildPlan"),
+    "api.verifying": ("verify",),
+    "api.retargeting": ("retarget",),
+    "api.rehearsing": ("rehearse",),
+    "base.errors": ("KilnError",),
+    "base.findings": ("Finding",),
+    "base.progress": ("Reporter",),
+    "gpus.target": ("Target",),
+    "pipeline.finish.stage": ("Published",),
+    "pipeline.request": ("Request",),
+    "records.manifest": ("Manifest",),
+    "records.rehearsal": ("Rehearsal",),
+    "records.report": ("Report",),
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_HOMES)
 
-
-def _load(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
+# Hidden from type checkers, which would take any misspelt name for one of ours.
 if not TYPE_CHECKING:
-    __getattr__ = _load
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

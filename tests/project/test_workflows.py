@@ -17,7 +17,7 @@ from support import ROOT, write_files
 
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.toolchain import conda
-from vllm_kiln.workflows.index.catalogue import CATALOGUE, folder_of
+from vllm_kiln.workflows.index.catalogue import CATALOGUE, name_folder
 
 WORKFLOWS = sorted((ROOT / ".github/workflows").glob("*.yml"))
 WHEEL = "vllm-0.35.0+thor.cu130-cp311-abi3-manylinux_2_28_aarch64.whl"
@@ -93,9 +93,9 @@ def test_earlier_wheels_come_back_whole_or_nothing_is_published(step, pages, tmp
 
     digest = hashlib.sha256(b"wheel").hexdigest()
     history = [{"sha256": "0" * 64, "name": "dropped.whl"}, {"sha256": digest, "name": WHEEL}]
-    files = {f"{folder_of(digest)}/{name}": name for name in (f"{WHEEL}.metadata", "kiln.lock", "manifest.json")}
+    files = {f"{name_folder(digest)}/{name}": name for name in (f"{WHEEL}.metadata", "kiln.lock", "manifest.json")}
     files[CATALOGUE] = json.dumps({"history": history, "listed": {digest: {}}})
-    files[wheel := f"{folder_of(digest)}/{WHEEL}"] = "wheel"
+    files[wheel := f"{name_folder(digest)}/{WHEEL}"] = "wheel"
     write_files(tmp_path / "published", files)
     assert fetch().returncode == 0
     assert {name: (tmp_path / "site" / name).read_text() for name in files} == files

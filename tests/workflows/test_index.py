@@ -274,7 +274,7 @@ def test_writers_take_turns(tmp_path):
             with pytest.raises(TimeoutError):
                 runs[0].result(timeout=0.5)
         assert all(run.result().added for run in runs)
-    assert set(read_catalogue(index).by_profile()) == set(names)
+    assert set(read_catalogue(index).group_by_profile()) == set(names)
     require_whole(index)
 
 

@@ -26,11 +26,11 @@ from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.pipeline import build as pipeline
 from vllm_kiln.pipeline.workspace import folder as workspace
-from vllm_kiln.workflows.matrix.cells import choose, read_cells
-from vllm_kiln.workflows.matrix.junit import junit_xml
+from vllm_kiln.workflows.matrix.cells import choose_cells, read_cells
+from vllm_kiln.workflows.matrix.junit import render_junit
 from vllm_kiln.workflows.matrix.outcome import CellOutcome, error_findings
 from vllm_kiln.workflows.matrix.tidy import tidy
-from vllm_kiln.workflows.matrix.versions import Resolver, parse_wanted
+from vllm_kiln.workflows.matrix.versions import Resolver, parse_entry
 
 SIMPLE = 'profiles = ["thor", "spark"]\nvllm = ["0.35.0", "latest"]\n'
 
@@ -144,16 +144,16 @@ def test_a_typo_is_refused_with_a_hint(tmp_path, text, said):
 
 def test_only_takes_known_names(tmp_path):
     cells = cells_of(tmp_path, SIMPLE)
-    assert [cell.name for cell in choose(cells, ["Spark@Latest"])] == ["spark@latest"]
+    assert [cell.name for cell in choose_cells(cells, ["Spark@Latest"])] == ["spark@latest"]
     with pytest.raises(InputError) as raised:
-        choose(cells, ["thor-latest"])
+        choose_cells(cells, ["thor-latest"])
     assert "Did you mean 'thor@latest'?" in raised.value.remedy
 
 
 @settings(max_examples=50)
 @given(ref=st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1))
 def test_any_ref_gives_a_plain_label(ref):
-    wanted = parse_wanted(f"https://me:hunter2@example.org/vllm.git@{ref}", ROOT)
+    wanted = parse_entry(f"https://me:hunter2@example.org/vllm.git@{ref}", ROOT)
     assert set(wanted.label) <= set("abcdefghijklmnopqrstuvwxyz0123456789._-")
     assert "hunter2" not in repr(wanted)
 
@@ -163,7 +163,7 @@ def test_any_ref_gives_a_plain_label(ref):
 def test_junit_is_xml_whatever_a_log_holds(text):
     findings = error_findings(InputError(f"\x1b[31m<]]>{text}", text))
     outcome = CellOutcome(name="a@b", profile="a", vllm="b").having(status="failed", reason=text, findings=findings)
-    suite = ElementTree.fromstring(junit_xml([outcome], findings).encode())[0]
+    suite = ElementTree.fromstring(render_junit([outcome], findings).encode())[0]
     assert (suite.get("tests"), suite.get("failures")) == ("2", "2")
     assert "<]]>" in suite.find("testcase/failure").text
 
@@ -237,7 +237,7 @@ def repository_of_toy(path):
 
 def test_a_ref_stays_on_one_commit_for_a_whole_run(tmp_path):
     repository, cache = repository_of_toy(tmp_path / "vllm"), Cache(tmp_path / "cache")
-    wanted, resolver = parse_wanted(f"{repository.as_uri()}@main", tmp_path), Resolver(cache)
+    wanted, resolver = parse_entry(f"{repository.as_uri()}@main", tmp_path), Resolver(cache)
     first = resolver.resolve(wanted)
     git(repository, "commit", "--allow-empty", "-m", "later")
     assert resolver.resolve(wanted).value == f"{repository.as_uri()}@{git(repository, 'rev-parse', 'HEAD~')}"

@@ -27,7 +27,7 @@ class ExternalsPlan(Frozen):
 
 
 class BuildPlan(Frozen):
-    """A plan that has passed gate 1, as `plan --json` prints it."""
+    """This is a plan that has passed gate 1, as `plan --json` prints it."""
 
     ok: bool = True
     profile: str

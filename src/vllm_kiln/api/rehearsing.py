@@ -2,6 +2,7 @@
 
 from vllm_kiln.api.arguments import Models, PathLike, ProfileLike, working
 from vllm_kiln.api.verifying import locate
+from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.base.values import as_list
 from vllm_kiln.host.gpu import choose_driver, find_target
@@ -23,9 +24,10 @@ def rehearse(
     reporter: Reporter | None = None,
 ) -> Rehearsal:
     """Start each model in a wheel, an environment or `vllm==X`, on a simulated GPU. A failure is in the report."""
+    if any(limit is not None and limit < 1 for limit in (timeout, memory_mib)):
+        raise InputError("timeout and memory_mib must be 1 or more.", "Leave one out to have its default.")
     target = find_target(profile)
-    driver = choose_driver(target, driver_cuda)
-    setting = run.Setting(target, driver, eager, timeout, memory_mib)
+    setting = run.Setting(target, choose_driver(target, driver_cuda), eager, timeout, memory_mib)
     with working(cache_dir, reporter) as cache:
         opened = open_models(as_list(models))
         return run.rehearse(cache, locate(subject, target.cpu, cache), setting, opened)

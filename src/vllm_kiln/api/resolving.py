@@ -12,7 +12,7 @@ from vllm_kiln.models.hub import read_models
 
 
 class Resolved(Target):
-    """A target, what a build for certain models leaves out, and what was assumed about them."""
+    """This is a target, with what a build for certain models leaves out and what was assumed about them."""
 
     # Whole families, and the parts of others that need no look at the source.
     left_out: tuple[str, ...] = ()
@@ -28,7 +28,7 @@ def resolve(
     python: str | None = None,
     for_model: Models = (),
 ) -> Resolved:
-    """A profile's versions, arch sets and build variables. Only the config of a model that is named is fetched."""
+    """Work out a profile's versions, arch sets and build variables. Only a named model's config is fetched."""
     target = targets.resolve(find_target(profile), vllm, parse_minor("--cuda", cuda), parse_minor("--python", python))
     models = read_models(as_list(for_model))
     left_out, findings = choose_families(models, target.profile, vllm=target.vllm)

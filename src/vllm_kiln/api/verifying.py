@@ -21,7 +21,7 @@ from vllm_kiln.sources.links import fetch_wheel
 
 
 def locate(wanted: PathLike, cpu: str, cache: Cache) -> Path:
-    """A path as it is, a URL as its download, or `vllm==X` as the index's wheel for that CPU."""
+    """Take a path as it is, download a URL, or fetch the index's wheel of `vllm==X` for that CPU."""
     spelled = str(wanted).replace(" ", "").lower()
     if spelled.startswith(("http://", "https://")):
         return fetch_wheel(cache, str(wanted))
@@ -30,8 +30,8 @@ def locate(wanted: PathLike, cpu: str, cache: Cache) -> Path:
     return user_path(wanted)
 
 
-def _torch_at_hand(subject: Subject, python: Path | None, load: bool) -> tuple[Providers | None, Path | None]:
-    """The torch to check symbols against and, if its code may be run, the interpreter."""
+def _find_torch(subject: Subject, python: Path | None, load: bool) -> tuple[Providers | None, Path | None]:
+    """Find the torch to check symbols against and, if its code may be run, the interpreter."""
     site = find_site_packages(python, "torch") if python else subject.site_packages
     providers = Providers.installed(site) if site else None
     if python and not providers:
@@ -46,25 +46,22 @@ def _torch_at_hand(subject: Subject, python: Path | None, load: bool) -> tuple[P
 
 
 def verify_each(
+    cache: Cache,
     subject: PathLike,
     profiles: Sequence[ProfileLike],
-    *,
-    driver_cuda: str | None = None,
-    strict: bool = False,
-    python: PathLike | None = None,
-    load: bool = False,
-    cache_dir: PathLike | None = None,
-    reporter: Reporter | None = None,
+    driver_cuda: str | None,
+    strict: bool,
+    python: PathLike | None,
+    load: bool,
 ) -> list[Report]:
-    """A report for each profile, in their order. Each wheel is unpacked once."""
+    """Make a report for each profile, in their order. Each wheel is unpacked once."""
     targets = list(map(find_target, profiles))
     drivers = [choose_driver(profile, driver_cuda) for profile in targets]
-    with working(cache_dir, reporter) as cache:
-        paths = [locate(subject, profile.cpu, cache) for profile in targets]
+    paths = [locate(subject, profile.cpu, cache) for profile in targets]
     reports = {}
     for path in dict.fromkeys(paths):
         with cache.scratch() as scratch, open_subject(path, scratch) as opened:
-            providers, interpreter = _torch_at_hand(opened, user_path(python) if python else None, load)
+            providers, interpreter = _find_torch(opened, user_path(python) if python else None, load)
             for number, profile in enumerate(targets):
                 if paths[number] == path:
                     check = Check(profile, drivers[number], strict, providers, interpreter)
@@ -83,15 +80,6 @@ def verify(
     cache_dir: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> Report:
-    """What a wheel, a library, an environment or `vllm==X` will do on a GPU. A failure is in the report."""
-    [report] = verify_each(
-        subject,
-        [profile],
-        driver_cuda=driver_cuda,
-        strict=strict,
-        python=python,
-        load=load,
-        cache_dir=cache_dir,
-        reporter=reporter,
-    )
-    return report
+    """Say what a wheel, a library, an environment or `vllm==X` will do on a GPU. A failure is in the report."""
+    with working(cache_dir, reporter) as cache:
+        return verify_each(cache, subject, [profile], driver_cuda, strict, python, load)[0]

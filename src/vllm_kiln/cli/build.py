@@ -10,25 +10,23 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import user_path
 from vllm_kiln.cli.build_options import make_request, taking_build_options
 from vllm_kiln.cli.options import PROFILE, CacheDir, Json, Offline
-from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say
+from vllm_kiln.cli.output import format_duration, print_findings, print_json, print_table, reporting, say
 from vllm_kiln.cli.verify import print_published, print_reused
 from vllm_kiln.records.stored import read_lock
 
 
 def _print_plan(plan: building.BuildPlan) -> None:
-    print_table(
-        ("Family", "Units", "Archs", "From"),
-        ((name, str(it.units), ", ".join(it.archs), it.origin) for name, it in plan.families.items()),
-    )
+    rows = ((name, str(family.units), ", ".join(family.archs), family.origin) for name, family in plan.families.items())
+    print_table(("Family", "Units", "Archs", "From"), rows)
     say(f"{plan.cutlass.route}, from {plan.cutlass.origin}", label="CUTLASS")
-    origins = plan.externals.wheel or ", ".join(f"{it.name} ({it.origin})" for it in plan.externals.projects)
+    origins = plan.externals.wheel or ", ".join(f"{pin.name} ({pin.origin})" for pin in plan.externals.projects)
     say(plan.externals.route + (f", from {origins}" if origins else ""), label="Externals")
     if plan.reused:
         print_reused(plan.reused)
     else:
         say(f"{plan.jobs}, of which {plan.heavy_jobs} may be heavy", label="Jobs")
-    time, memory = duration(plan.expected_seconds), f"{plan.expected_peak_mib / 1024:.1f} GiB"
-    say(f"about {time} for what is still to compile, and {memory}", label="Expected")
+    memory = f"{plan.expected_peak_mib / 1024:.1f} GiB"
+    say(f"about {format_duration(plan.expected_seconds)} for what is still to compile, and {memory}", label="Expected")
     print_findings(plan.findings)
 
 

@@ -15,15 +15,14 @@ Handler = Callable[..., None]
 
 
 def _declare(name: str) -> Parameter:
-    """Each comes as text, since `Request` reads and checks the values."""
+    """Declare the option as text, since `Request` reads and checks the values."""
     option = OPTIONS[name]
     default = getattr(Request, name)
     kind = bool if default is False else list[str] | None if default == () else str | None
     note = " May be repeated." if default == () else f" Default: {default}" if default else ""
     declared = Option(*option.flags, metavar=option.metavar, help=option.help + note)
-    return Parameter(
-        name, Parameter.KEYWORD_ONLY, default=False if kind is bool else None, annotation=Annotated[kind, declared]
-    )
+    unset = False if kind is bool else None
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=unset, annotation=Annotated[kind, declared])
 
 
 def taking_build_options(trait: Trait = Trait.NONE) -> Callable[[Handler], Handler]:

@@ -12,14 +12,14 @@ from vllm_kiln.base.errors import InputError, refusing
 from vllm_kiln.base.files import user_path
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
-from vllm_kiln.cli.output import err, print_json, reporting, say
+from vllm_kiln.cli.output import err, print_json, reporting, say, warn
 from vllm_kiln.distribute.config import MAX_WORKERS, SCHEDULER_PORT, WORKER_PORT, Address, Cluster, write_cluster
 from vllm_kiln.distribute.member import run_member
 
 _WORKER_MEMORY_GIB = 16
 
 
-def _address(option: str, text: str, default_port: int) -> Address:
+def _parse_address(option: str, text: str, default_port: int) -> Address:
     with refusing(ValueError, f"{option}:", "Give the machine's own address in numbers, not its name."):
         return Address.parse(text, default_port)
 
@@ -27,14 +27,11 @@ def _address(option: str, text: str, default_port: int) -> Address:
 def _describe(address: str | None, count: int | None, listed: list[str] | None, memory_gib: float | None) -> Cluster:
     if count and listed:
         raise InputError("--workers and --worker were both given.", "Give one --worker for each, or only their number.")
-    scheduler = _address("--address", "127.0.0.1" if address is None else address, SCHEDULER_PORT)
+    scheduler = _parse_address("--address", "127.0.0.1" if address is None else address, SCHEDULER_PORT)
     beside = [f"{scheduler.host}:{scheduler.port + number}" for number in range(1, (count or 1) + 1)]
-    workers = [_address("--worker", text, WORKER_PORT) for text in listed or beside]
-    values = {
-        "scheduler": scheduler,
-        "workers": workers,
-        "worker_memory_mib": (memory_gib or _WORKER_MEMORY_GIB) * 1024 // 1,
-    }
+    workers = [_parse_address("--worker", text, WORKER_PORT) for text in listed or beside]
+    memory_mib = (memory_gib or _WORKER_MEMORY_GIB) * 1024 // 1
+    values = {"scheduler": scheduler, "workers": workers, "worker_memory_mib": memory_mib}
     return validate(Cluster, values, "The cluster", "Correct the options.")
 
 
@@ -43,11 +40,7 @@ def _print_commands(folder: Path, described: Cluster, json: bool) -> None:
     starts = {name: shlex.join(["vllm-kiln", "cluster", str(folder), "--start", name]) for name in members}
     build = shlex.join(["vllm-kiln", "build", "--profile", "PROFILE", "--distribute", "--cluster", str(folder)])
     if not described.scheduler.host.is_loopback:
-        say(
-            "The scheduler takes its tokens over plain HTTP. Keep the cluster on a network that you trust.",
-            err,
-            "warning",
-        )
+        warn("The scheduler takes its tokens over plain HTTP. Keep the cluster on a network that you trust.")
     if json:
         listed = {name: {"address": str(address), "start": starts[name]} for name, address in members.items()}
         print_json({"ok": True, "folder": folder, "members": listed, "build": build})

@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from vllm_kiln.base.files import user_path
 from vllm_kiln.cli.options import Json
-from vllm_kiln.cli.output import err, print_json, say
-from vllm_kiln.workflows.index.pages import index_url, install_lines
+from vllm_kiln.cli.output import print_json, say, warn
+from vllm_kiln.workflows.index.pages import make_index_url, make_install_lines
 from vllm_kiln.workflows.index.publish import GRACE_MINUTES, publish_index
 
 
@@ -29,25 +29,23 @@ def index(
     """Add wheels to a static package index, with a page that shows what is in each."""
     done = publish_index([user_path(path) for path in results or [Path("dist")]], user_path(out), keep, base_url, grace)
     for wheel in done.skipped:
-        say(f"Passing over {wheel}, which has no manifest.", err, "warning")
+        warn(f"Passing over {wheel}, which has no manifest.")
     base = done.catalogue.base_url or f"{done.out.resolve().as_uri()}/"
-    profiles = {name: builds for name, builds in done.catalogue.by_profile().items() if builds}
-    urls = {name: index_url(base, builds[0][0].index) for name, builds in profiles.items()}
-    lines = {name: install_lines(urls[name], builds[0][1].version) for name, builds in profiles.items()}
+    profiles = {name: builds for name, builds in done.catalogue.group_by_profile().items() if builds}
+    urls = {name: make_index_url(base, builds[0][0].index) for name, builds in profiles.items()}
+    lines = {name: make_install_lines(urls[name], builds[0][1].version) for name, builds in profiles.items()}
+    changed = {"added": [build.name for build in done.added], "dropped": [build.name for build in done.dropped]}
     if json:
         listed = {
             name: {"url": urls[name], "install": lines[name], "builds": [build for build, _ in builds]}
             for name, builds in profiles.items()
         }
-        added, dropped = ([build.name for build in builds] for builds in (done.added, done.dropped))
-        changes = {"added": added, "dropped": dropped, "skipped": done.skipped, "removed": done.removed}
-        print_json({"ok": True, "out": done.out, "profiles": listed, **changes})
+        files = {"skipped": done.skipped, "removed": done.removed}
+        print_json({"ok": True, "out": done.out, "profiles": listed, **changed, **files})
         return
-    for label, builds in (("added", done.added), ("dropped", done.dropped)):
-        for build in builds:
-            say(build.name, label=label)
-    for path in done.removed:
-        say(str(path), label="removed")
+    for label, names in (*changed.items(), ("removed", done.removed)):
+        for name in names:
+            say(str(name), label=label)
     if not done.added:
         say("There is no new wheel.")
     if waiting := len(done.catalogue.leaving):

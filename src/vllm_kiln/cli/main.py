@@ -15,7 +15,7 @@ import psutil
 import typer
 from typer.core import TyperGroup
 
-from vllm_kiln.base.errors import KilnError, as_kiln_error
+from vllm_kiln.base.errors import as_kiln_error
 from vllm_kiln.cli.output import err, print_findings, print_json, say
 from vllm_kiln.cli.streams import guard_streams
 
@@ -59,7 +59,7 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _root_options(
+def _take_root_options(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
@@ -68,11 +68,11 @@ def _root_options(
 
 
 def application(wanted: str | None = None) -> typer.Typer:
-    """With only the wanted command, if there is one by that name: importing them all takes a second."""
+    """Load only the wanted command, if there is one by that name: importing them all takes a second."""
     commands = typer.Typer(
         help="Compile vLLM for one NVIDIA GPU and prove that the kernels are in the wheel.",
         cls=_GroupedCommands,
-        callback=_root_options,
+        callback=_take_root_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -81,9 +81,8 @@ def application(wanted: str | None = None) -> typer.Typer:
     )
     for name in [wanted] if wanted in _MODULES else _MODULES:
         module = import_module(f"vllm_kiln.cli.{_MODULES[name]}")
-        commands.command(name, help=_BUILD_HELP.get(name))(
-            getattr(module, "plan_or_build" if name in _BUILD_HELP else name)
-        )
+        handler = getattr(module, "plan_or_build" if name in _BUILD_HELP else name)
+        commands.command(name, help=_BUILD_HELP.get(name))(handler)
     return commands
 
 
@@ -107,14 +106,6 @@ def _stop_with_uv() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _fail(error: KilnError) -> None:
-    print_findings(error.as_findings(), err)
-    if "--json" in sys.argv:
-        with suppress(OSError):
-            print_json({"ok": False, "findings": error.as_findings()})
-    _exit_now(error.exit_code)
 
 
 def _exit_now(status: int) -> None:
@@ -144,7 +135,12 @@ def main() -> None:
     except BrokenPipeError:
         _exit_now(1)  # Its reader has left, as `head` does.
     except Exception as error:
-        _fail(as_kiln_error(error))
+        failure = as_kiln_error(error)
+        print_findings(failure.as_findings(), err)
+        if "--json" in sys.argv:
+            with suppress(OSError):
+                print_json({"ok": False, "findings": failure.as_findings()})
+        _exit_now(failure.exit_code)
     except Stopped as stop:
         say("Stopped. Finished work is kept: the same command resumes.", err)
         _exit_now(128 + stop.args[0])

@@ -8,23 +8,30 @@ from typing import Annotated
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.errors import InputError, as_kiln_error
 from vllm_kiln.base.files import user_path, write_atomically
 from vllm_kiln.base.findings import Finding, has_errors
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.cli.matrix_index import publish_cells, require_index
 from vllm_kiln.cli.options import CacheDir, Jobs, Json, Offline
-from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say
+from vllm_kiln.cli.output import (
+    err,
+    format_duration,
+    print_findings,
+    print_json,
+    print_table,
+    reporting,
+    say,
+    style_word,
+)
 from vllm_kiln.host.machine import requested_jobs
 from vllm_kiln.pipeline.finish.deliver import require_writable
 from vllm_kiln.pipeline.request import OPTIONS
 from vllm_kiln.pipeline.workspace.folder import require_plain_path
-from vllm_kiln.workflows.matrix.cells import Cell, choose, read_cells
-from vllm_kiln.workflows.matrix.junit import junit_xml
+from vllm_kiln.workflows.index.publish import publish_index
+from vllm_kiln.workflows.matrix.cells import Cell, choose_cells, read_cells
+from vllm_kiln.workflows.matrix.junit import render_junit
 from vllm_kiln.workflows.matrix.outcome import CellOutcome
 from vllm_kiln.workflows.matrix.run import Runner
-
-_STYLES = {"failed": "bold red", "skipped": "yellow"}
 
 
 def _print_list(cells: Sequence[Cell], json: bool) -> None:
@@ -33,7 +40,7 @@ def _print_list(cells: Sequence[Cell], json: bool) -> None:
             "name": cell.name,
             "profile": cell.request.profile.name,
             "vllm": cell.wanted.shown,
-            "impossible": cell.impossible(cell.wanted.value) if cell.wanted.kind == "release" else None,
+            "impossible": cell.find_obstacle(cell.wanted.value) if cell.wanted.kind == "release" else None,
         }
         for cell in cells
     ]
@@ -43,21 +50,32 @@ def _print_list(cells: Sequence[Cell], json: bool) -> None:
         print_table(("Cell", "Profile", "vLLM", "Impossible"), ([text or "" for text in row.values()] for row in rows))
 
 
-def _row(it: CellOutcome) -> tuple[str | Text, ...]:
-    version = " ".join(filter(None, (it.version, it.commit and it.commit[:10])))
-    units = "" if it.units_planned is None else f"{it.units_compiled} of {it.units_planned}"
-    result = it.wheel.name if it.wheel else it.reason if it.status == "skipped" else None
-    return it.name, version, Text(it.status, _STYLES.get(it.status, "green")), duration(it.seconds), units, result or ""
+def _make_row(cell: CellOutcome) -> tuple[str | Text, ...]:
+    version = " ".join(filter(None, (cell.version, cell.commit and cell.commit[:10])))
+    units = "" if cell.units_planned is None else f"{cell.units_compiled} of {cell.units_planned}"
+    result = cell.wheel.name if cell.wheel else cell.reason if cell.status == "skipped" else None
+    return cell.name, version, style_word(cell.status), format_duration(cell.seconds), units, result or ""
+
+
+def _publish(outcomes: Sequence[CellOutcome], index: Path, keep: int) -> tuple[Finding, ...]:
+    """Add the good cells' wheels to the index, and warn of each that it does not list."""
+    done = publish_index([cell.wheel for cell in outcomes if cell.wheel], index, keep)
+    for path in done.removed:
+        say(str(path), err, "removed")
+    unlisted = (cell.name for cell in outcomes if cell.wheel and cell.sha256 not in done.catalogue.listed)
+    why = f"it keeps the newest {keep} of a profile"
+    messages = (f"The index does not list the wheel of {name}: {why}." for name in unlisted)
+    return tuple(Finding.warning("not-listed", message, "Raise --keep.") for message in messages)
 
 
 def _print_outcomes(outcomes: Sequence[CellOutcome], index_findings: Sequence[Finding]) -> None:
-    print_table(("Cell", "vLLM", "Status", "Time", "Compiled", "Result"), map(_row, outcomes))
+    print_table(("Cell", "vLLM", "Status", "Time", "Compiled", "Result"), map(_make_row, outcomes))
     for outcome in outcomes:
         if outcome.findings:
             say(outcome.status, label=outcome.name)
             print_findings(outcome.findings)
     print_findings(index_findings)
-    say(", ".join(f"{count} {status}" for status, count in Counter(it.status for it in outcomes).items()))
+    say(", ".join(f"{count} {status}" for status, count in Counter(cell.status for cell in outcomes).items()))
 
 
 def matrix(
@@ -77,18 +95,19 @@ def matrix(
     json: Json = False,
 ) -> None:
     """Build several profiles for several vLLM versions, skipping what has not changed."""
-    cells = choose(read_cells(user_path(file), requested_jobs(jobs), memory), only or ())
+    cells = choose_cells(read_cells(user_path(file), requested_jobs(jobs), memory), only or ())
     if list_:
         _print_list(cells, json)
         return
     if plan_only and index:
         raise InputError("--plan-only makes no wheel for --index.", "Leave one of them out.")
-    out, index = user_path(out), index and user_path(index)
+    out = user_path(out)
+    index = index and user_path(index)
     outcomes = [CellOutcome.pending(cell) for cell in cells]
 
     def write_junit(index_findings: Sequence[Finding] = ()) -> None:
         if junit:
-            write_atomically(user_path(junit), junit_xml(outcomes, index_findings))
+            write_atomically(user_path(junit), render_junit(outcomes, index_findings))
 
     with reporting(offline):
         cache = Cache.at(cache_dir)
@@ -97,11 +116,14 @@ def matrix(
         # From the start, so that a run that is killed never leaves a report that looks good.
         write_junit()
         if index:
-            require_index(index, keep)
+            _publish([], index, keep)  # A folder that cannot be the index is refused now, and not hours later.
         for number, outcome in enumerate(Runner(cache, out, plan_only, force).run(cells)):
             outcomes[number] = outcome
             write_junit()
-    findings = publish_cells(outcomes, index, keep) if index else ()
+    try:
+        findings = _publish(outcomes, index, keep) if index else ()
+    except Exception as error:  # The cells are still reported.
+        findings = as_kiln_error(error).as_findings()
     write_junit(findings)
     ok = not has_errors(findings) and all(outcome.status != "failed" for outcome in outcomes)
     if json:

@@ -11,18 +11,9 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.
 CacheDir = Annotated[
     Path | None, Option("--cache-dir", help="Default: VLLM_KILN_CACHE, or vllm-kiln in the user's cache.")
 ]
-Cuda = Annotated[
-    str | None,
-    Option(
-        "--cuda", metavar="X.Y", help="The compiler's series. Default: upstream's, or the next that has no known fault."
-    ),
-]
 Python = Annotated[str | None, Option("--python", metavar="X.Y", help="Default: the platform's.")]
 DriverCuda = Annotated[
     str | None, Option("--driver-cuda", metavar="X.Y", help="As nvidia-smi shows it. Default: the platform's.")
 ]
 Jobs = Annotated[int | None, Option("--jobs", "-j", min=1, help="Most jobs at once. Default: MAX_JOBS, or all cores.")]
-Rehearse = Annotated[
-    bool, Option("--rehearse", help="Gate 3: publish the wheel only if vLLM starts with it on a simulated GPU.")
-]
 Offline = Annotated[bool, Option("--offline", help="Use only what an earlier run fetched.")]

@@ -21,48 +21,53 @@ from vllm_kiln.base.redaction import redact
 
 _PLAIN_INTERVAL_SECONDS = 60
 STYLES = {
-    **dict.fromkeys(("error", "fails", "absent", "hollow"), "bold red"),
-    **dict.fromkeys(("warning", "slow to start", "unknown", "jit", "unread"), "yellow"),
-    **dict.fromkeys(("works", "native", "compatible"), "green"),
+    **dict.fromkeys(("error", "fails", "absent", "hollow", "failed", "crashed", "timed-out"), "bold red"),
+    **dict.fromkeys(("warning", "slow to start", "unknown", "jit", "unread", "skipped", "not-run"), "yellow"),
+    **dict.fromkeys(("works", "native", "compatible", "passed", "built", "unchanged", "planned"), "green"),
 }
 
 
-def _console(stderr: bool = False) -> Console:
+def _make_console(stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     piped = not (stream and stream.isatty())
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=200 if piped else None)
 
 
-out, err = _console(), _console(stderr=True)
+out = _make_console()
+err = _make_console(stderr=True)
 
 
-def _printable(text: str) -> str:
-    """Names from a wheel could hold escape codes."""
+def _make_printable(text: str) -> str:
+    """Take out secrets, and the escape codes that names from a wheel could hold."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", redact(text))
 
 
 def say(text: str, console: Console = out, label: str = "") -> None:
     prefix = (f"{label}: " if label else "", STYLES.get(label, "bold"))
-    console.print(Text.assemble(prefix, _printable(text)), soft_wrap=True)
+    console.print(Text.assemble(prefix, _make_printable(text)), soft_wrap=True)
 
 
-def styled(word: str, rest: str = "") -> Text:
+def warn(text: str) -> None:
+    say(text, err, "warning")
+
+
+def style_word(word: str, rest: str = "") -> Text:
     return Text.assemble((word, STYLES.get(word, "")), rest)
 
 
-def _redacted(value: object) -> object:
+def _redact_all(value: object) -> object:
     match value:
         case str():
             return redact(value)
         case dict():
-            return {_redacted(key): _redacted(item) for key, item in value.items()}
+            return {_redact_all(key): _redact_all(item) for key, item in value.items()}
         case list():
-            return list(map(_redacted, value))
+            return list(map(_redact_all, value))
     return value
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_redacted(to_jsonable_python(value)), indent=2))
+    print(json.dumps(_redact_all(to_jsonable_python(value)), indent=2))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
@@ -70,7 +75,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]]) ->
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
-        table.add_row(*(_printable(cell) if isinstance(cell, str) else cell for cell in row))
+        table.add_row(*(_make_printable(cell) if isinstance(cell, str) else cell for cell in row))
     out.print(table)
 
 
@@ -83,7 +88,7 @@ def print_findings(findings: Iterable[Finding], console: Console = out) -> None:
             say(f"  -> {finding.remedy}", console)
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     minutes = round(seconds / 60)
     if seconds < 90:
         return f"{seconds:.0f} s"
@@ -91,14 +96,14 @@ def duration(seconds: float) -> str:
 
 
 class TerminalReporter(Reporter):
-    """A progress bar on a terminal; elsewhere a line when the count changes, and once a minute."""
+    """Show a progress bar on a terminal. Elsewhere, print a line when the count changes, and once a minute."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._bar: Progress | None = None
         self._last = ("", -1, 0.0)
 
-    def _line(self, text: str) -> None:
+    def _print_line(self, text: str) -> None:
         elapsed = int(time.monotonic() - self._started)
         say(f"[{elapsed // 60:3d}:{elapsed % 60:02d}] {text}", err)
 
@@ -109,13 +114,13 @@ class TerminalReporter(Reporter):
 
     def step(self, text: str) -> None:
         self.close()
-        self._line(text)
+        self._print_line(text)
 
     def warn(self, text: str) -> None:
-        say(text, err, "warning")
+        warn(text)
 
     def advance(self, what: str, done: int, total: int, seconds_left: float | None) -> None:
-        left = f"about {duration(seconds_left)} left" if seconds_left else ""
+        left = f"about {format_duration(seconds_left)} left" if seconds_left else ""
         if err.is_terminal:
             if not self._bar:
                 self._bar = Progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), console=err)
@@ -124,7 +129,7 @@ class TerminalReporter(Reporter):
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=f"{what}  {left}")
         elif (what, done) != self._last[:2] or time.monotonic() - self._last[2] > _PLAIN_INTERVAL_SECONDS:
             self._last = (what, done, time.monotonic())
-            self._line(f"{done}/{total} {what}" + (f", {left}" if left else ""))
+            self._print_line(f"{done}/{total} {what}" + (f", {left}" if left else ""))
 
 
 @contextmanager

@@ -7,9 +7,11 @@ from typer import Argument, Exit, Option
 
 from vllm_kiln.api import rehearsing
 from vllm_kiln.cli.options import CacheDir, DriverCuda, Json, ProfileName
-from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say, styled
+from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say, style_word
 from vllm_kiln.policy.known import plain_name
 from vllm_kiln.records.rehearsal import Rehearsal
+
+_MODEL_HELP = "A Hugging Face name, a folder, a config.json or sample:NAME. May be repeated. Default: the samples."
 
 
 def print_rehearsal(report: Rehearsal) -> None:
@@ -19,7 +21,7 @@ def print_rehearsal(report: Rehearsal) -> None:
         for kernel in sorted(result.kernels, key=lambda kernel: not kernel.library.startswith("vllm/")):
             groups.setdefault((kernel.family, kernel.status), []).append(plain_name(kernel.name))
         rows = (
-            (family, styled(status), str(len(names)), Counter(names).most_common(1)[0][0])
+            (family, style_word(status), str(len(names)), Counter(names).most_common(1)[0][0])
             for (family, status), names in groups.items()
         )
         print_table(("Family", "Status", "Kernels", "Such as"), rows)
@@ -31,15 +33,7 @@ def print_rehearsal(report: Rehearsal) -> None:
 def rehearse(
     subject: Annotated[str, Argument(help="A wheel, an environment's folder or python, a URL or vllm==X.")],
     profile: ProfileName,
-    model: Annotated[
-        list[str] | None,
-        Option(
-            "--model",
-            "-m",
-            metavar="MODEL",
-            help="A Hugging Face name, a folder, a config.json or sample:NAME. May be repeated. Default: the samples.",
-        ),
-    ] = None,
+    model: Annotated[list[str] | None, Option("--model", "-m", metavar="MODEL", help=_MODEL_HELP)] = None,
     driver_cuda: DriverCuda = None,
     eager: Annotated[
         bool, Option("--eager", help="As vLLM's --enforce-eager: quicker, with no torch.compile or CUDA graphs.")
@@ -63,7 +57,7 @@ def rehearse(
             driver_cuda=driver_cuda,
             eager=eager,
             timeout=timeout,
-            memory_mib=round(memory * 1024) if memory and memory > 0 else None,
+            memory_mib=round(memory * 1024) if memory else None,
             cache_dir=cache_dir,
             reporter=reporter,
         )

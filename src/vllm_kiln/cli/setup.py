@@ -10,7 +10,7 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.findings import has_errors
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Jobs, Json
-from vllm_kiln.cli.output import duration, err, out, print_findings, print_json, reporting, say
+from vllm_kiln.cli.output import err, format_duration, out, print_findings, print_json, reporting, say
 from vllm_kiln.cli.rehearse import print_rehearsal
 from vllm_kiln.cli.serve import FlashinferIndex, NoKernels, Update, serve_lines, venv_folder
 from vllm_kiln.host.gpu import choose_driver, detect_hardware, find_target, measure_gpu_memory
@@ -28,8 +28,8 @@ _ROUTES = {
 }
 
 
-def _serve_arguments(model: Model) -> str:
-    quantisation = model.engine_options().get("quantization")
+def _format_serve_arguments(model: Model) -> str:
+    quantisation = model.make_engine_options().get("quantization")
     return shlex.join([model.name, *(["--quantization", quantisation] if quantisation else [])])
 
 
@@ -53,7 +53,9 @@ def setup(
     json: Json = False,
 ) -> None:
     """From a model's name to an environment that serves it, by the cheapest route that works."""
-    cache, target, hardware = Cache.at(cache_dir), find_target(profile), detect_hardware()
+    cache = Cache.at(cache_dir)
+    target = find_target(profile)
+    hardware = detect_hardware()
     if model.lower().startswith(SAMPLE):
         raise InputError("A sample has no weights, so it cannot be served.", "Give a name such as Qwen/Qwen3-0.6B.")
     if not dry_run:
@@ -66,7 +68,7 @@ def setup(
         advice, findings = choose_route(cache, goal, gpu_memory or measure_gpu_memory(target, hardware))
         console = err if json else out
         say(f"{target.title}, with a CUDA {driver} driver", console, "GPU")
-        wait = f", which takes about {duration(advice.seconds)} here" if advice.seconds else ""
+        wait = f", which takes about {format_duration(advice.seconds)} here" if advice.seconds else ""
         say(f"{_ROUTES[advice.route]}{wait}", console, "Route")
         say(advice.reason, console, "Why")
         print_findings(findings, console)
@@ -78,17 +80,14 @@ def setup(
             return
         kernels = None if no_kernels else Kernels([goal.model], flashinfer_index, jobs)
         rehearsal, faults = carry_out(cache, goal, advice, venv, update, kernels)
-    ok, lines = rehearsal.ok and not has_errors(faults), serve_lines(venv, _serve_arguments(goal.model))
+    ok = rehearsal.ok and not has_errors(faults)
+    lines = serve_lines(venv, _format_serve_arguments(goal.model))
     if json:
-        print_json(
-            {"ok": ok, **facts, "venv": venv, "serve": lines, "rehearsal": rehearsal, "findings": findings + faults}
-        )
+        findings += faults
+        print_json({"ok": ok, **facts, "venv": venv, "serve": lines, "rehearsal": rehearsal, "findings": findings})
     else:
         print_findings(faults)
         print_rehearsal(rehearsal)
-        say(
-            "\n  ".join(
-                ["It is ready. To serve:" if ok else "It is installed. Mend the errors above, then serve:", *lines]
-            )
-        )
+        ending = "It is ready. To serve:" if ok else "It is installed. Mend the errors above, then serve:"
+        say("\n  ".join([ending, *lines]))
     raise Exit(0 if ok else 1)

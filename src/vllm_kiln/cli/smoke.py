@@ -1,5 +1,6 @@
 """`smoke`."""
 
+from itertools import starmap
 from pathlib import Path
 from typing import Annotated
 
@@ -11,28 +12,27 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
-from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say
+from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say, style_word
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.host.environment import find_python
 from vllm_kiln.host.gpu import is_auto
 from vllm_kiln.kernels.subject import open_subject
-from vllm_kiln.smoke.host import choose_profile, probe
+from vllm_kiln.smoke.host import choose_profile, probe_host
 from vllm_kiln.smoke.suite import CaseOutcome, SmokeReport, Suite
 
-_STYLES = {"passed": "green", "not-run": "yellow"}
 _SUBJECTS = "Give a wheel, a library, or the folder or python of an environment."
 
 
-def _row(name: str, outcome: CaseOutcome) -> tuple[str, Text, str, str]:
+def _make_row(name: str, outcome: CaseOutcome) -> tuple[str, Text, str, str]:
     errors = [check.error for check in outcome.checks if check.error is not None]
     worst = f"{max(errors):.2g}" if errors and len(errors) == len(outcome.checks) else "-"
-    return name, Text(outcome.status, _STYLES.get(outcome.status, "bold red")), worst, f"{outcome.seconds:.0f}"
+    return name, style_word(outcome.status), worst, f"{outcome.seconds:.0f}"
 
 
 def _print_report(report: SmokeReport) -> None:
     gpu = report.gpu
     say(f"{gpu.name}, compute capability {gpu.capability}, torch {gpu.torch}, profile {report.profile}", label="GPU")
-    print_table(("Family", "Status", "Worst error", "Seconds"), (_row(*item) for item in report.families.items()))
+    print_table(("Family", "Status", "Worst error", "Seconds"), starmap(_make_row, report.families.items()))
     print_findings(report.findings)
     passed = sum(outcome.status == "passed" for outcome in report.families.values())
     say(f"{report.subject} {'passes' if report.ok else 'FAILS'}: {passed} of {len(report.families)} cases passed.")
@@ -56,14 +56,11 @@ def smoke(
         path = locate(subject, host_cpu(), Cache.at(cache_dir)) if subject else None
         if path and not path.exists():
             raise InputError(f"{path} does not exist.", _SUBJECTS)
-        host = probe(find_python(python, path))
+        host = probe_host(find_python(python, path))
         target = choose_profile(host.gpu, wanted)
         if not (path := path or host.vllm_site):
             raise InputError(f"vLLM is not installed for {host.python}.", _SUBJECTS)
         with Cache.at(cache_dir).scratch() as scratch, open_subject(path, scratch) as opened:
             report = Suite(opened, host, target, eager, timeout).run(families or (), reporter)
-    if json:
-        print_json(report)
-    else:
-        _print_report(report)
+    (print_json if json else _print_report)(report)
     raise Exit(0 if report.ok else 1)

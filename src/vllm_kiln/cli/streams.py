@@ -4,13 +4,12 @@ import io
 import os
 import sys
 from contextlib import suppress
-from typing import Literal, TextIO
 
 from vllm_kiln.base.redaction import redact
 
 
 class _Diagnostics(io.TextIOWrapper):
-    """Usage errors quote the command line, secrets and all. And no work fails because nobody reads its progress."""
+    """Redact usage errors, which quote the command line, and let no work fail because nobody reads its progress."""
 
     def write(self, text: str) -> int:
         with suppress(OSError):
@@ -22,13 +21,10 @@ class _Diagnostics(io.TextIOWrapper):
             super().flush()
 
 
-def _or_nothing(stream: TextIO | None, mode: Literal["r", "w"]) -> TextIO:
-    return stream or open(os.devnull, mode, encoding="utf-8")  # noqa: PTH123
-
-
 def guard_streams() -> None:
-    sys.stdin, sys.stdout = _or_nothing(sys.stdin, "r"), _or_nothing(sys.stdout, "w")
-    sys.stderr = _or_nothing(sys.stderr, "w")
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         # `env` prints paths for a shell, which needs their very bytes.
         sys.stdout.reconfigure(errors="surrogateescape" if sys.stdout.encoding == "utf-8" else "replace")

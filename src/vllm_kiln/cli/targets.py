@@ -5,21 +5,22 @@ from typing import Annotated
 from typer import Option
 
 from vllm_kiln.api import resolving
-from vllm_kiln.cli.options import Cuda, Json, ProfileName, Python
+from vllm_kiln.cli.options import Json, ProfileName, Python
 from vllm_kiln.cli.output import err, print_findings, print_json, print_table, reporting, say
 from vllm_kiln.gpus.profile import builtin_profiles
 from vllm_kiln.gpus.target import ARCH_SETS
 
+_CUDA_HELP = "The compiler's series. Default: upstream's, or the next that has no known fault."
+
 
 def profiles(json: Json = False) -> None:
     """List the targets."""
-    known = builtin_profiles()
     if json:
-        print_json({"profiles": known})
+        print_json({"profiles": builtin_profiles()})
         return
     rows = (
-        (it.name, it.title, it.gpu.sm, it.cpu, str(it.platform.driver_cuda), it.vllm, ", ".join(it.aliases))
-        for it in known
+        (row.name, row.title, row.gpu.sm, row.cpu, str(row.platform.driver_cuda), row.vllm, ", ".join(row.aliases))
+        for row in builtin_profiles()
     )
     print_table(("Profile", "Target", "GPU", "CPU", "Driver's CUDA", "vLLM", "Also called"), rows)
 
@@ -27,7 +28,7 @@ def profiles(json: Json = False) -> None:
 def resolve(
     profile: ProfileName,
     vllm: Annotated[str | None, Option(help="A release. Default: the profile's.")] = None,
-    cuda: Cuda = None,
+    cuda: Annotated[str | None, Option(metavar="X.Y", help=_CUDA_HELP)] = None,
     python: Python = None,
     for_model: Annotated[
         list[str] | None,
@@ -51,8 +52,8 @@ def resolve(
     sets = {name: [str(arch) for arch in target.archs.named(name)] for name in ARCH_SETS}
     families = [family.name for family in target.profile.needs(target.vllm)]
     findings = target.profile.omission_findings(target.vllm)
+    partial = {"left_out": target.left_out, "left_out_parts": target.left_out_parts} if for_model else {}
     if json:
-        partial = {"left_out": target.left_out, "left_out_parts": target.left_out_parts} if for_model else {}
         details = {"arch_sets": sets, "families": families, "env": target.environment()}
         print_json({**facts, **details, **partial, "findings": [*findings, *target.findings]})
         return
@@ -61,8 +62,7 @@ def resolve(
     for name, archs in sets.items():
         say(", ".join(archs) or "none", label=f"{name} archs")
     say(", ".join(families), label="families")
-    if for_model:
-        say(", ".join(target.left_out) or "none", label="left_out")
-        say(", ".join(target.left_out_parts) or "none", label="left_out_parts")
+    for name, left_out in partial.items():
+        say(", ".join(left_out) or "none", label=name)
     say(" ".join(f"{name}={value}" for name, value in target.environment().items()), label="env")
     print_findings(findings)

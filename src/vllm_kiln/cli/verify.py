@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +10,9 @@ from rich.text import Text
 from typer import Argument, Exit, Option
 
 from vllm_kiln.api.verifying import verify_each
-from vllm_kiln.cli.options import CacheDir, DriverCuda, Jobs, Json, ProfileName, Rehearse
-from vllm_kiln.cli.output import duration, print_findings, print_json, print_table, reporting, say, styled
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.cli.options import CacheDir, DriverCuda, Jobs, Json, ProfileName
+from vllm_kiln.cli.output import format_duration, print_findings, print_json, print_table, reporting, say, style_word
 from vllm_kiln.gpus.profile import builtin_profiles
 from vllm_kiln.policy.known import plain_name
 from vllm_kiln.records.comparison import Comparison
@@ -18,28 +20,31 @@ from vllm_kiln.records.manifest import Manifest, Reused
 from vllm_kiln.records.report import Report
 
 
-def _for_each_gpu(report: Report) -> list[Report]:
-    return [report.model_copy(update={"profile": name, **dict(it)}) for name, it in report.gpus.items()] or [report]
+def _split_by_gpu(report: Report) -> list[Report]:
+    return [report.model_copy(update={"profile": name, **dict(gpu)}) for name, gpu in report.gpus.items()] or [report]
+
+
+def _describe_family(report: Report, name: str) -> Text:
+    if not (result := report.families.get(name)):
+        return Text("-")
+    if result.verdict == "left out":
+        return Text("left out on purpose")
+    return style_word(result.status, f" ({result.kernels})" + (", unused" if result.refused else ""))
+
+
+def _describe_feature(report: Report, name: str) -> Text:
+    result = report.features[name]
+    return style_word(result.verdict, f" ({result.note})" if result.note else "")
 
 
 def print_reports(reports: Sequence[Report]) -> None:
-    def family_cell(report: Report, name: str) -> Text:
-        if not (result := report.families.get(name)):
-            return Text("-")
-        if result.verdict == "left out":
-            return Text("left out on purpose")
-        return styled(result.status, f" ({result.kernels})" + (", unused" if result.refused else ""))
-
-    def feature_cell(report: Report, name: str) -> Text:
-        result = report.features[name]
-        return styled(result.verdict, f" ({result.note})" if result.note else "")
-
-    shown = [column for report in reports for column in _for_each_gpu(report)]
+    shown = [column for report in reports for column in _split_by_gpu(report)]
     columns = [f"{report.profile}, driver {report.driver_cuda}" for report in shown]
     families = dict.fromkeys(name for report in reports for name in report.families)
-    print_table(("Family (kernels)", *columns), ((it, *(family_cell(r, it) for r in shown)) for it in families))
+    heading = ("Family (kernels)", *columns)
+    print_table(heading, ((name, *map(_describe_family, shown, repeat(name))) for name in families))
     if features := reports[0].features:
-        print_table(("Feature", *columns), ((it, *(feature_cell(r, it) for r in shown)) for it in features))
+        print_table(("Feature", *columns), ((name, *map(_describe_feature, shown, repeat(name))) for name in features))
     for report in reports:
         if compilers := report.compilers.items():
             say(", ".join(f"CUDA {version} ({count} kernels)" for version, count in compilers), label="Compiled by")
@@ -68,7 +73,7 @@ def print_published(wheel: Path, manifest: Manifest, json: bool) -> None:
         return
     print_reports([manifest.verification])
     if units := manifest.units:
-        slowest = ", ".join(f"{Path(unit.source).name} ({duration(unit.cpu_seconds)})" for unit in units[:3])
+        slowest = ", ".join(f"{Path(unit.source).name} ({format_duration(unit.cpu_seconds)})" for unit in units[:3])
         say(slowest, label="Slowest units")
         say(f"{sum(unit.cached for unit in units)} of {len(units)} units", label="Cache hits")
     if manifest.reused:
@@ -95,17 +100,8 @@ def verify(
     """Say what a vLLM wheel will do on a GPU, with no GPU and no torch."""
     names = [part for name in profiles for part in ([name] if Path(name).is_file() else name.split(","))]
     targets = builtin_profiles() if [name.lower() for name in names] == ["all"] else names
-    with reporting() as reporter:
-        ordered = verify_each(
-            subject,
-            targets,
-            driver_cuda=driver_cuda,
-            strict=strict,
-            python=python,
-            load=load,
-            cache_dir=cache_dir,
-            reporter=reporter,
-        )
+    with reporting():
+        ordered = verify_each(Cache.at(cache_dir), subject, targets, driver_cuda, strict, python, load)
     ok = all(report.ok for report in ordered)
     if not json:
         print_reports(ordered)
@@ -124,7 +120,9 @@ def retarget(
     jobs: Jobs = None,
     cache_dir: CacheDir = None,
     json: Json = False,
-    rehearse: Rehearse = False,
+    rehearse: Annotated[
+        bool, Option("--rehearse", help="Gate 3: publish the wheel only if vLLM starts with it on a simulated GPU.")
+    ] = False,
     for_model: Annotated[
         list[Path] | None,
         Option(metavar="MODEL", help="Assemble only the kernels that this model can launch. May be repeated."),

@@ -20,21 +20,21 @@ _BATCHES: tuple[tuple[list[int], dict[str, Any]], ...] = (
 )
 _STEPS = 3
 # torch gives no tensor less. It holds the sizes and counts that a host reads back.
-_SMALLEST_BLOCK_BYTES = 512
+_MIN_BLOCK_BYTES = 512
 
 
-class Uncompiled(int):
-    """In place of a FlashInfer module, which would take minutes to compile, and of all that it would return.
+class StubModule(int):
+    """This stands for a FlashInfer module, which would take minutes to compile, and for all that it would return.
 
     It is also the number 1, since some functions count the tactics that may be tried.
     """
 
-    def __getattr__(self, name: str) -> "Uncompiled":
+    def __getattr__(self, name: str) -> "StubModule":
         if name.startswith("__"):
             raise AttributeError(name)
         return self
 
-    def __call__(self, *arguments: object, **options: object) -> "Uncompiled":
+    def __call__(self, *arguments: object, **options: object) -> "StubModule":
         return self
 
 
@@ -52,7 +52,7 @@ def note_flashinfer_builds(modules: dict[str, int], recipes: dict[str, Any] | No
             self.write_ninja()
             places = {"folder": self.ninja_path.parent, "library": self.jit_library_path, "destination": self.aot_path}
             recipes[self.name] = {"name": self.name, "units": modules[self.name], **places}
-        return Uncompiled(1)
+        return StubModule(1)
 
     spec.build_and_load = load_if_built
 
@@ -83,7 +83,7 @@ def compare_scalars_for_real(torch: Any) -> object:
 def clear_new_tensors(torch: Any) -> None:
     """No kernel writes its result, so the host would read a freed tensor's bytes, and might take them for a size."""
     trace = importlib.import_module("torch.cuda._gpu_trace")
-    trace.register_callback_for_memory_allocation(lambda at: at and ctypes.memset(at, 0, _SMALLEST_BLOCK_BYTES))
+    trace.register_callback_for_memory_allocation(lambda start: start and ctypes.memset(start, 0, _MIN_BLOCK_BYTES))
     torch._C._activate_gpu_trace()
 
 

@@ -11,25 +11,25 @@ from vllm_kiln.cache.store import Cache
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.simulator.models import Model, open_models
 from vllm_kiln.simulator.run import Setting, rehearse, require_devices
-from vllm_kiln.simulator.stage import wheel_entry
+from vllm_kiln.simulator.runtime import name_wheel_entry
 
 
-def _for_the_public(model: Model) -> Model:
-    """A manifest is published, and a path would tell of the machine that built the wheel."""
+def _hide_path(model: Model) -> Model:
+    """Name a model by its folder alone: a manifest is published, and a path would tell of the build machine."""
     if not (path := Path(model.name)).exists():
         return model
     return replace(model, name=(path if path.is_dir() else path.parent).resolve().name)
 
 
 def gate_3(cache: Cache, setting: Setting, wanted: Sequence[str | Path]) -> Callable[[Path], Rehearsal]:
-    """Made before the wheel, so that a wrong model or profile is refused at once."""
+    """Make the check before the wheel, so that a wrong model or profile is refused at once."""
     require_devices(setting.profile)
-    models = list(map(_for_the_public, open_models(wanted)))
+    models = list(map(_hide_path, open_models(wanted)))
 
     def check(wheel: Path) -> Rehearsal:
         report = rehearse(cache, wheel, setting, models)
         # Nightly builds would pile them up.
-        with cache.locked(wheel_entry(wheel)) as unpacked:
+        with cache.locked(name_wheel_entry(wheel)) as unpacked:
             shutil.rmtree(unpacked)
         if not report.ok:
             raise GateError(

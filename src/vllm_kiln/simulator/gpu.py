@@ -1,4 +1,4 @@
-"""The simulated GPU's mind: what it says of itself, and which kernels it takes, by the rules that `verify` uses."""
+"""What the simulated GPU says of itself, and which kernels it takes, by the rules that `verify` uses."""
 
 import re
 import socketserver
@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import cache
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
@@ -20,7 +21,7 @@ COMPILED_AT_RUN_TIME = "(compiled at run time)"
 
 
 class DriverError(IntEnum):
-    """The driver's error codes."""
+    """These are the driver's error codes."""
 
     NONE = 0
     SHARED_MEMORY = 1
@@ -35,10 +36,10 @@ class DriverError(IntEnum):
 _NOT_SUPPORTED = {"nvml": 3, "cublas": 15, "nccl": 5, "": 801}
 
 
-def _attributes(profile: Profile, device: Device) -> dict[str, int]:
-    """By their names in cuda.h. What the profile does not give is the same on every GPU since Ampere, or immaterial."""
+def _list_attributes(profile: Profile, device: Device) -> dict[str, int]:
+    """Name them as cuda.h does. What the profile does not give is the same on all GPUs since Ampere, or immaterial."""
     major, minor = profile.gpu.capability
-    unified, shared = int(profile.platform.shared_memory), device.shared_memory_kib << 10
+    shared = device.shared_memory_kib << 10
     return {
         "COMPUTE_CAPABILITY_MAJOR": major,
         "COMPUTE_CAPABILITY_MINOR": minor,
@@ -48,8 +49,7 @@ def _attributes(profile: Profile, device: Device) -> dict[str, int]:
         "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": shared,
         "RESERVED_SHARED_MEMORY_PER_BLOCK": 1024,
         "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": shared + 1024,
-        "INTEGRATED": unified,
-        "PAGEABLE_MEMORY_ACCESS": unified,
+        **dict.fromkeys(("INTEGRATED", "PAGEABLE_MEMORY_ACCESS"), int(profile.platform.shared_memory)),
         "CLUSTER_LAUNCH": int(major >= 9),
         **dict.fromkeys(("MAX_THREADS_PER_BLOCK", "MAX_BLOCK_DIM_X", "MAX_BLOCK_DIM_Y"), 1024),
         **dict.fromkeys(("MAX_GRID_DIM_Y", "MAX_GRID_DIM_Z"), 65535),
@@ -70,7 +70,7 @@ def _attributes(profile: Profile, device: Device) -> dict[str, int]:
     }
 
 
-def refusal(kernel: Kernel, driver: Minor) -> DriverError:
+def find_refusal(kernel: Kernel, driver: Minor) -> DriverError:
     if kernel.status == Status.ABSENT:
         if not kernel.container or not kernel.container.images:
             return DriverError.INVALID_IMAGE
@@ -81,16 +81,19 @@ def refusal(kernel: Kernel, driver: Minor) -> DriverError:
 
 
 class SimulatedGpu:
-    """Answers the questions of device/, and remembers what was asked of it."""
+    """Answer the questions of device/, and remember what was asked."""
 
     def __init__(self, profile: Profile, driver: Minor, cuda_h: Path, sites: tuple[Path, ...]) -> None:
-        self._profile, self._driver, self._sites, self._device = profile, driver, sites, find_device(profile)
+        self._profile = profile
+        self._driver = driver
+        self._sites = sites
+        self._device = find_device(profile)
         numbered = re.findall(r"CU_DEVICE_ATTRIBUTE_(\w+) = (\d+)", cuda_h.read_text(errors="replace"))
-        values = _attributes(profile, self._device)
+        values = _list_attributes(profile, self._device)
         # A number may have an old name and a new one.
         self._attributes = {number: values[name] for name, number in numbered if name in values}
         self._attribute_names = {number: name for name, number in numbered}
-        self._containers: dict[tuple[str, str], dict[str, Kernel]] = {}
+        self._read_container_once = cache(self._read_container)
         self._loaded: dict[tuple[str, ...], Kernel] = {}
         self.launched: list[Kernel] = []
         self.overdrawn: dict[Kernel, int] = {}
@@ -98,28 +101,24 @@ class SimulatedGpu:
 
     @property
     def refused_loads(self) -> list[Kernel]:
-        return [kernel for kernel in self._loaded.values() if refusal(kernel, self._driver)]
+        return [kernel for kernel in self._loaded.values() if find_refusal(kernel, self._driver)]
 
-    def _library_name(self, path: Path) -> str:
-        site = next((site for site in self._sites if path.is_relative_to(site)), None)
-        return path.relative_to(site).as_posix() if site else COMPILED_AT_RUN_TIME
+    def _read_container(self, library: str, file: str, offset: str) -> dict[str, Kernel]:
+        try:
+            found = kernels_at(library, Path(file), int(offset), self._profile, self._driver)
+        except InputError:
+            return {}
+        return {kernel.name: kernel for kernel in found}
 
-    def _held(self, library: str, file: str, offset: str) -> dict[str, Kernel]:
-        if (file, offset) not in self._containers:
-            try:
-                found = kernels_at(library, Path(file), int(offset), self._profile, self._driver)
-            except InputError:
-                found = []
-            self._containers[file, offset] = {kernel.name: kernel for kernel in found}
-        return self._containers[file, offset]
-
-    def _kernel(self, file: str, offset: str, name: str) -> Kernel:
-        """An empty name stands for the container's only kernel."""
+    def _load_kernel(self, file: str, offset: str, name: str) -> Kernel:
+        """Take an empty name for the container's only kernel."""
         if (file, offset, name) not in self._loaded:
-            library = self._library_name(Path(file).resolve())
-            held = self._held(library, file, offset)
+            path = Path(file).resolve()
+            names = (path.relative_to(site).as_posix() for site in self._sites if path.is_relative_to(site))
+            library = next(names, COMPILED_AT_RUN_TIME)
+            held = self._read_container_once(library, file, offset)
             family = self._profile.catalogue.of_kernels(library, [name])[0].name
-            image, container = next(((it.image, it.container) for it in held.values()), (None, None))
+            image, container = next(((other.image, other.container) for other in held.values()), (None, None))
             missing = Kernel(name, library, family, Status.ABSENT, image, container)
             self._loaded[file, offset, name] = held.get(name or next(iter(held), ""), missing)
         return self._loaded[file, offset, name]
@@ -138,7 +137,7 @@ class SimulatedGpu:
                 self.unmodelled.add(call)
                 return next(code for prefix, code in _NOT_SUPPORTED.items() if call.startswith(prefix))
         file, offset, name, shared_bytes = words
-        kernel = self._kernel(file, offset, name)
+        kernel = self._load_kernel(file, offset, name)
         if question in ("written for", "assembled for"):
             image = kernel.image
             own = image and (image.kind == "cubin" or question == "written for")
@@ -146,26 +145,25 @@ class SimulatedGpu:
             return major * 10 + minor
         if question == "launch":
             self.launched.append(kernel)
-        elif question == "overdraw" or (
-            question == "allow" and int(shared_bytes) > self._device.shared_memory_kib << 10
-        ):
+        allowed = self._device.shared_memory_kib << 10
+        if question == "overdraw" or (question == "allow" and int(shared_bytes) > allowed):
             self.overdrawn[kernel] = int(shared_bytes)
             return DriverError.SHARED_MEMORY
-        return refusal(kernel, self._driver)
+        return find_refusal(kernel, self._driver)
 
 
 @contextmanager
 def answering(gpu: SimulatedGpu, socket: Path) -> Iterator[None]:
-    turn = threading.Lock()
+    lock = threading.Lock()
 
-    class Line(socketserver.StreamRequestHandler):
+    class QuestionHandler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
             for line in self.rfile:
-                with turn:
+                with lock:
                     answer = gpu.answer(*line.decode(errors="surrogateescape").removesuffix("\n").split("\t"))
                 self.wfile.write(struct.pack("q", answer))
 
-    with socketserver.ThreadingUnixStreamServer(str(socket), Line) as server:
+    with socketserver.ThreadingUnixStreamServer(str(socket), QuestionHandler) as server:
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:

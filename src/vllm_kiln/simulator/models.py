@@ -30,23 +30,23 @@ class Model:
     options: dict[str, Any] = field(default_factory=dict)
 
     def write_shrunk(self, folder: Path) -> int | None:
-        """The number of layers that are left."""
+        """Write its files with fewer layers, and say how many are left."""
         config, layers = shrink(self.files["config.json"], {**self.files, "config.json": None})
         folder.mkdir()
         for name, content in (self.files | {"config.json": config}).items():
             (folder / name).write_text(json.dumps(content))
         return layers
 
-    def lacks(self, profile: Profile, subject: Subject) -> tuple[str, ...]:
-        """The families that a build for this model would keep, and that this wheel leaves out."""
+    def list_lacking_families(self, profile: Profile, subject: Subject) -> tuple[str, ...]:
+        """List the families that a build for this model would keep, and that this wheel leaves out."""
         needed = needed_families(self.files, self.name, profile)
         return tuple(name for name in subject.left_out.families if name in needed)
 
-    def engine_options(self) -> dict[str, Any]:
+    def make_engine_options(self) -> dict[str, Any]:
         config = self.files["config.json"]
         text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-        limits = (text.get(key) for key in ("max_position_embeddings", "n_positions"))
-        options: dict[str, Any] = {"max_model_len": min([_CONTEXT_TOKENS, *(it for it in limits if type(it) is int)])}
+        limits = (text[key] for key in ("max_position_embeddings", "n_positions") if type(text.get(key)) is int)
+        options: dict[str, Any] = {"max_model_len": min([_CONTEXT_TOKENS, *limits])}
         if config.keys() & {"vision_config", "audio_config"}:
             # Its encoders would need the processor's files.
             options["limit_mm_per_prompt"] = dict.fromkeys(("image", "video", "audio"), 0)
@@ -79,21 +79,22 @@ def samples() -> _Samples:
     return read_builtin(_Samples, Path(__file__).with_name("samples.toml"))
 
 
+def _open_model(name: str) -> Model:
+    if name.lower().startswith(SAMPLE):
+        return samples().model(name.lower().removeprefix(SAMPLE))
+    return Model(name, read_model_files(locate_config(name)))
+
+
 def open_models(wanted: Sequence[str | Path]) -> list[Model]:
-    def model(name: str) -> Model:
-        if name.lower().startswith(SAMPLE):
-            return samples().model(name.lower().removeprefix(SAMPLE))
-        return Model(name, read_model_files(locate_config(name)))
-
-    return [model(name) for name in dict.fromkeys(map(str, wanted))]
+    return [_open_model(name) for name in dict.fromkeys(map(str, wanted))]
 
 
-def called_families(profile: Profile, subject: Subject) -> list[str]:
-    """Those that this wheel should have, and that vLLM calls on the GPU."""
-    needed = (it for it in profile.needs(subject.vllm) if not it.refusal(profile.gpu, subject.vllm, subject.patches))
-    return [family.name for family in needed if family.name not in subject.left_out.families]
+def list_called_families(profile: Profile, subject: Subject) -> list[str]:
+    """List the families that this wheel should have, and that vLLM calls on the GPU."""
+    kept = (family for family in profile.needs(subject.vllm) if family.name not in subject.left_out.families)
+    return [family.name for family in kept if not family.refusal(profile.gpu, subject.vllm, subject.patches)]
 
 
-def sample_models(profile: Profile, subject: Subject) -> list[Model]:
-    families = set(called_families(profile, subject))
+def choose_samples(profile: Profile, subject: Subject) -> list[Model]:
+    families = set(list_called_families(profile, subject))
     return [samples().model(name) for name, sample in samples().sample.items() if families & {*sample.families}]

@@ -21,10 +21,10 @@ from vllm_kiln.kernels.subject import Distribution, Subject, open_subject
 from vllm_kiln.kernels.wholeness import wholeness_findings
 from vllm_kiln.records.rehearsal import ModelResult, Recipe, Rehearsal
 from vllm_kiln.simulator.gpu import SimulatedGpu, answering
-from vllm_kiln.simulator.models import Model, called_families, sample_models
-from vllm_kiln.simulator.outcome import Take, judge
-from vllm_kiln.simulator.stage import Stage, stage_for_environment, stage_for_wheel
-from vllm_kiln.simulator.tools import entry
+from vllm_kiln.simulator.models import Model, choose_samples, list_called_families
+from vllm_kiln.simulator.outcome import EngineRun, judge
+from vllm_kiln.simulator.runtime import Runtime, prepare_environment, prepare_wheel
+from vllm_kiln.simulator.tools import name_entry
 
 LIMIT_SECONDS = 900
 EMULATED_LIMIT_SECONDS = 7200
@@ -51,12 +51,12 @@ class Setting:
     limit_seconds: int | None = None
     memory_mib: int | None = None
 
-    def for_each_gpu(self) -> list["Setting"]:
+    def split_by_gpu(self) -> list["Setting"]:
         return [replace(self, profile=member) for member in self.profile.members]
 
 
 def _start(command: Command, log: Path, variables: dict[str, str], cwd: Path, seconds: int, mib: int | None) -> str:
-    """How the engine ended, in case it leaves no answer."""
+    """Run the engine, and say how it ended, in case it leaves no answer."""
     mib = mib or int(capacity(jobs=1).memory_mib * _MEMORY_SHARE)
     with log.open("wb") as stream:
         try:
@@ -65,39 +65,39 @@ def _start(command: Command, log: Path, variables: dict[str, str], cwd: Path, se
             return f"took more than the {mib / 1024:.1f} GiB of memory that it may have, and was stopped"
 
 
-def _take(cache: Cache, stage: Stage, subject: Subject, setting: Setting, model: Model, recipes: bool = False) -> Take:
-    profile, environment = setting.profile, stage.environment
-    sites = tuple(site.resolve() for site in (stage.package, *environment.sites))
-    gpu = SimulatedGpu(profile, setting.driver, stage.tools.include / "cuda.h", sites)
-    limit = setting.limit_seconds or (EMULATED_LIMIT_SECONDS if stage.emulator else LIMIT_SECONDS)
+def _run_engine(cache: Cache, runtime: Runtime, setting: Setting, model: Model, recipes: bool = False) -> EngineRun:
+    profile = setting.profile
+    sites = tuple(site.resolve() for site in (runtime.package, *runtime.environment.sites))
+    gpu = SimulatedGpu(profile, setting.driver, runtime.tools.include / "cuda.h", sites)
+    limit = setting.limit_seconds or (EMULATED_LIMIT_SECONDS if runtime.emulator else LIMIT_SECONDS)
     # Triton's and vLLM's own caches go under this home, and never the user's.
-    home = cache.folder(entry("home", environment.prefix, profile.gpu), lambda _: None)
+    home_entry = name_entry("home", runtime.environment.prefix, profile.gpu)
+    home = cache.folder(home_entry, lambda _: None)
     log = home / (re.sub(r"[^\w.]+", "-", model.name).strip("-.")[-100:] + ".log")
     # In /tmp, since a socket's path must be short.
-    with cache.locked(entry("home", environment.prefix, profile.gpu)), tempfile.TemporaryDirectory() as name:
-        python, folder, question, answer, socket = (Path(name, it) for it in ("python", "model", "in", "out", "gpu"))
+    with cache.locked(home_entry), tempfile.TemporaryDirectory() as name:
+        python, folder, question, answer, socket = map(Path(name).joinpath, ("python", "model", "in", "out", "gpu"))
         layers = model.write_shrunk(folder)
-        stage.write_python(python)
-        request = {"python": python, "model": folder, "eager": setting.eager, "options": model.engine_options()}
+        runtime.write_python(python)
+        request = {"python": python, "model": folder, "eager": setting.eager, "options": model.make_engine_options()}
         question.write_text(json.dumps(request | {"recipes": recipes}, default=str))
-        variables = base_environment() | stage.variables | _SETTINGS | {"HOME": str(home), "TMPDIR": name}
+        variables = base_environment() | runtime.variables | _SETTINGS | {"HOME": str(home), "TMPDIR": name}
         variables |= {"KILN_DEVICE_SOCKET": str(socket), "KILN_DEVICE_NAME": find_device(profile).name}
-        variables |= {"TRITON_LIBCUDA_PATH": str(stage.simulator), "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor")}
+        variables |= {"TRITON_LIBCUDA_PATH": str(runtime.simulator), "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor")}
         with answering(gpu, socket):
             command: Command = [python, "-P", Path(__file__).with_name("engine.py"), question, answer]
             ending = _start(command, log, variables, Path(name), limit, setting.memory_mib)
         said = json.loads(answer.read_bytes()) if answer.exists() else {}
-    lacking = model.lacks(profile, subject)
-    return Take(model.name, profile, setting.driver, subject.vllm, gpu, layers, log, said, ending, lacking)
+    lacking = model.list_lacking_families(profile, runtime.subject)
+    return EngineRun(model.name, profile, setting.driver, runtime.subject.vllm, gpu, layers, log, said, ending, lacking)
 
 
-def _scope_findings(results: Sequence[ModelResult]) -> Iterator[Finding]:
+def _note_limits(results: Sequence[ModelResult]) -> Iterator[Finding]:
     if modules := {name: units for result in results for name, units in result.flashinfer.items()}:
         message = "The first start on the GPU will compile these modules of FlashInfer. Their kernels were not checked."
         remedy = "`vllm-kiln install --model MODEL` compiles them ahead."
-        yield Finding.note(
-            "flashinfer-jit", message, remedy, sample((f"{it}: {modules[it]} units" for it in modules), 20)
-        )
+        evidence = sample((f"{name}: {units} units" for name, units in modules.items()), 20)
+        yield Finding.note("flashinfer-jit", message, remedy, evidence)
     message = "The GPU was simulated: no kernel was run, and no number was checked."
     yield Finding.note("simulated", message, "On the real GPU, run `vllm-kiln smoke`.")
 
@@ -108,7 +108,7 @@ def _require_startable(subject: Subject, profile: Profile) -> Distribution:
     if cpus := {library.cpu for library in subject.libraries} - {profile.cpu}:
         message = f"{subject.name} is for the {min(cpus)} CPU, and {profile.name} is {profile.cpu}."
         raise InputError(message, "Give the wheel for that CPU, or another --profile.")
-    if faults := [it for it in wholeness_findings(subject, profile, "warning") if it.id in ("record", "tags")]:
+    if faults := [fault for fault in wholeness_findings(subject, profile, "warning") if fault.id in ("record", "tags")]:
         raise InputError(f"{subject.name} is damaged.", "Download or build it again.", faults)
     return subject
 
@@ -118,40 +118,43 @@ def require_devices(profile: Profile) -> None:
         find_device(member)
 
 
-def _set_stage(cache: Cache, path: Path, profile: Profile) -> tuple[Stage, Subject]:
+def _prepare(cache: Cache, path: Path, profile: Profile) -> Runtime:
     require_devices(profile)
     with cache.scratch() as scratch, open_subject(path, scratch) as opened:
         subject = _require_startable(opened, profile)
-    return (stage_for_environment if subject.site_packages else stage_for_wheel)(cache, path, subject, profile), subject
+    return (prepare_environment if subject.site_packages else prepare_wheel)(cache, path, subject, profile)
 
 
 def flashinfer_recipes(cache: Cache, python: Path, setting: Setting, models: Sequence[Model]) -> list[Recipe]:
-    """For the modules that these models would have FlashInfer compile in that environment."""
-    stage, subject = _set_stage(cache, python, setting.profile)
+    """Find a recipe for each module that these models would have FlashInfer compile in that environment."""
+    runtime = _prepare(cache, python, setting.profile)
     recipes: dict[str, object] = {}
-    for one_gpu, model in product(setting.for_each_gpu(), models):
+    for one_gpu, model in product(setting.split_by_gpu(), models):
         reporter().step(f"Starting {model.name} on a simulated GPU, to see what FlashInfer would compile")
-        recipes |= (take := _take(cache, stage, subject, one_gpu, model, recipes=True)).answer.get("recipes", {})
-        if not take.finished:
-            reporter().warn(f"{model.name} did not start, so some may be missed. The log is {take.log}")
+        run = _run_engine(cache, runtime, one_gpu, model, recipes=True)
+        recipes |= run.answer.get("recipes", {})
+        if not run.finished:
+            reporter().warn(f"{model.name} did not start, so some may be missed. The log is {run.log}")
     return list(map(Recipe.model_validate, recipes.values()))
 
 
 def rehearse(cache: Cache, path: Path, setting: Setting, models: Sequence[Model]) -> Rehearsal:
-    """With no models, the samples for the profile's families."""
+    """Start each model or, if there is none, each sample for the profile's families."""
     profile = setting.profile
-    stage, subject = _set_stage(cache, path, profile)
-    results, findings = {}, []
-    starts = [(it, model) for it in setting.for_each_gpu() for model in models or sample_models(it.profile, subject)]
-    for one_gpu, model in starts:
-        name = f"{model.name} on {one_gpu.profile.name}" if profile.combines else model.name
-        reporter().step(f"Starting {name}" + (" under qemu" if stage.emulator else ""))
-        results[name], found = judge(replace(_take(cache, stage, subject, one_gpu, model), model=name))
-        findings += found
+    runtime = _prepare(cache, path, profile)
+    subject = runtime.subject
+    results = {}
+    findings = []
+    for one_gpu in setting.split_by_gpu():
+        for model in models or choose_samples(one_gpu.profile, subject):
+            name = f"{model.name} on {one_gpu.profile.name}" if profile.combines else model.name
+            reporter().step(f"Starting {name}" + (" under qemu" if runtime.emulator else ""))
+            results[name], found = judge(replace(_run_engine(cache, runtime, one_gpu, model), model=name))
+            findings += found
     launched = {kernel.family for result in results.values() for kernel in result.kernels}
-    if not models and (idle := [name for name in called_families(profile, subject) if name not in launched]):
+    if not models and (idle := [name for name in list_called_families(profile, subject) if name not in launched]):
         findings.append(Finding.note("not-launched", f"No sample launched {', '.join(idle)}.", "`verify` covers them."))
-    findings += _scope_findings(list(results.values()))
+    findings += _note_limits(list(results.values()))
     return Rehearsal(
         ok=not has_errors(findings),
         subject=subject.name,

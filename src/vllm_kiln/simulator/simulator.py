@@ -9,7 +9,7 @@ from vllm_kiln.base.process import Command, run
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.kernels.elf import read_exports
-from vllm_kiln.simulator.tools import Tools, entry
+from vllm_kiln.simulator.tools import Tools, name_entry
 
 SOURCES = Path(__file__).with_name("device")
 LIBRARY = "libcuda.so.1"
@@ -17,9 +17,11 @@ _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
 # Their own kernels are out of sight, and they reach the driver through its private tables.
 _REPLACED = {"libcudart.so.*": "(__)?cuda[A-Z]", "libcublas*.so.*": "cublas[A-Z]", "libnccl.so.*": "nccl[A-Z]"}
 _PER_THREAD = ("_ptsz", "_ptds")
+# With that hidden inside, it asks nothing of the processes that it is preloaded into.
+_OWN_LIBSTDCXX = ("-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL")
 
 
-def _entry_points(include: Path, sites: Iterable[Path]) -> list[str]:
+def _list_entry_points(include: Path, sites: Iterable[Path]) -> list[str]:
     headers = "".join((include / name).read_text(errors="replace") for name in ("cuda.h", "nvml.h"))
     names = set(re.findall(r"\b(?:cu|nvml)[A-Z]\w+(?=[()\s])", headers))
     for site in sites:
@@ -30,34 +32,37 @@ def _entry_points(include: Path, sites: Iterable[Path]) -> list[str]:
 
 
 def _write_fallbacks(folder: Path, names: list[str]) -> None:
-    """Weak, so that whatever device/ defines takes their place."""
+    """Make them weak, so that whatever device/ defines takes their place."""
     fallbacks = (f'[[gnu::weak]] int {name}() {{ return kiln_unmodelled("{name}"); }}\n' for name in names)
-    (folder / "fallbacks.cpp").write_text(
-        'extern "C" {\nint kiln_unmodelled(const char*);\n' + "".join(fallbacks) + "}"
-    )
+    declaration = "int kiln_unmodelled(const char*);\n"
+    (folder / "fallbacks.cpp").write_text('extern "C" {\n' + declaration + "".join(fallbacks) + "}")
     # There are no streams to tell apart, so a per-thread form is the same call.
     forms = (f"{name}{form} = {name};\n" for name in names if re.match("(__)?cu(?!blas)", name) for form in _PER_THREAD)
     (folder / "forms.ld").write_text("".join(forms))
 
 
 def provide_simulator(cache: Cache, tools: Tools, sites: Iterable[Path]) -> Path:
-    """A folder for LD_LIBRARY_PATH. It has an entry point for all that the CUDA libraries in `sites` export."""
-    names, sources = _entry_points(tools.include, sites), sorted(SOURCES.iterdir())
+    """Provide a folder for LD_LIBRARY_PATH, with an entry point for all that the CUDA libraries in `sites` export."""
+    names = _list_entry_points(tools.include, sites)
+    sources = sorted(SOURCES.iterdir())
 
     def compile_into(folder: Path) -> None:
         reporter().step("Compiling the simulated GPU")
         _write_fallbacks(folder, names)
         units = [*(str(source) for source in sources if source.suffix == ".cpp"), "fallbacks.cpp", "forms.ld"]
-        # With its own libstdc++ hidden inside, it asks nothing of the processes that it is preloaded into.
-        link = (
-            "-shared",
-            "-static-libstdc++",
-            "-static-libgcc",
-            f"-Wl,-soname,{LIBRARY},-Bsymbolic,--exclude-libs,ALL",
-        )
-        command: Command = [tools.gnu("g++"), "-std=c++17", "-w", "-fPIC", f"-I{tools.include}", *units, *link, "-ldl"]
+        link = ("-shared", f"-Wl,-soname,{LIBRARY},-Bsymbolic", *_OWN_LIBSTDCXX)
+        command: Command = [
+            tools.find_gnu("g++"),
+            "-std=c++17",
+            "-w",
+            "-fPIC",
+            f"-I{tools.include}",
+            *units,
+            *link,
+            "-ldl",
+        ]
         run([*command, "-o", LIBRARY], "Compiling the simulated GPU failed", "Please report this.", cwd=folder)
         for name in _OTHER_NAMES:
             (folder / name).symlink_to(LIBRARY)
 
-    return cache.folder(entry("device", tools.root.name, names, *map(sha256, sources)), compile_into)
+    return cache.folder(name_entry("device", tools.root.name, names, *map(sha256, sources)), compile_into)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import text_sha256
+from vllm_kiln.base.files import Subpath, text_sha256
 from vllm_kiln.base.process import Command, host_cpu
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.compiler import newest_gcc
+from vllm_kiln.host.environment import Environment
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.pins import gcc_specs, gcc_versions
 
@@ -23,7 +24,7 @@ _ARM_CPU = {
 }
 
 
-def entry(*facts: object) -> str:
+def name_entry(*facts: object) -> str:
     return f"rehearsals/{text_sha256(repr(facts))[:16]}"
 
 
@@ -32,21 +33,21 @@ class Tools:
     root: Path
     cpu: str
     cuda: Minor
+    include = Subpath("toolkit", "include")
 
     @property
     def toolkit(self) -> Path:
         return self.root / f"cuda/nvidia/cu{self.cuda.major}"
 
-    @property
-    def include(self) -> Path:
-        return self.toolkit / "include"
-
-    def gnu(self, tool: str) -> Path:
+    def find_gnu(self, tool: str) -> Path:
         return self.root / f"gcc/bin/{self.cpu}-conda-linux-gnu-{tool}"
 
 
-def provide_tools(cache: Cache, cpu: str, cuda: Minor) -> Tools:
-    """They run here, and compile for `cpu`."""
+def provide_tools(cache: Cache, cpu: str, environment: Environment) -> Tools:
+    """Provide those that run here, and compile for `cpu` and the CUDA of this environment's torch."""
+    if not (cuda := environment.torch_cuda):
+        remedy = "Make an environment with `vllm-kiln install`."
+        raise InputError(f"{environment.prefix} has no torch for CUDA.", remedy)
     if cuda.major < 13:
         raise InputError(f"This vLLM is for CUDA {cuda}, and the simulated GPU needs 13.", "Use `verify` and `smoke`.")
 
@@ -54,14 +55,15 @@ def provide_tools(cache: Cache, cpu: str, cuda: Minor) -> Tools:
         reporter().step("Installing GCC and CUDA's headers")
         gcc = conda.solve_preferring(cache, gcc_specs(cpu, gcc_versions(newest_gcc(cuda))), host_cpu())
         conda.install(cache, gcc, root / "gcc", host_cpu())
-        wanted, python = [f"cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,nvml]=={cuda}.*"], Minor(*sys.version_info[:2])
+        wanted = [f"cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,nvml]=={cuda}.*"]
+        python = Minor(*sys.version_info[:2])
         pypi.install_in_folder(cache, pypi.pin(cache, wanted, python, host_cpu()), python, host_cpu(), root / "cuda")
 
-    return Tools(cache.folder(entry("tools", host_cpu(), cpu, cuda), install), cpu, cuda)
+    return Tools(cache.folder(name_entry("tools", host_cpu(), cpu, cuda), install), cpu, cuda)
 
 
 def provide_emulator(cache: Cache, glibc: Minor) -> Command:
-    """The command that runs an aarch64 program on x86-64, with a glibc no newer than the platform's."""
+    """Provide the command that runs an aarch64 program on x86-64, with a glibc no newer than the platform's."""
     found = shutil.which("qemu-aarch64-static") or shutil.which("qemu-aarch64")
 
     def install(folder: Path) -> None:
@@ -75,5 +77,5 @@ def provide_emulator(cache: Cache, glibc: Minor) -> Command:
         for name in ("lib", "lib64"):
             (folder / "root" / name).symlink_to("../conda/aarch64-conda-linux-gnu/sysroot/lib64")
 
-    folder = cache.folder(entry("emulator", glibc, bool(found)), install)
+    folder = cache.folder(name_entry("emulator", glibc, bool(found)), install)
     return [found or folder / "conda/bin/qemu-execve-aarch64", "-cpu", "neoverse-n1", "-L", folder / "root"]

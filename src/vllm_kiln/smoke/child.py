@@ -27,7 +27,7 @@ class Reply:
 
 
 def ask(python: Path, request: Mapping[str, object], limit_seconds: float, eager: bool = False) -> Reply:
-    """Unlike a build's tools, the child has the user's whole environment: it is what vLLM would run in."""
+    """Give the child the user's whole environment, unlike a build's tools: it is what vLLM would run in."""
     env = dict(os.environ) | ({"CUDA_MODULE_LOADING": "EAGER"} if eager else {})
     with tempfile.TemporaryDirectory() as folder:
         question, answer, log = (Path(folder, name) for name in ("request.json", "answer.json", "log"))

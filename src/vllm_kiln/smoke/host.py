@@ -36,13 +36,11 @@ class Host(Frozen):
     vllm_site: Path | None
 
 
-def probe(python: Path) -> Host:
+def probe_host(python: Path) -> Host:
     reply = ask(python, {}, _PROBE_SECONDS)
     if reply.answer is None:
-        raise InputError(
-            "\n".join((f"Asked for its torch and GPU, {python} {reply.ending}.", *reply.last_lines)),
-            "Check that it is Python 3.10 or newer, and that torch imports in it.",
-        )
+        message = "\n".join((f"Asked for its torch and GPU, {python} {reply.ending}.", *reply.last_lines))
+        raise InputError(message, "Check that it is Python 3.10 or newer, and that torch imports in it.")
     if problem := reply.answer.get("problem"):
         message, remedy = _PROBLEMS[problem]
         raise InputError(message.format(python=python, detail=reply.answer["detail"].strip().rstrip(".")), remedy)
@@ -50,7 +48,7 @@ def probe(python: Path) -> Host:
 
 
 def choose_profile(gpu: TorchGpu, wanted: Profile | None) -> Profile:
-    """Another GPU's profile is refused: vLLM would run this GPU's kernels under the other's family names."""
+    """Refuse another GPU's profile: vLLM would run this GPU's kernels under the other's family names."""
     capability = gpu.capability.capability
     if wanted:
         profile = wanted.find_member(gpu.capability)
@@ -61,7 +59,7 @@ def choose_profile(gpu: TorchGpu, wanted: Profile | None) -> Profile:
     if not profile:
         lack = "no shipped profile is for that"
         if wanted:
-            lack = f"the profile {wanted.name} is for {' and '.join(str(it.gpu) for it in wanted.members)}"
+            lack = f"the profile {wanted.name} is for {' and '.join(str(member.gpu) for member in wanted.members)}"
         raise InputError(
             f"{gpu.name} has compute capability {capability}, and {lack}.",
             f'Give --profile a profile or TOML file with gpu = "{capability}", '

@@ -30,7 +30,7 @@ class ErrorCheck(Frozen):
     error: float | None
     tolerance: float
 
-    def complaint(self) -> str | None:
+    def describe_fault(self) -> str | None:
         if self.error is None:
             return f"{self.name}: the output is unwritten, not finite or of the wrong shape"
         return f"{self.name}: off by {self.error:.3g}, over {self.tolerance:g}" if self.error > self.tolerance else None
@@ -60,21 +60,13 @@ def judge(reply: Reply) -> CaseOutcome:
         status: Status = "timed-out" if reply.timed_out else "crashed"
         return CaseOutcome(status=status, reason=f"its process {reply.ending}", evidence=reply.last_lines)
     checks = tuple(ErrorCheck(**check) for check in reply.answer.get("checks", ()))
-    wrong = [complaint for check in checks if (complaint := check.complaint())]
-    if failure := reply.answer.get("failure"):
+    wrong = [fault for check in checks if (fault := check.describe_fault())]
+    if failure := reply.answer.get("failure") or ("its result differs from torch's" if wrong else ""):
         reason, *details = failure.splitlines()
-        return CaseOutcome(
-            status="failed", reason=reason, evidence=sample([*wrong, *filter(None, details)]), checks=checks
-        )
-    if wrong:
-        return CaseOutcome(
-            status="failed", reason="its result differs from torch's", evidence=sample(wrong), checks=checks
-        )
-    if "not_run" in reply.answer or not checks:
-        return CaseOutcome(
-            status="not-run", reason=reply.answer.get("not_run", "no kernel was launched"), checks=checks
-        )
-    return CaseOutcome(status="passed", checks=checks)
+        evidence = sample([*wrong, *filter(None, details)])
+        return CaseOutcome(status="failed", reason=reason, evidence=evidence, checks=checks)
+    reason = reply.answer.get("not_run", "" if checks else "no kernel was launched")
+    return CaseOutcome(status="not-run" if reason else "passed", reason=reason, checks=checks)
 
 
 def choose_cases(profile: Profile, vllm: str | None, wanted: Sequence[str]) -> list[str]:
@@ -86,7 +78,7 @@ def choose_cases(profile: Profile, vllm: str | None, wanted: Sequence[str]) -> l
     return list(dict.fromkeys(names)) or [LOAD, *(family.name for family in profile.needs(vllm))]
 
 
-def _findings(outcomes: dict[str, CaseOutcome], profile: Profile) -> Iterator[Finding]:
+def _list_findings(outcomes: dict[str, CaseOutcome], profile: Profile) -> Iterator[Finding]:
     verify = f"`vllm-kiln verify --profile {profile.name}` says whether the kernels are there and fit this torch."
     for name, outcome in outcomes.items():
         if outcome.status == "not-run":
@@ -101,8 +93,8 @@ def _findings(outcomes: dict[str, CaseOutcome], profile: Profile) -> Iterator[Fi
         yield Finding.error("smoke-empty", "No case ran.", "Choose other families.")
 
 
-def _attention_instance(left_out: LeftOut) -> dict[str, object]:
-    """The commonest head size and data type for which the wheel has FlashAttention."""
+def _choose_attention(left_out: LeftOut) -> dict[str, object]:
+    """Choose the commonest head size and data type for which the wheel has FlashAttention."""
     kept = [part for part in builtin_parts() if "fa2" in part.families and part not in left_out.parts]
     head = min((part.head_size for part in kept if part.head_size), key=lambda size: abs(size - 128), default=128)
     return {"head_size": head, "dtype": min((part.dtype for part in kept if part.dtype), default="bfloat16")}
@@ -125,8 +117,8 @@ class Suite:
         outcomes = {}
         for name in choose_cases(self.profile, self.subject.vllm, wanted):
             reporter.step(f"Running {name}")
-            outcomes[name] = self._outcome(name)
-        findings = tuple(_findings(outcomes, self.profile))
+            outcomes[name] = self._run_case(name)
+        findings = tuple(_list_findings(outcomes, self.profile))
         return SmokeReport(
             ok=not has_errors(findings),
             subject=self.subject.name,
@@ -136,8 +128,9 @@ class Suite:
             findings=findings,
         )
 
-    def _outcome(self, name: str) -> CaseOutcome:
-        vllm, gpu = self.subject.vllm, self.host.gpu.capability
+    def _run_case(self, name: str) -> CaseOutcome:
+        vllm = self.subject.vllm
+        gpu = self.host.gpu.capability
         family = None if name == LOAD else self.profile.catalogue[name]
         if family and vllm and not covers(family.releases, vllm):
             return CaseOutcome(status="not-run", reason=f"vLLM {vllm} does not have it", unused=True)
@@ -160,7 +153,7 @@ class Suite:
             "libraries": libraries,
             "required_ops": family.ops if family else (),
             "whole": vllm is not None,
-            **_attention_instance(self.subject.left_out),
+            **_choose_attention(self.subject.left_out),
         }
         started = time.monotonic()
         reply = ask(self.host.python, request, self.limit_seconds, eager=self.eager or name == LOAD)

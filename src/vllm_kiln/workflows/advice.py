@@ -47,8 +47,8 @@ def advise(cache: Cache, request: Request, driver: Minor, needed: set[str]) -> A
         survey = survey_wheel(read_wheel(wheel, scratch), Check(profile, driver))
         families = survey.report.families.items()
         used = {name: family.verdict for name, family in families if name in needed and not family.refused}
-        failing = [name for name in used if used[name] == "fails"]
-        slow = [name for name in used if used[name] == "slow to start"]
+        failing = [name for name, verdict in used.items() if verdict == "fails"]
+        slow = [name for name, verdict in used.items() if verdict == "slow to start"]
         # A fault that is no family's own stops every model. Code that could not be read is no sign of one.
         if not failing and all(fault.id.startswith(("kernels-", "unread")) for fault in survey.faults):
             jit = f" The driver will compile {', '.join(slow)} from PTX when they are first used." if slow else ""

@@ -35,11 +35,11 @@ class Goal:
 
 
 def choose_route(cache: Cache, goal: Goal, memory_gib: float | None) -> tuple[Advice, list[Finding]]:
-    """A model that cannot run is refused before anything large is fetched."""
-    model, profile = goal.model, goal.profile
-    if has_errors(findings := model_findings(model.files, model.name, profile, memory_gib, goal.vllm)):
-        raise GateError(f"vLLM cannot serve {model.name} on {profile.name}.", "Choose another model.", findings)
-    return advise(cache, goal.request, goal.driver, needed_families(model.files, model.name, profile)), findings
+    """Refuse a model that cannot run before anything large is fetched, and otherwise advise a route."""
+    model = goal.model
+    if has_errors(findings := model_findings(model.files, model.name, goal.profile, memory_gib, goal.vllm)):
+        raise GateError(f"vLLM cannot serve {model.name} on {goal.profile.name}.", "Choose another model.", findings)
+    return advise(cache, goal.request, goal.driver, needed_families(model.files, model.name, goal.profile)), findings
 
 
 def _make_wheel(cache: Cache, goal: Goal, advice: Advice, out: Path) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 
-def describe() -> dict[str, Any]:
+def describe_gpu() -> dict[str, Any]:
     try:
         from .harness import torch
     except (ImportError, OSError) as error:
@@ -18,19 +18,15 @@ def describe() -> dict[str, Any]:
         device = torch.cuda.get_device_properties(0)
     except (RuntimeError, AssertionError) as error:
         return {"problem": "no-gpu", "detail": str(error).partition("\n")[0]}
-    gpu = {
-        "name": device.name,
-        "capability": f"{device.major}.{device.minor}",
-        "torch": torch.__version__,
-        "torch_cuda": torch.version.cuda,
-    }
+    gpu = {"name": device.name, "capability": f"{device.major}.{device.minor}"}
+    versions = {"torch": torch.__version__, "torch_cuda": torch.version.cuda}
     sites = [str(found.locate_file("")) for found in importlib.metadata.distributions(name="vllm")]
-    return {"gpu": gpu, "vllm_site": sites[0] if sites else None}
+    return {"gpu": gpu | versions, "vllm_site": sites[0] if sites else None}
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     if "case" not in request:
-        return describe()
+        return describe_gpu()
     from .cases import run_case
 
     return run_case(**request)

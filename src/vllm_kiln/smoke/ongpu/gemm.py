@@ -1,100 +1,98 @@
 """Cases for the CUTLASS GEMMs on 8-bit and mixed inputs, and for AllSpark."""
 
-from .harness import Harness, Tensor, torch
-from .tensors import (
-    GROUP,
-    UINT4B8,
-    column_major,
-    int4_weight,
-    int32,
-    normal,
-    pack_rows,
-    positive,
-    powers_of_two,
-    starts,
-    unwritten,
-)
+from . import tensors
+from .harness import Expected, Harness, Tensor, torch
+from .tensors import GROUP, UINT4B8, draw_normal, draw_positive, sum_offsets, to_int32
 
-_M, _N, _K = 48, 256, 512
+_M = 48
+_N = 256
+_K = 512
 
 
-def _fp8(*shape: int) -> Tensor:
+def _draw_fp8(*shape: int) -> Tensor:
     return torch.randn(shape).to(torch.float8_e4m3fn)
 
 
-def _scaled_mm(gpu: Harness, what: str, a: Tensor, b: Tensor) -> None:
-    a_scales, b_scales, out = positive(_M, 1), positive(1, _N), unwritten(_M, _N)
-    gpu.call("_C::cutlass_scaled_mm", out=out, a=a, b=b, a_scales=a_scales, b_scales=b_scales)
-    gpu.expect(f"cutlass_scaled_mm, {what}", out, a.float() @ b.float() * a_scales * b_scales)
+def _check_scaled_mm(gpu: Harness, what: str, inputs: Tensor, weight: Tensor) -> None:
+    a_scales = draw_positive(_M, 1)
+    b_scales = draw_positive(1, _N)
+    expected = Expected(inputs.float() @ weight.float() * a_scales * b_scales, label=f"cutlass_scaled_mm, {what}")
+    gpu.call("_C::cutlass_scaled_mm", out=expected, a=inputs, b=weight, a_scales=a_scales, b_scales=b_scales)
 
 
-def cutlass_fp8(gpu: Harness) -> None:
-    _scaled_mm(gpu, "FP8", _fp8(_M, _K), _fp8(_N, _K).T)
+def check_cutlass_fp8(gpu: Harness) -> None:
+    _check_scaled_mm(gpu, "FP8", _draw_fp8(_M, _K), _draw_fp8(_N, _K).T)
 
 
-def cutlass_int8(gpu: Harness) -> None:
-    a, b = (torch.randint(-127, 128, (rows, _K), dtype=torch.int8) for rows in (_M, _N))
-    _scaled_mm(gpu, "INT8", a, b.T)
+def check_cutlass_int8(gpu: Harness) -> None:
+    inputs, weight = (torch.randint(-127, 128, (rows, _K), dtype=torch.int8) for rows in (_M, _N))
+    _check_scaled_mm(gpu, "INT8", inputs, weight.T)
 
 
-def cutlass_fp8_and_int8(gpu: Harness) -> None:
-    cutlass_fp8(gpu)
-    cutlass_int8(gpu)
+def check_cutlass_fp8_and_int8(gpu: Harness) -> None:
+    check_cutlass_fp8(gpu)
+    check_cutlass_int8(gpu)
 
 
-def cutlass_moe(gpu: Harness) -> None:
+def check_cutlass_moe(gpu: Harness) -> None:
     # Over 64 rows in all; with fewer the op wants the sizes' M and N swapped.
     rows = [48, 64, 32]
-    a, b, out = _fp8(sum(rows), _K), _fp8(len(rows), _N, _K).mT, unwritten(sum(rows), _N)
-    a_scales, b_scales = positive(sum(rows), 1), positive(len(rows), _N)
+    inputs = _draw_fp8(sum(rows), _K)
+    weights = _draw_fp8(len(rows), _N, _K).mT
+    a_scales = draw_positive(sum(rows), 1)
+    b_scales = draw_positive(len(rows), _N)
+    groups = zip((inputs.float() * a_scales).split(rows), weights.float() * b_scales[:, None], strict=True)
     gpu.call(
         "_C::cutlass_moe_mm",
-        out_tensors=out,
-        a_tensors=a,
-        b_tensors=b,
+        out_tensors=Expected(torch.cat([tokens @ weight for tokens, weight in groups])),
+        a_tensors=inputs,
+        b_tensors=weights,
         a_scales=a_scales,
         b_scales=b_scales,
-        expert_offsets=starts(rows)[:-1].long(),
-        problem_sizes=int32([[m, _N, _K] for m in rows]),
+        expert_offsets=sum_offsets(rows)[:-1].long(),
+        problem_sizes=to_int32([[count, _N, _K] for count in rows]),
         a_strides=torch.full((len(rows),), _K),
         b_strides=torch.full((len(rows),), _K),
         c_strides=torch.full((len(rows),), _N),
         per_act_token=True,
         per_out_ch=True,
     )
-    groups = zip((a.float() * a_scales).split(rows), b.float() * b_scales[:, None], strict=True)
-    gpu.expect("cutlass_moe_mm", out, torch.cat([x @ weight for x, weight in groups]))
 
 
-def machete(gpu: Harness) -> None:
-    x, (packed, scales, weight) = normal(_M, _K), int4_weight(_K, _N)
-    tiles = gpu.call(
-        "_C::machete_prepack_B", B=column_major(packed), a_type=x.dtype, b_type=UINT4B8, group_scales_type=scales.dtype
-    )
-    out = gpu.call("_C::machete_mm", A=x, B=tiles, b_type=UINT4B8, group_scales=scales, group_size=GROUP)
-    gpu.expect("machete_mm", out, x.float() @ weight)
+def check_machete(gpu: Harness) -> None:
+    inputs = draw_normal(_M, _K)
+    packed, scales, weight = tensors.draw_int4_weight(_K, _N)
+    types = {"a_type": inputs.dtype, "b_type": UINT4B8, "group_scales_type": scales.dtype}
+    tiles = gpu.call("_C::machete_prepack_B", B=tensors.to_column_major(packed), **types)
+    out = gpu.call("_C::machete_mm", A=inputs, B=tiles, b_type=UINT4B8, group_scales=scales, group_size=GROUP)
+    gpu.expect("machete_mm", out, inputs.float() @ weight)
 
 
-def w4a8(gpu: Harness) -> None:
+def check_w4a8(gpu: Harness) -> None:
     # The kernel rounds each scaled weight to FP8, which powers of two survive.
-    x, codes, scales = _fp8(_M, _K), torch.randint(-8, 8, (_K, _N)), powers_of_two(_K // GROUP, _N)
-    token_scales, channel_scales = positive(_M), positive(_N)
+    inputs = _draw_fp8(_M, _K)
+    codes = torch.randint(-8, 8, (_K, _N))
+    scales = tensors.draw_powers_of_two(_K // GROUP, _N)
+    token_scales, channel_scales = map(draw_positive, (_M, _N))
     out = gpu.call(
         "_C::cutlass_w4a8_mm",
-        A=x,
-        B=gpu.call("_C::cutlass_encode_and_reorder_int4b", B=column_major(pack_rows(codes & 15))),
-        group_scales=gpu.call("_C::cutlass_pack_scale_fp8", scales=scales.to(x.dtype)),
+        A=inputs,
+        B=gpu.call("_C::cutlass_encode_and_reorder_int4b", B=tensors.to_column_major(tensors.pack_rows(codes & 15))),
+        group_scales=gpu.call("_C::cutlass_pack_scale_fp8", scales=scales.to(inputs.dtype)),
         group_size=GROUP,
         channel_scales=channel_scales,
         token_scales=token_scales,
     )
     weight = codes * scales.repeat_interleave(GROUP, 0) * channel_scales
-    gpu.expect("cutlass_w4a8_mm", out, x.float() * token_scales[:, None] @ weight)
+    gpu.expect("cutlass_w4a8_mm", out, inputs.float() * token_scales[:, None] @ weight)
 
 
-def allspark(gpu: Harness) -> None:
-    x, codes, scales = normal(_M, _K), torch.randint(256, (_K, _N), dtype=torch.uint8), positive(1, _N).bfloat16() / 64
-    tiles, tile_scales = torch.zeros(_N, _K, dtype=torch.uint8), torch.zeros_like(scales)
+def check_allspark(gpu: Harness) -> None:
+    inputs = draw_normal(_M, _K)
+    codes = torch.randint(256, (_K, _N), dtype=torch.uint8)
+    scales = draw_positive(1, _N).bfloat16() / 64
+    tiles = torch.zeros(_N, _K, dtype=torch.uint8)
+    tile_scales = torch.zeros_like(scales)
     gpu.call(
         "_C::rearrange_kn_weight_as_n32k16_order",
         b_qweight=codes,
@@ -108,15 +106,15 @@ def allspark(gpu: Harness) -> None:
     )
     out = gpu.call(
         "_C::allspark_w8a16_gemm",
-        a=x,
+        a=inputs,
         b_qweight=tiles,
         b_scales=tile_scales,
         n=_N,
         group_size=-1,
-        sm_count=gpu.multiprocessors,
-        sm_version=10 * gpu.major + gpu.minor,
+        sm_count=gpu.device.multi_processor_count,
+        sm_version=10 * gpu.device.major + gpu.device.minor,
         CUBLAS_M_THRESHOLD=1024,
         has_zp=False,
         n32k16_reorder=True,
     )
-    gpu.expect("allspark_w8a16_gemm", out, x.float() @ (codes.float() - 128) * scales.float())
+    gpu.expect("allspark_w8a16_gemm", out, inputs.float() @ (codes.float() - 128) * scales.float())

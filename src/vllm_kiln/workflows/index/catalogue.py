@@ -17,8 +17,8 @@ CATALOGUE = "kiln-index.json"
 FILES = "files"
 
 
-def folder_of(sha256: str) -> str:
-    """Named by content, so that no URL ever gives other bytes."""
+def name_folder(sha256: str) -> str:
+    """Name it by content, so that no URL ever gives other bytes."""
     return f"{FILES}/{sha256[:16]}"
 
 
@@ -30,7 +30,7 @@ class FamilyFacts(Frozen):
 
 
 class WheelFacts(Frozen):
-    """What the pages say about one wheel."""
+    """This is what the pages say about one wheel."""
 
     version: str
     size: int
@@ -67,11 +67,11 @@ class Build(Frozen):
     name: str
     published: datetime
     # None for a profile's first build.
-    changes: tuple[Change, ...] | None
+    changes: tuple[Change, ...] | None = None
 
     @property
     def partial(self) -> str:
-        """The end of its version, if it is for some models only."""
+        """This is the end of its version, if it is for some models only."""
         match = re.search(r"(\.partial(\.k[0-9a-f]+)?)-", self.built_as)
         return match[1] if match else ""
 
@@ -82,7 +82,7 @@ class Build(Frozen):
 
     @property
     def folder(self) -> str:
-        return folder_of(self.sha256)
+        return name_folder(self.sha256)
 
     @property
     def url(self) -> str:
@@ -98,15 +98,12 @@ class IndexCatalogue(Frozen):
     listed: dict[str, WheelFacts] = Field(default_factory=dict)
     leaving: dict[str, datetime] = Field(default_factory=dict)
 
-    def by_profile(self) -> dict[str, list[tuple[Build, WheelFacts]]]:
-        """The listed builds, whole ones first and then newest first. A profile with none keeps its pages."""
-        found: dict[str, list[tuple[Build, WheelFacts]]] = {
-            name: [] for name in sorted({it.profile for it in self.history})
-        }
-        for build in reversed(sorted(self.history, key=lambda build: not build.partial)):  # noqa: C413
-            if build.sha256 in self.listed:
-                found[build.profile].append((build, self.listed[build.sha256]))
-        return found
+    def group_by_profile(self) -> dict[str, list[tuple[Build, WheelFacts]]]:
+        """Group the listed builds, whole ones first and then newest first. A profile with none keeps its pages."""
+        listed = (build for build in reversed(self.history) if build.sha256 in self.listed)
+        builds = [(build, self.listed[build.sha256]) for build in sorted(listed, key=lambda build: bool(build.partial))]
+        names = sorted({build.profile for build in self.history})
+        return {name: [(build, facts) for build, facts in builds if build.profile == name] for name in names}
 
 
 def read_catalogue(out: Path) -> IndexCatalogue:

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vllm_kiln.policy.known import plain_name
 from vllm_kiln.workflows.index.catalogue import Build, IndexCatalogue, WheelFacts
-from vllm_kiln.workflows.index.changes import megabytes
+from vllm_kiln.workflows.index.changes import format_megabytes
 
 _API = {"api-version": "1.1"}
 # Without --base-url, the front page puts its own address here once a browser has loaded it.
@@ -21,15 +21,15 @@ _templates = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_templates.filters |= {"megabytes": megabytes, "plain_name": plain_name}
+_templates.filters |= {"megabytes": format_megabytes, "plain_name": plain_name}
 
 
-def index_url(base_url: str, profile: str) -> str:
+def make_index_url(base_url: str, profile: str) -> str:
     return f"{base_url}simple/{profile}/"
 
 
-def install_lines(url: str, version: str) -> dict[str, str]:
-    """pip takes the highest version of all its indexes, so the pin names the local version that only ours has."""
+def make_install_lines(url: str, version: str) -> dict[str, str]:
+    """Pin the local version that only our index has, since pip takes the highest version of all its indexes."""
     pin = f"vllm=={version}"
     return {
         # Or uv would trust the page in its cache, and keep an earlier build of the same version.
@@ -38,7 +38,7 @@ def install_lines(url: str, version: str) -> dict[str, str]:
     }
 
 
-def _file(build: Build, facts: WheelFacts) -> dict[str, object]:
+def _describe_file(build: Build, facts: WheelFacts) -> dict[str, object]:
     return {
         "filename": build.name,
         "url": "../" * (3 + build.index.count("/")) + build.url,
@@ -51,8 +51,9 @@ def _file(build: Build, facts: WheelFacts) -> dict[str, object]:
     }
 
 
-def _installer_pages(profile: str, builds: Sequence[tuple[Build, WheelFacts]]) -> Iterator[tuple[str, str]]:
-    folder, files = index_url("", profile), [_file(*build) for build in builds]
+def _render_installer_pages(profile: str, builds: Sequence[tuple[Build, WheelFacts]]) -> Iterator[tuple[str, str]]:
+    folder = make_index_url("", profile)
+    files = [_describe_file(*build) for build in builds]
     versions = list(dict.fromkeys(facts.version for _, facts in builds))
     project = {"meta": _API, "name": "vllm", "versions": versions, "files": files}
     yield f"{folder}vllm/index.html", _templates.get_template("project.html").render(project)
@@ -62,20 +63,20 @@ def _installer_pages(profile: str, builds: Sequence[tuple[Build, WheelFacts]]) -
 
 
 def pages(catalogue: IndexCatalogue) -> Iterator[tuple[str, str]]:
-    """Each path and its text. A page comes after those that it links to."""
-    every = catalogue.by_profile()
+    """Give each path and its text. A page comes after those that it links to."""
+    every = catalogue.group_by_profile()
     for index in sorted({*every, *(build.index for build in catalogue.history)}):
         listed = (entry for builds in every.values() for entry in builds)
-        yield from _installer_pages(index, [(build, facts) for build, facts in listed if build.index == index])
+        yield from _render_installer_pages(index, [(build, facts) for build, facts in listed if build.index == index])
     profiles = {name: builds for name, builds in every.items() if builds}
     newest = {name: builds[0][1] for name, builds in profiles.items()}
     front = _templates.get_template("front.html").render(
         profiles=profiles,
         newest=newest,
-        families={name: it.title for facts in newest.values() for name, it in facts.families.items()},
+        families={name: family.title for facts in newest.values() for name, family in facts.families.items()},
         base_url=catalogue.base_url or _OWN_ADDRESS,
         own_address=None if catalogue.base_url else _OWN_ADDRESS,
-        index_url=index_url,
-        install_lines=install_lines,
+        index_url=make_index_url,
+        install_lines=make_install_lines,
     )
     yield "index.html", front

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.errors import InputError, refusing
 from vllm_kiln.base.redaction import redact
 from vllm_kiln.records.lock import LOCK, Lock
 from vllm_kiln.records.manifest import MANIFEST
@@ -29,27 +29,25 @@ class Result:
     records: dict[str, bytes]
 
 
-def _wheels_in(folder: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
+def _find_wheels(folder: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
     if (folder / CATALOGUE).exists():  # The default index lies among the default results.
         return
     for path in sorted(folder.iterdir()):
         if path.suffix == ".whl" and path.is_file():
             yield path
         elif depth and path.is_dir() and not path.name.startswith("."):
-            yield from _wheels_in(path, depth - 1)
+            yield from _find_wheels(path, depth - 1)
 
 
-def _version(wheel: Path) -> str:
-    try:
+def _read_version(wheel: Path) -> str:
+    with refusing(InvalidWheelFilename, f"{wheel.name} is not named as a wheel is:", REBUILD):
         version = parse_wheel_filename(wheel.name)[1]
-    except InvalidWheelFilename as error:
-        raise InputError(f"{error}.", REBUILD) from None
     if not version.local:
         raise InputError(f"{wheel.name} has no local version, so installers cannot tell it from PyPI's.", REBUILD)
     return str(version)
 
 
-def _toolchain(lock: Lock) -> dict[str, str]:
+def _describe_toolchain(lock: Lock) -> dict[str, str]:
     tools = {"ptxas": ", ".join(package.version for package in lock.assembler)} if lock.assembler else {}
     if lock.kind == "build":
         made = lock.compilation
@@ -58,7 +56,7 @@ def _toolchain(lock: Lock) -> dict[str, str]:
     return tools
 
 
-def _open(wheel: Path, prefix: str) -> Result:
+def _read_result(wheel: Path, prefix: str) -> Result:
     manifest, lock = read_published(wheel, prefix)
     with open_wheel(wheel) as archive:
         requires_python = read_headers(archive, "METADATA").get("Requires-Python")
@@ -69,7 +67,7 @@ def _open(wheel: Path, prefix: str) -> Result:
     patches = lock.compilation.patches if lock.kind == "build" else ()
     titles = {name: profile.catalogue[name].title for name in profile.catalogue.names()}
     facts = WheelFacts(
-        version=_version(wheel),
+        version=_read_version(wheel),
         size=wheel.stat().st_size,
         requires_python=requires_python and str(requires_python),
         metadata_sha256=hashlib.sha256(metadata).hexdigest(),
@@ -80,16 +78,16 @@ def _open(wheel: Path, prefix: str) -> Result:
         torch_index=profile.platform.torch_index and redact(profile.platform.torch_index),
         vllm=manifest.vllm,
         source=origin.sha256,
-        toolchain=_toolchain(lock),
+        toolchain=_describe_toolchain(lock),
         patches={patch.name: patch.sha256 for patch in patches},
         families={
             name: FamilyFacts(
                 title=titles.get(name, name),
-                status=it.verdict if it.verdict == "left out" else it.status,
-                kernels=it.kernels,
-                refused=it.refused,
+                status=family.verdict if family.verdict == "left out" else family.status,
+                kernels=family.kernels,
+                refused=family.refused,
             )
-            for name, it in report.families.items()
+            for name, family in report.families.items()
         },
         features={name: feature.verdict for name, feature in report.features.items()},
         started=tuple(manifest.rehearsal.models) if manifest.rehearsal else (),
@@ -100,22 +98,21 @@ def _open(wheel: Path, prefix: str) -> Result:
 
 
 def read_results(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
-    """Distinct wheels, oldest first; and the wheels found in folders that have no manifest."""
-    found, strangers = [], []
+    """Read the distinct wheels, oldest first. List apart those in folders that have no manifest."""
+    found = []
+    strangers = []
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Give a wheel or a folder from `build` or `retarget`.")
-        for wheel in _wheels_in(path) if path.is_dir() else [path]:
+        for wheel in _find_wheels(path) if path.is_dir() else [path]:
             if (prefix := record_prefix(wheel)) is not None:
-                found.append(_open(wheel, prefix))
+                found.append(_read_result(wheel, prefix))
             elif wheel == path:
                 raise InputError(f"{wheel} has no manifest beside it.", "Give a wheel from `build` or `retarget`.")
             else:
                 strangers.append(wheel)
     if paths and not found:
-        raise InputError(
-            f"There is no wheel with a manifest in {', '.join(map(str, paths))}.",
-            "Run `vllm-kiln build` first, or name the folder that it wrote.",
-        )
+        message = f"There is no wheel with a manifest in {', '.join(map(str, paths))}."
+        raise InputError(message, "Run `vllm-kiln build` first, or name the folder that it wrote.")
     found.sort(key=lambda result: result.wheel.stat().st_mtime_ns)
     return list({result.sha256: result for result in found}.values()), strangers

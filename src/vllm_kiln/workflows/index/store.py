@@ -26,14 +26,13 @@ def _require_ours(out: Path) -> None:
         raise InputError(f"{out} is not a folder.", "Choose another --out.")
     names = sorted(path.name for path in out.iterdir()) if out.exists() else []
     others = [name for name in names if name not in _HARMLESS and not PARTIAL.fullmatch(name)]
-    if others and not (out / CATALOGUE).exists():
-        raise InputError(
-            f"{out} holds {others[0]}, and is not an index that vllm-kiln made.", "Give --out a new or empty folder."
-        )
+    if others and CATALOGUE not in names:
+        message = f"{out} holds {others[0]}, and is not an index that vllm-kiln made."
+        raise InputError(message, "Give --out a new or empty folder.")
 
 
 def write_page(path: Path, text: str) -> None:
-    """An unchanged page keeps its date, and so its place in every cache."""
+    """Leave an unchanged page alone, so that it keeps its date and its place in every cache."""
     if not path.is_file() or path.read_bytes() != text.encode():
         write_atomically(path, text)
 
@@ -44,7 +43,7 @@ def write_catalogue(out: Path, catalogue: IndexCatalogue) -> None:
 
 @contextmanager
 def holding(out: Path) -> Iterator[IndexCatalogue]:
-    """The index in `out`, made if there is none, and held against other writers."""
+    """Hold the index in `out` against other writers, and make it if there is none."""
     _require_ours(out)
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / _LOCK):
@@ -77,7 +76,7 @@ def require_our_pages(out: Path, paths: Iterable[str]) -> None:
 
 def sweep(out: Path, catalogue: IndexCatalogue) -> list[Path]:
     """Delete the wheels that the catalogue has let go, and what a killed run left, and list them. Other files stay."""
-    gone = [it for it in catalogue.history if it.sha256 not in catalogue.listed | catalogue.leaving]
+    gone = [build for build in catalogue.history if build.sha256 not in catalogue.listed | catalogue.leaving]
     folders = [(out / build.folder, build.name) for build in gone if not (out / build.folder).is_symlink()]
     stored = (folder / file for folder, name in folders for file in (name, f"{name}.metadata", MANIFEST, LOCK))
     places = ("", f"{FILES}/*/", "simple/**/")

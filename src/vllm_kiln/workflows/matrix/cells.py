@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from vllm_kiln.base.errors import InputError, did_you_mean
 from vllm_kiln.base.files import text_sha256
@@ -18,21 +17,20 @@ from vllm_kiln.sources.shipped import require_patch_names
 from vllm_kiln.toolchain.conda import SUBDIRS
 from vllm_kiln.toolchain.pins import require_buildable
 from vllm_kiln.workflows.matrix.file import REMEDY, MatrixFile, Selection, read_matrix_file
-from vllm_kiln.workflows.matrix.versions import Wanted, parse_wanted
+from vllm_kiln.workflows.matrix.versions import VllmEntry, parse_entry
 
 MAX_CELLS = 1000
-Pair = tuple[str, Wanted]
 
 
 @dataclass(frozen=True)
 class Cell:
     name: str
-    wanted: Wanted
+    wanted: VllmEntry
     # Whole but for `vllm`, which a run resolves.
     request: Request = field(repr=False)
 
-    def impossible(self, version: str, requires_python: str = "") -> str | None:
-        """Why this profile and version cannot go together, if so.
+    def find_obstacle(self, version: str, requires_python: str = "") -> str | None:
+        """Say why this profile and version cannot go together, if so.
 
         Where only the file's `cuda` or `python` is in the way, that may be a typo, and the build is left to refuse it.
         """
@@ -50,49 +48,49 @@ class Cell:
         return reason
 
 
-def _labels(entries: Sequence[Wanted]) -> dict[Wanted, str]:
-    """Namesakes get a hash of what the file says, which is the same on every machine."""
+def _make_labels(entries: Sequence[VllmEntry]) -> dict[VllmEntry, str]:
+    """Give namesakes a hash of what the file says, which is the same on every machine."""
     counts = Counter(entry.label for entry in entries)
-    labels = {it: it.label if counts[it.label] == 1 else f"{it.label}-{text_sha256(it.shown)[:8]}" for it in entries}
+    labels = {entry: entry.label for entry in entries}
+    labels |= {entry: f"{entry.label}-{text_sha256(entry.shown)[:8]}" for entry in entries if counts[entry.label] > 1}
     if len(set(labels.values())) < len(labels):
         raise InputError("Two entries of vllm differ only in their login.", "Keep one of them.")
     return labels
 
 
 def _expand(matrix: MatrixFile, folder: Path) -> list[Cell]:
-    @cache
-    def profile_of(text: str) -> Profile:
-        return find_profile(text, folder)
-
+    find_listed_profile = cache(partial(find_profile, folder=folder))
     if len(matrix.profiles) * len(matrix.vllm) > MAX_CELLS:
         raise InputError(f"It has more than the limit of {MAX_CELLS} cells.", "Split it into several files.")
     profiles: dict[str, Profile] = {}
-    for profile in map(profile_of, matrix.profiles):
+    for profile in map(find_listed_profile, matrix.profiles):
         if profiles.setdefault(profile.name, profile) != profile:
             raise InputError(f"Two different profiles are named {profile.name}.", "Change the `name` of one.")
-    labels = _labels(list(dict.fromkeys(parse_wanted(text, folder) for text in matrix.vllm)))
+    labels = _make_labels(list(dict.fromkeys(parse_entry(text, folder) for text in matrix.vllm)))
 
-    def selected(selection: Selection, table: str) -> list[Pair]:
-        names = [profile_of(text).name for text in selection.profiles]
-        entries = [parse_wanted(text, folder) for text in selection.vllm]
-        strangers = [name for name in names if name not in profiles] + [it.shown for it in entries if it not in labels]
+    def select(selection: Selection, table: str) -> list[tuple[str, VllmEntry]]:
+        names = [find_listed_profile(text).name for text in selection.profiles]
+        entries = [parse_entry(text, folder) for text in selection.vllm]
+        strangers = [name for name in names if name not in profiles]
+        strangers += [entry.shown for entry in entries if entry not in labels]
         if strangers:
             hint = did_you_mean(strangers[0], [*profiles, *(entry.shown for entry in labels)])
             raise InputError(f"[[{table}]] names '{strangers[0]}', which the matrix does not list.", hint + REMEDY)
         return [(name, entry) for name in set(names or profiles) for entry in set(entries or labels)]
 
     # Version by version, so that the cells of one source and toolchain follow each other.
-    options: dict[Pair, dict[str, Any]] = {(name, it): matrix.get_given(folder) for it in labels for name in profiles}
+    options = {(name, entry): matrix.get_given(folder) for entry in labels for name in profiles}
     for override in matrix.override:
-        for pair in selected(override, "override"):
+        for pair in select(override, "override"):
             options[pair] |= override.get_given(folder)
     for selection in matrix.exclude:
-        for pair in selected(selection, "exclude"):
+        for pair in select(selection, "exclude"):
             options.pop(pair, None)
     if not options:
         raise InputError("Every cell is excluded.", REMEDY)
     cells = [
-        Cell(f"{name}@{labels[it]}", it, Request(profiles[name], **given)) for (name, it), given in options.items()
+        Cell(f"{name}@{labels[entry]}", entry, Request(profiles[name], **given))
+        for (name, entry), given in options.items()
     ]
     # For its refusal of an unknown name, before hours go into other cells.
     require_patch_names({name for cell in cells for name in (*cell.request.skip_patches, *cell.request.with_patches)})
@@ -108,11 +106,11 @@ def read_cells(path: Path, jobs: int | None = None, memory_gib: float | None = N
     return [replace(cell, request=replace(cell.request, jobs=jobs, memory=memory_gib)) for cell in cells]
 
 
-def choose(cells: Sequence[Cell], only: Sequence[str]) -> list[Cell]:
-    names, chosen = [cell.name for cell in cells], [name.strip().lower() for name in only]
+def choose_cells(cells: Sequence[Cell], only: Sequence[str]) -> list[Cell]:
+    names = [cell.name for cell in cells]
+    chosen = [name.strip().lower() for name in only]
     for name in chosen:
         if name not in names:
-            raise InputError(
-                f"The matrix has no cell '{name}'.", f"{did_you_mean(name, names)}--list shows their names."
-            )
+            remedy = f"{did_you_mean(name, names)}--list shows their names."
+            raise InputError(f"The matrix has no cell '{name}'.", remedy)
     return [cell for cell in cells if not chosen or cell.name in chosen]

@@ -6,19 +6,19 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from vllm_kiln.base.documents import read_versioned_toml, validate
-from vllm_kiln.base.errors import InputError, did_you_mean
-from vllm_kiln.base.values import Frozen, MinorField, as_list
+from vllm_kiln.base.errors import choose_from
+from vllm_kiln.base.files import user_path
+from vllm_kiln.base.values import Frozen, MinorField
 from vllm_kiln.gpus.profile import ANY_CASE
 from vllm_kiln.models.hub import is_model_name
 from vllm_kiln.pipeline.options import ONE_OR_MANY, Trait
-from vllm_kiln.pipeline.request import OPTIONS, TYPES, Request
+from vllm_kiln.pipeline.request import OPTIONS, TYPES
 
 FORMAT = 1
 REMEDY = "Correct the file; docs/matrix.md lists the keys."
-_PATH_KEYS = {"release_wheel", "patches", "for_model"}
 
 
-def _text(value: object) -> str:
+def _parse_text(value: object) -> str:
     # As a TOML number, 0.30 would be read as 0.3.
     if not isinstance(value, str):
         raise ValueError("write it in quotes")
@@ -27,72 +27,73 @@ def _text(value: object) -> str:
     return value.strip()
 
 
-def _as_written(value: object) -> object:
-    return list(map(_text, value)) if isinstance(value, list) else _text(value)
-
-
-def _no_url(value: object) -> object:
-    if any("://" in str(text) for text in as_list(value)):
+def _parse_location(value: object) -> str:
+    if "://" in (text := _parse_text(value)):
         raise ValueError("give a path, not a URL")
-    return value
+    return text
 
 
-Texts = Annotated[tuple[Annotated[str, BeforeValidator(_text)], ...], ONE_OR_MANY]
-Locations = Annotated[Texts, BeforeValidator(_no_url)]
+Text = Annotated[str, BeforeValidator(_parse_text)]
+Location = Annotated[str, BeforeValidator(_parse_location)]
+Locations = Annotated[tuple[Location, ...], ONE_OR_MANY]
+Texts = Annotated[tuple[Text, ...], ONE_OR_MANY]
+# A key takes what its option does, but for these. A cell is always a whole build with our toolchain, and a path stays
+# text until the file's folder is known: as a Path, ./gpt2 would read as a model's name.
+_NARROWED = {
+    "python": MinorField,
+    "externals": Annotated[Literal["release", "source"], ANY_CASE],
+    "cutlass_url": Text,
+    "release_wheel": Location,
+    "patches": Locations,
+    "for_model": Locations,
+}
+_KEYS: dict[str, Any] = {
+    name: (_NARROWED.get(name, TYPES[name]), None) for name, option in OPTIONS.items() if Trait.MATRIX in option.traits
+}
 
 
 class Table(Frozen):
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: object) -> object:
+    def _require_known_keys(cls, data: object) -> object:
         for key in data if isinstance(data, dict) else ():
             if key not in cls.model_fields:
-                hint = did_you_mean(key.lower(), cls.model_fields) or f"The keys are {', '.join(cls.model_fields)}"
-                raise ValueError(f"the key '{key}' is unknown. {hint}".strip())
+                hint = choose_from(key.lower(), cls.model_fields).removesuffix(".")
+                raise ValueError(f"the key '{key}' is unknown. {hint}")
         return data
 
 
-def _declare_key(name: str) -> tuple[Any, object]:
-    """A key takes what its option does, but only as text, and a cell is always a whole build with our toolchain."""
-    narrowed = {"python": MinorField, "externals": Annotated[Literal["release", "source"], ANY_CASE]}
-    checks = [] if isinstance(getattr(Request, name), bool) else [BeforeValidator(_as_written)]
-    checks += [BeforeValidator(_no_url)] if name in _PATH_KEYS else []
-    return Annotated[narrowed.get(name, TYPES[name]), Field(), *checks], None
-
-
-_KEYS: dict[str, Any] = {name: _declare_key(name) for name, option in OPTIONS.items() if Trait.MATRIX in option.traits}
-
-
 class Options(create_model("Keys", __base__=Table, **_KEYS)):  # type: ignore[misc]
-    """The options of `build` that a cell takes. One that is left out keeps its default."""
+    """These are the options of `build` that a cell takes. One that is left out keeps its default."""
 
-    def get_given(self, folder: Path) -> dict[str, object]:
-        def locate(name: str, path: Path) -> Path:
-            is_on_hub = name == "for_model" and is_model_name(str(path)) and not (folder / path).exists()
-            return path if is_on_hub else folder / path
+    def get_given(self, folder: Path) -> dict[str, Any]:
+        def locate(key: str, text: str) -> Path:
+            path = folder / user_path(text)
+            return Path(text) if key == "for_model" and is_model_name(text) and not path.exists() else path
 
-        given = {name: getattr(self, name) for name in self.model_fields_set & _KEYS.keys()}
-        for name in given.keys() & _PATH_KEYS:
-            is_one = isinstance(given[name], Path)
-            given[name] = locate(name, given[name]) if is_one else tuple(locate(name, path) for path in given[name])
+        given = {key: getattr(self, key) for key in self.model_fields_set & _KEYS.keys()}
+        for key in given.keys() & {"patches", "for_model"}:
+            given[key] = tuple(locate(key, text) for text in given[key])
+        if self.release_wheel:
+            given["release_wheel"] = locate("release_wheel", self.release_wheel)
         return given
 
 
 class Selection(Table):
-    """The cells with one of these profiles and one of these versions. A side that is left out matches all."""
+    """This selects the cells with one of these profiles and one of these versions. A missing side matches all."""
 
     profiles: Locations = ()
     vllm: Texts = ()
 
     @model_validator(mode="after")
-    def _names_something(self) -> Self:
+    def _require_a_side(self) -> Self:
         if not (self.profiles or self.vllm):
             raise ValueError("name the cells with profiles, vllm or both")
         return self
 
 
 class Override(Options, Selection):
-    """Other options for some of the cells."""
+    """This gives other options to some of the cells."""
 
 
 class MatrixFile(Options):
@@ -104,8 +105,4 @@ class MatrixFile(Options):
 
 
 def read_matrix_file(path: Path) -> MatrixFile:
-    data = read_versioned_toml(path, FORMAT)
-    try:
-        return validate(MatrixFile, data, path, REMEDY)
-    except InputError as error:
-        raise InputError(error.message.replace("?.", "?"), REMEDY) from None
+    return validate(MatrixFile, read_versioned_toml(path, FORMAT), path, REMEDY)

@@ -12,15 +12,16 @@ from vllm_kiln.workflows.matrix.outcome import CellOutcome
 _FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def _details(findings: Iterable[Finding]) -> str:
-    return "\n".join(line for it in findings for line in (f"{it.id}: {it.message}", *it.evidence, it.remedy) if line)
+def _describe(findings: Iterable[Finding]) -> str:
+    parts = ((f"{finding.id}: {finding.message}", *finding.evidence, finding.remedy) for finding in findings)
+    return "\n".join(line for lines in parts for line in lines if line)
 
 
 def _add_case(suite: Element, outcome: CellOutcome) -> None:
     case = SubElement(suite, "testcase", classname=outcome.profile, name=outcome.name, time=str(outcome.seconds))
     reason = (outcome.reason or "").partition("\n")[0]
     if outcome.status == "failed":
-        SubElement(case, "failure", message=reason).text = _details(outcome.findings)
+        SubElement(case, "failure", message=reason).text = _describe(outcome.findings)
     elif outcome.status == "skipped":
         SubElement(case, "skipped", message=reason)
     elif outcome.status == "pending":
@@ -29,15 +30,15 @@ def _add_case(suite: Element, outcome: CellOutcome) -> None:
         SubElement(case, "system-out").text = f"{outcome.status}: {outcome.wheel or f'vLLM {outcome.version}'}"
 
 
-def junit_xml(outcomes: Sequence[CellOutcome], index_findings: Sequence[Finding] = ()) -> str:
-    """A case for each cell, and one more if the index could not be published."""
+def render_junit(outcomes: Sequence[CellOutcome], index_findings: Sequence[Finding] = ()) -> str:
+    """Write a case for each cell, and one more if the index could not be published."""
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="vllm-kiln matrix")
     for outcome in outcomes:
         _add_case(suite, outcome)
     if errors := [finding for finding in index_findings if finding.severity == "error"]:
         case = SubElement(suite, "testcase", classname="index", name="index", time="0")
-        SubElement(case, "failure", message=errors[-1].message).text = _details(errors)
+        SubElement(case, "failure", message=errors[-1].message).text = _describe(errors)
     counts = Counter(element.tag for element in suite.iter())
     for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(total, str(counts[tag]))

@@ -33,10 +33,9 @@ class CellOutcome(Frozen):
     def pending(cls, cell: Cell) -> Self:
         return cls(name=cell.name, profile=cell.request.profile.name, vllm=cell.wanted.shown)
 
-    def having(self, **changes: object) -> Self:
+    def copy_with(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
-
-def error_findings(error: Exception) -> tuple[Finding, ...]:
-    """Any failure as findings, with the summary last."""
-    return as_kiln_error(error).as_findings()
+    def record_failure(self, error: Exception) -> Self:
+        findings = as_kiln_error(error).as_findings()
+        return self.copy_with(status="failed", reason=findings[-1].message, findings=findings)

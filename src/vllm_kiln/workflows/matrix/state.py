@@ -11,6 +11,7 @@ from vllm_kiln.base.files import holds, write_atomically
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.base.values import Frozen, unset
 from vllm_kiln.pipeline.finish.deliver import is_our_record
+from vllm_kiln.pipeline.inputs.gathering import Inputs
 from vllm_kiln.records.lock import LOCK
 from vllm_kiln.records.manifest import MANIFEST
 from vllm_kiln.records.stored import read_published, record_prefix
@@ -31,8 +32,12 @@ class State(Frozen):
     rehearsed: bool = Field(False, exclude_if=unset)
     compared: bool = Field(False, exclude_if=unset)
 
+    def is_made_from(self, inputs: Inputs) -> bool:
+        is_checked = (self.rehearsed or not inputs.request.rehearse) and (self.compared or not inputs.request.compare)
+        return is_checked and self.inputs == inputs.digest()
+
     def is_published(self, folder: Path) -> bool:
-        """The wheel is still there with this hash, and so are its lock and manifest."""
+        """Say whether the wheel is still there with this hash, and its lock and manifest too."""
         wheel = folder / self.wheel
         try:
             return read_published(wheel, record_prefix(wheel) or "")[0].wheel.sha256 == self.sha256
@@ -41,7 +46,7 @@ class State(Frozen):
 
 
 def read_state(folder: Path) -> State | None:
-    """None if there is none or it is damaged: the cell is then built again."""
+    """Give None for a state that is missing or damaged, so that the cell is built again."""
     try:
         return State.model_validate_json((folder / STATE).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -49,7 +54,8 @@ def read_state(folder: Path) -> State | None:
 
 
 def write_state(folder: Path, state: State) -> None:
-    earlier, path = read_state(folder), folder / STATE
+    earlier = read_state(folder)
+    path = folder / STATE
     if os.path.lexists(path) and not earlier and not holds(path, _OPENING):
         reporter().warn(f"{path} is not vllm-kiln's. Until it is moved away, this cell is built on every run.")
         return

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from vllm_kiln.base.errors import InputError, did_you_mean
+from vllm_kiln.base.errors import InputError, did_you_mean, refusing
 from vllm_kiln.base.files import user_path
 from vllm_kiln.base.network import OFFLINE
 from vllm_kiln.base.redaction import redact
@@ -20,7 +20,7 @@ LATEST = "latest"
 
 
 @dataclass(frozen=True)
-class Wanted:
+class VllmEntry:
     kind: Literal["release", "latest", "git", "path"]
     # As `build --vllm` takes it, so it may hold a password.
     value: str = field(repr=False)
@@ -37,56 +37,50 @@ class CellSource:
     requires_python: str = ""
 
 
-def _slug(text: str) -> str:
-    """Safe as the name of a folder, a CI artifact or a cache key."""
+def _make_label(text: str) -> str:
+    """Make text safe as the name of a folder, a CI artifact or a cache key."""
     return re.sub(r"[^a-z0-9._]+", "-", text.lower())[:60].strip("-.") or "source"
 
 
-def _git_entry(text: str) -> Wanted | None:
+def _parse_git_entry(text: str) -> VllmEntry | None:
     remote = split_url(text)
-    if "://" in text:
-        try:
-            sound = remote is not None and urlsplit(remote[0]).port != 0
-        except ValueError:
-            sound = False
-        if not sound:
-            # Not quoted, since nothing tells where the password of a broken URL ends.
-            raise InputError(
-                "An entry of vllm is not a URL such as https://HOST/vllm.git@REF.",
-                "Correct it. A / in a password is written %2F.",
-            )
+    # Not quoted, since nothing tells where the password of a broken URL ends.
+    message = "An entry of vllm is not a URL such as https://HOST/vllm.git@REF."
+    with refusing(ValueError, message, "Correct it. A / in a password is written %2F."):
+        if "://" in text and (not remote or urlsplit(remote[0]).port == 0):
+            raise ValueError
     if not remote:
         return None
     url, ref = remote
     repository = re.split(r"[/:]", redact(url).rstrip("/"))[-1].removesuffix(".git")
-    return Wanted("git", f"{url}@{ref}", redact(text), _slug(f"{repository}-{ref}"))
+    return VllmEntry("git", f"{url}@{ref}", redact(text), _make_label(f"{repository}-{ref}"))
 
 
-def parse_wanted(text: str, folder: Path) -> Wanted:
+def parse_entry(text: str, folder: Path) -> VllmEntry:
     if text.lower() == LATEST:
-        return Wanted("latest", LATEST, LATEST, LATEST)
-    if entry := _git_entry(text):
+        return VllmEntry("latest", LATEST, LATEST, LATEST)
+    if entry := _parse_git_entry(text):
         return entry
     path = (folder / user_path(text)).resolve()
     try:
         version = parse_release(text)
     except InputError as error:
         if "/" in text or text.startswith((".", "~")) or text.endswith(".tar.gz") or path.is_dir():
-            return Wanted("path", str(path), text, _slug(path.name.removesuffix(".tar.gz")))
+            return VllmEntry("path", str(path), text, _make_label(path.name.removesuffix(".tar.gz")))
         choices = "Give a release such as 0.35.0, latest, GIT_URL@REF, or a path such as ./vllm."
         raise InputError(error.message, did_you_mean(text.lower(), [LATEST]) + choices) from None
     release = f"{version}.0" if re.fullmatch(r"\d+\.\d+", str(version)) else str(version)
-    return Wanted("release", release, release, _slug(release))
+    return VllmEntry("release", release, release, _make_label(release))
 
 
 class Resolver:
-    """Asks once for each entry, so that all its cells get the same source or the same error."""
+    """Ask once for each entry, so that all its cells get the same source or the same error."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._answers: dict[Wanted, CellSource | Exception] = {}
+        self._answers: dict[VllmEntry, CellSource | Exception] = {}
 
-    def resolve(self, wanted: Wanted) -> CellSource:
+    def resolve(self, wanted: VllmEntry) -> CellSource:
         if wanted not in self._answers:
             try:
                 self._answers[wanted] = self._ask(wanted)
@@ -96,7 +90,7 @@ class Resolver:
             raise answer
         return answer
 
-    def _ask(self, wanted: Wanted) -> CellSource:
+    def _ask(self, wanted: VllmEntry) -> CellSource:
         if wanted.kind == "path":
             source = open_source(Path(wanted.value), self._cache)
             return CellSource(wanted.value, source.version, None, source.requires_python)

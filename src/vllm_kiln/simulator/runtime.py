@@ -19,7 +19,7 @@ from vllm_kiln.host.toolkits import best_toolkit
 from vllm_kiln.host.variables import flashinfer_arch, serving_variables
 from vllm_kiln.kernels.subject import Distribution, Subject
 from vllm_kiln.simulator.simulator import LIBRARY, provide_simulator
-from vllm_kiln.simulator.tools import Tools, entry, provide_emulator, provide_tools
+from vllm_kiln.simulator.tools import Tools, name_entry, provide_emulator, provide_tools
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.wheels.archive import open_wheel, read_headers, unpack
 
@@ -27,7 +27,8 @@ _DISK_GIB = 12
 
 
 @dataclass(frozen=True)
-class Stage:
+class Runtime:
+    subject: Subject
     environment: Environment
     # The folder that holds the `vllm` package.
     package: Path
@@ -38,21 +39,23 @@ class Stage:
     emulator: Command = ()
 
     def write_python(self, path: Path) -> None:
-        """A script that starts this Python on the simulated GPU. The compilers that it runs stay off that GPU."""
+        """Write a script that starts this Python on the simulated GPU. The compilers that it runs stay off that GPU."""
         folders = filter(None, (str(self.simulator), self.variables.get("LD_LIBRARY_PATH")))
         loader = (f"LD_PRELOAD={self.simulator / LIBRARY}", f"LD_LIBRARY_PATH={':'.join(folders)}")
-        start = [*self.emulator, *(word for it in loader for word in ("-E", it))] if self.emulator else ["env", *loader]
+        start = [*self.emulator, "-E", loader[0], "-E", loader[1]] if self.emulator else ["env", *loader]
         path.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, (*start, self.environment.python)))} "$@"\n')
         path.chmod(0o755)
 
 
-def wheel_entry(wheel: Path) -> str:
-    return entry("wheel", sha256(wheel))
+def name_wheel_entry(wheel: Path) -> str:
+    return name_entry("wheel", sha256(wheel))
 
 
 def _install_dependencies(cache: Cache, requires: list[Requirement], profile: Profile, python: Minor) -> Environment:
-    """All that the wheel needs but not the wheel, so that every build of a release shares them."""
-    cpu, glibc, index = profile.cpu, profile.platform.glibc, profile.platform.torch_index or ""
+    """Install all that the wheel needs but not the wheel, so that every build of a release shares them."""
+    cpu = profile.cpu
+    glibc = profile.platform.glibc
+    index = profile.platform.torch_index or ""
     site = f"lib/python{python}/site-packages"
 
     def install(prefix: Path) -> None:
@@ -61,56 +64,50 @@ def _install_dependencies(cache: Cache, requires: list[Requirement], profile: Pr
         conda.install(cache, conda.solve(cache, [f"python {python}.*", "libstdcxx"], cpu), prefix, cpu)
         if index:
             # Apart from the rest, as in `install`: such an index has stale copies of common packages.
-            torch = [str(it) for it in requires if it.name.startswith("torch") and it.name != "torchcodec"]
+            torch = [str(need) for need in requires if need.name.startswith("torch") and need.name != "torchcodec"]
             pypi.resolve_into_folder(cache, torch, python, cpu, glibc, prefix / site, index)
         pypi.resolve_into_folder(cache, list(map(str, requires)), python, cpu, glibc, prefix / site)
 
-    prefix = cache.folder(entry("python", sorted(map(str, requires)), python, cpu, glibc, index), install)
+    prefix = cache.folder(name_entry("python", sorted(map(str, requires)), python, cpu, glibc, index), install)
     includes = (prefix / f"include/python{python}",)
     return Environment(prefix / "bin/python", prefix, prefix, python, prefix / site, includes, (prefix / site,))
 
 
-def _tools(cache: Cache, environment: Environment, profile: Profile) -> Tools:
-    if not environment.torch_cuda:
-        raise InputError(
-            f"{environment.prefix} has no torch for CUDA.", "Make an environment with `vllm-kiln install`."
-        )
-    return provide_tools(cache, profile.cpu, environment.torch_cuda)
-
-
-def _compilers(tools: Tools) -> dict[str, str]:
-    return {"CC": str(tools.gnu("gcc")), "CXX": str(tools.gnu("g++")), "NVCC_CCBIN": str(tools.gnu("g++"))}
-
-
-def stage_for_wheel(cache: Cache, wheel: Path, subject: Distribution, profile: Profile) -> Stage:
+def prepare_wheel(cache: Cache, wheel: Path, subject: Distribution, profile: Profile) -> Runtime:
     if host_cpu() not in (profile.cpu, "x86_64"):
         raise InputError(f"A {profile.cpu} wheel cannot run on this {host_cpu()} machine.", "Rehearse it on x86-64.")
     pythons = subject.contents.pythons
     python = profile.platform.python if profile.platform.python in pythons else min(pythons)
     with open_wheel(wheel) as archive:
         lines = read_headers(archive, "METADATA").get_all("Requires-Dist", [])
-        package = cache.checked_folder(wheel_entry(wheel), lambda folder: unpack(archive, archive.namelist(), folder))
-    requires = [it for it in map(Requirement, map(str, lines)) if "extra" not in str(it.marker)]
+        package = cache.checked_folder(
+            name_wheel_entry(wheel), lambda folder: unpack(archive, archive.namelist(), folder)
+        )
+    requires = [need for need in map(Requirement, map(str, lines)) if "extra" not in str(need.marker)]
     environment = _install_dependencies(cache, requires, profile, python)
-    tools = _tools(cache, environment, profile)
+    tools = provide_tools(cache, profile.cpu, environment)
     emulator = () if profile.cpu == host_cpu() else provide_emulator(cache, profile.platform.glibc)
     folders = (tools.toolkit / "bin", environment.purelib / "bin", base_environment()["PATH"])
-    variables = _compilers(tools) | {
+    archs = (flashinfer_arch(member.gpu, tools.cuda) for member in profile.members)
+    variables = {
+        "CC": str(tools.find_gnu("gcc")),
+        **dict.fromkeys(("CXX", "NVCC_CCBIN"), str(tools.find_gnu("g++"))),
         "PYTHONPATH": str(package),
         "PATH": ":".join(map(str, folders)),
         "CUDA_HOME": str(tools.toolkit),
-        "FLASHINFER_CUDA_ARCH_LIST": " ".join(str(flashinfer_arch(it.gpu, tools.cuda)) for it in profile.members),
+        "FLASHINFER_CUDA_ARCH_LIST": " ".join(map(str, archs)),
         # Triton's own may not know the GPU, or be an Arm program. `env` makes the same change where it is needed.
         **dict.fromkeys(("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"), str(tools.toolkit / "bin/ptxas")),
     }
-    return Stage(environment, package, tools, provide_simulator(cache, tools, environment.sites), variables, emulator)
+    simulator = provide_simulator(cache, tools, environment.sites)
+    return Runtime(subject, environment, package, tools, simulator, variables, emulator)
 
 
-def stage_for_environment(cache: Cache, path: Path, subject: Subject, profile: Profile) -> Stage:
-    """As `env` would set it up to serve. Nothing is written into it, not even bytecode."""
+def prepare_environment(cache: Cache, path: Path, subject: Subject, profile: Profile) -> Runtime:
+    """Set it up as `env` would to serve. Nothing is written into it, not even bytecode."""
     environment = open_environment(path)
-    tools, toolkit = _tools(cache, environment, profile), best_toolkit(environment, os.environ)
-    variables = serving_variables(environment, toolkit, profile).over(base_environment())
-    variables["PYTHONPYCACHEPREFIX"] = str(cache.folder(entry("bytecode"), lambda _: None))
+    tools = provide_tools(cache, profile.cpu, environment)
+    variables = serving_variables(environment, best_toolkit(environment, os.environ), profile).over(base_environment())
+    variables["PYTHONPYCACHEPREFIX"] = str(cache.folder(name_entry("bytecode"), lambda _: None))
     package = subject.libraries[0].file.parents[subject.libraries[0].name.count("/")]
-    return Stage(environment, package, tools, provide_simulator(cache, tools, environment.sites), variables)
+    return Runtime(subject, environment, package, tools, provide_simulator(cache, tools, environment.sites), variables)

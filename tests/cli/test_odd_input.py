@@ -12,15 +12,15 @@ from test_index import built
 
 from vllm_kiln.base.errors import InputError, as_kiln_error
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.profile import read_profile
 from vllm_kiln.host.machine import requested_jobs
-from vllm_kiln.models.config import read_needs
-from vllm_kiln.pipeline.inputs.locked import locked_patches
-from vllm_kiln.pipeline.request import Request, request_patches
+from vllm_kiln.models.config import needs_of, read_model_files
+from vllm_kiln.pipeline.inputs.locked import find_locked_patches
+from vllm_kiln.pipeline.inputs.opening import read_user_patches
+from vllm_kiln.pipeline.request import Request
 from vllm_kiln.policy.releases import parse_release
-from vllm_kiln.records.lock import Pinned
-from vllm_kiln.records.stored import read_published
+from vllm_kiln.records.lock import PatchPin
+from vllm_kiln.records.stored import read_lock, read_published
 from vllm_kiln.sources.patches import read_patch
 from vllm_kiln.sources.patching import apply_patch
 from vllm_kiln.sources.remote import fetch_source
@@ -61,7 +61,7 @@ def test_a_models_bit_width_is_read_from_text_too_and_never_guessed(tmp_path):
         groups = {"a": {"weights": {"num_bits": bits}, "input_activations": {"num_bits": 8}}}
         config = {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}}
         (tmp_path / "config.json").write_bytes(from_notepad(json.dumps(config)))
-        return read_needs(tmp_path).formats
+        return needs_of(read_model_files(tmp_path), "model").formats
 
     assert formats(8) == formats("8") == {"int8"}
     for bits in (None, "n/a", float("nan"), float("inf")):
@@ -71,8 +71,10 @@ def test_a_models_bit_width_is_read_from_text_too_and_never_guessed(tmp_path):
 
 def test_a_lock_that_hashed_a_patch_with_its_bom_still_finds_it(tmp_path):
     path = patch_file(tmp_path, from_notepad(EDIT))
-    pin = Pinned(name="fix", sha256=replace(read_patch(path), content=BOM_UTF8 + EDIT.encode()).sha256)
-    [found] = locked_patches(Request(find_profile("thor"), patches=(path,)), (pin,), Cache(tmp_path))
+    pin = PatchPin(name="fix", sha256=replace(read_patch(path), content=BOM_UTF8 + EDIT.encode()).sha256)
+    lock = read_lock(ROOT / "tests/data/formats/1/kiln.lock")
+    lock = lock.model_copy(update={"compilation": lock.compilation.model_copy(update={"patches": (pin,)})})
+    [found] = find_locked_patches(Request("thor", patch=path), lock, Cache(tmp_path))
     assert found.sha256 == pin.sha256
 
 
@@ -91,7 +93,7 @@ def test_a_lock_that_hashed_a_patch_with_its_bom_still_finds_it(tmp_path):
 )
 def test_an_unreadable_patch_is_not_blamed_on_vllm(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
-        request_patches(Request(find_profile("thor"), patches=(patch_file(tmp_path, content),)), "0.35.0", None)
+        read_user_patches(Request("thor", patch=patch_file(tmp_path, content)), None)
 
 
 def test_a_source_with_crlf_is_named_as_the_cause(toy, tmp_path):
@@ -171,4 +173,4 @@ def test_an_unforeseen_failure_says_where_it_was_met():
     with pytest.raises(AttributeError) as raised:
         parse_release(1)
     [finding] = as_kiln_error(raised.value).as_findings()
-    assert (finding.id, "targets/resolve.py:" in finding.remedy) == ("internal-error", True)
+    assert (finding.id, "policy/releases.py:" in finding.remedy) == ("internal-error", True)

@@ -11,7 +11,8 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.findings import Finding, sample
 from vllm_kiln.base.progress import reporter, reporting_to
 from vllm_kiln.base.redaction import redact, with_quoted_login
-from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.lock import BuildLock
+from vllm_kiln.records.stored import read_lock
 from vllm_kiln.sources.remote import split_url
 
 SECRET = "hunter2"
@@ -75,11 +76,11 @@ def test_errors_findings_and_progress_redact_by_themselves():
 
 
 def test_a_new_lock_holds_no_secret_and_a_stored_one_keeps_its_bytes():
-    stored = json.loads(Lock.model_validate_json((ROOT / "tests/data/formats/1/kiln.lock").read_text()).text())
+    stored = json.loads(read_lock(ROOT / "tests/data/formats/1/kiln.lock").text())
     stored["profile"]["platform"]["torch_index"] = f"https://example.org/t/{SECRET}/simple"
-    lock = Lock.model_validate(stored)
+    lock = BuildLock.model_validate(stored)
     assert lock.text() == json.dumps(stored, indent=1) + "\n"
-    assert Lock(**dict(lock)).profile.platform.torch_index == "https://example.org/t/***/simple"
+    assert BuildLock(**dict(lock)).profile.platform.torch_index == "https://example.org/t/***/simple"
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import sysconfig
 from support import ROOT
 
 WRONG = {
-    "kernels/elf.py": "def late():\n    from vllm_kiln.records import lock\n",
+    "kernels/elf.py": "def late():\n    from vllm_kiln.native import survey\n",
     "sources/index.py": "from vllm_kiln.toolchain import pypi\n",
-    "build/inputs/request.py": "from vllm_kiln.pipeline.compile import costs\n",
+    "pipeline/request.py": "from vllm_kiln.pipeline.compile import costs\n",
 }
 
 
@@ -26,7 +26,7 @@ def test_an_import_upward_sideways_or_of_a_later_stage_is_refused(tmp_path):
     done = subprocess.run([*linter, *options], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 1
     for refused in (
-        "vllm_kiln.kernels.elf -> vllm_kiln.records.lock",
+        "vllm_kiln.kernels.elf -> vllm_kiln.native.survey",
         "vllm_kiln.sources.index -> vllm_kiln.toolchain.pypi",
         "vllm_kiln.pipeline.request -> vllm_kiln.pipeline.compile.costs",
     ):
@@ -34,7 +34,8 @@ def test_an_import_upward_sideways_or_of_a_later_stage_is_refused(tmp_path):
 
 
 def test_no_command_waits_for_the_http_client_to_import():
-    code = "import sys; from vllm_kiln.cli.main import application; application(); print(*sys.modules)"
-    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    # `--help` loads every command.
+    code = "import atexit, sys, runpy; atexit.register(lambda: print(*sys.modules)); runpy.run_module('vllm_kiln')"
+    modules = set(subprocess.check_output([sys.executable, "-c", code, "--help"], text=True).splitlines()[-1].split())
     assert "vllm_kiln.sources.index" in modules
     assert modules.isdisjoint({"requests", "pypi_simple"})

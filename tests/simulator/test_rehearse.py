@@ -13,8 +13,7 @@ from support import ROOT, TOY, kiln, small_profile
 from vllm_kiln.api import rehearsing
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.models.fit import left_out_with_parts
-from vllm_kiln.policy.parts import kernel_left_out_by
+from vllm_kiln.models.fit import choose_families, choose_parts
 from vllm_kiln.simulator.models import samples
 
 pytestmark = pytest.mark.skipif(host_cpu() != "x86_64", reason="runs x86-64 wheels")
@@ -33,25 +32,31 @@ def model(folder, name, **settings):
 
 
 def rehearse(wheel, profile, *models, options=()):
-    return kiln("rehearse", wheel, "-p", profile, *(word for it in models for word in ("-m", it)), *options, "--json")
+    return kiln(
+        "rehearse", wheel, "-p", profile, *(word for name in models for word in ("-m", name)), *options, "--json"
+    )
 
 
 def ours(result):
-    return [(it["library"], it["family"], it["status"]) for it in result["kernels"] if it["family"] != "torch"]
+    return [
+        (kernel["library"], kernel["family"], kernel["status"])
+        for kernel in result["kernels"]
+        if kernel["family"] != "torch"
+    ]
 
 
 def test_each_launch_is_reported_and_ptx_fails_where_the_driver_is_too_old(x86_wheel, rtx, tmp_path):
-    dense = model(tmp_path, "dense", toy_calls="cuCtxGetLimit")
+    dense = model(tmp_path, "dense", toy_calls="cuCtxGetLimit", toy_shared_bytes=99 << 10)
     result = rehearse(x86_wheel, rtx, dense, "sample:AWQ", options=["--driver-cuda", "12.9"])
     started, stopped = result.json["models"].values()
     assert (result.code, started["started"], started["layers"], stopped["started"]) == (1, True, 2, False)
     assert ours(started) == [("vllm/_C.abi3.so", "core", "native")]
-    assert any(it["library"] == "torch/lib/libtorch_cuda.so" for it in started["kernels"])
+    assert any(kernel["library"] == "torch/lib/libtorch_cuda.so" for kernel in started["kernels"])
     assert ours(stopped) == [("vllm/_C.abi3.so", "core", "native"), ("vllm/_C.abi3.so", "marlin", "jit")]
     cause, stop = result.errors()
     assert (cause["id"], "Marlin (marlin)" in cause["message"]) == ("ptx-too-new", True)
     assert "the provided PTX was compiled with an unsupported toolchain" in stop["evidence"][0]
-    others = {it["id"]: it for it in result.json["findings"]}
+    others = {finding["id"]: finding for finding in result.json["findings"]}
     assert others["not-modelled"]["evidence"] == ["cuCtxGetLimit"]
     assert "no kernel was run, and no number was checked" in others["simulated"]["message"]
 
@@ -62,35 +67,40 @@ def test_an_emptied_container_and_too_much_shared_memory_are_refused(x86_wheel, 
     )
     box = next(kernel.container for kernel in victim.kernels if kernel.family == "marlin")
     wheel = victim.write(victim.written("vllm/_C.abi3.so", (box.offset, bytes(box.size))), tmp_path)
-    fits, greedy = (model(tmp_path, f"{kib}", toy_shared_bytes=kib << 10) for kib in (99, 100))
-    result = rehearse(wheel, rtx, fits, greedy, "sample:awq")
-    assert [it["started"] for it in result.json["models"].values()] == [True, False, False]
+    # The test above starts one that asks for 99 KiB.
+    result = rehearse(wheel, rtx, model(tmp_path, "greedy", toy_shared_bytes=100 << 10), "sample:awq")
+    assert [start["started"] for start in result.json["models"].values()] == [False, False]
     assert "102400 bytes of shared memory" in result.errors("shared-memory")[0]["message"]
     assert result.errors("image-invalid")[0]["message"].startswith("sample:awq launches Marlin (marlin)")
 
 
-def test_of_two_gpus_the_one_with_no_image_is_refused_in_the_drivers_words(x86_wheel):
-    result = rehearse(x86_wheel, "h100+rtx5090", "sample:dense")
-    started = {name: it["started"] for name, it in result.json["models"].items()}
-    assert started == {"sample:dense on hopper": False, "sample:dense on rtx-blackwell": True}
-    assert "there is no code for sm_90" in result.errors("kernels-absent")[0]["message"]
-    assert "no kernel image is available" in result.json["models"]["sample:dense on hopper"]["error"]
+@pytest.fixture(scope="module")
+def two_gpus(x86_wheel):
+    return rehearse(x86_wheel, "h100+ada", "sample:dense")
 
 
-def test_a_gpu_that_runs_a_lower_minors_code_tells_cub_which_code_that_is(x86_wheel):
-    [result] = rehearse(x86_wheel, "ada", "sample:dense").json["models"].values()
-    assert result["started"], result["error"]
-    assert {it["status"] for it in result["kernels"] if "DeviceScan" in it["name"]} == {"compatible"}
+def test_of_two_gpus_the_one_with_no_image_is_refused_in_the_drivers_words(two_gpus):
+    started = {name: result["started"] for name, result in two_gpus.json["models"].items()}
+    assert started == {"sample:dense on hopper": False, "sample:dense on ada": True}
+    assert "there is no code for sm_90" in two_gpus.errors("kernels-absent")[0]["message"]
+    assert "no kernel image is available" in two_gpus.json["models"]["sample:dense on hopper"]["error"]
+
+
+def test_a_gpu_that_runs_a_lower_minors_code_tells_cub_which_code_that_is(two_gpus):
+    result = two_gpus.json["models"]["sample:dense on ada"]
+    assert {kernel["status"] for kernel in result["kernels"] if "DeviceScan" in kernel["name"]} == {"compatible"}
 
 
 def test_a_computed_value_reads_as_zero_and_not_as_the_tensor_that_was_there_before(x86_wheel, rtx, tmp_path):
-    [result] = rehearse(x86_wheel, rtx, model(tmp_path, "sizes", toy_reads_back=64)).json["models"].values()
-    in_the_freed_place, computed, copied = True, {0}, {7}
-    assert result["error"] == f"ValueError: {in_the_freed_place, computed, copied}"
+    sizes = str(model(tmp_path, "sizes", toy_reads_back=64))
+    result = rehearsing.rehearse(str(x86_wheel), str(rtx), models=sizes).models[sizes]
+    # It lies in the freed tensor's place, what is computed there reads as 0, and what is copied there as itself.
+    assert result.error == "ValueError: (True, {0}, {7})"
 
 
 def test_a_hung_engine_is_stopped_with_all_that_it_started(x86_wheel, rtx, tmp_path):
-    nap, mark = f"600.{os.getpid()}", tmp_path / "napping"
+    nap = f"600.{os.getpid()}"
+    mark = tmp_path / "napping"
     hung = model(tmp_path, "hung", toy_runs=["sh", "-c", f"touch {mark}; setsid sleep {nap}"])
     for limit in (10, 120):  # A busy machine may not have imported torch in time.
         result = rehearse(x86_wheel, rtx, hung, options=["--timeout", limit])
@@ -98,7 +108,7 @@ def test_a_hung_engine_is_stopped_with_all_that_it_started(x86_wheel, rtx, tmp_p
             break
     assert f"did not end within {limit} s" in result.errors("engine-stopped")[0]["message"]
     assert mark.exists()
-    assert [it for it in psutil.process_iter(["cmdline"]) if nap in (it.info["cmdline"] or ())] == []
+    assert [process for process in psutil.process_iter(["cmdline"]) if nap in (process.info["cmdline"] or ())] == []
 
 
 def test_an_engine_that_fills_the_memory_is_stopped_and_the_next_model_starts(x86_wheel, rtx, tmp_path, monkeypatch):
@@ -106,7 +116,7 @@ def test_an_engine_that_fills_the_memory_is_stopped_and_the_next_model_starts(x8
     greedy = model(tmp_path, "greedy", toy_runs=[sys.executable, "-I", "-c", fill])
     [stopped] = rehearse(x86_wheel, rtx, greedy, options=["--memory", "1.5"]).errors("engine-stopped")
     assert "took more than the 1.5 GiB of memory" in stopped["message"]
-    assert [it for it in psutil.process_iter(["cmdline"]) if fill in (it.info["cmdline"] or ())] == []
+    assert [process for process in psutil.process_iter(["cmdline"]) if fill in (process.info["cmdline"] or ())] == []
     monkeypatch.setattr("vllm_kiln.host.machine.cgroup_memory_mib", lambda: 2048)
     first, second = rehearsing.rehearse(x86_wheel, rtx, [greedy, "sample:dense"]).models.values()
     assert (first.started, "the 1.8 GiB of memory" in first.error, second.started) == (False, True, True)
@@ -115,7 +125,7 @@ def test_an_engine_that_fills_the_memory_is_stopped_and_the_next_model_starts(x8
 def test_gate_3_records_what_started_and_the_index_shows_it(x86_wheel, rtx, tmp_path):
     result = kiln("retarget", x86_wheel, "-p", rtx, "--rehearse", "--out", tmp_path / "out", "--json")
     models = result.json["manifest"]["rehearsal"]["models"]
-    assert {name: it["started"] for name, it in models.items()} == {"sample:dense": True, "sample:awq": True}
+    assert {name: start["started"] for name, start in models.items()} == {"sample:dense": True, "sample:awq": True}
     assert ours(models["sample:awq"])[1] == ("vllm/_C.abi3.so", "marlin", "native")
     assert not [name for name in zipfile.ZipFile(result.json["wheel"]).namelist() if "libcuda" in name]
     assert kiln("index", tmp_path / "out", "--out", tmp_path / "index").code == 0
@@ -123,15 +133,17 @@ def test_gate_3_records_what_started_and_the_index_shows_it(x86_wheel, rtx, tmp_
 
 
 def test_a_build_for_one_model_starts_it_and_no_model_that_needs_more(x86_wheel, rtx, tmp_path):
-    def build(config, out):
-        options = ["--vllm", TOY, "--release-wheel", x86_wheel, "--cutlass", "bundled", "--out", tmp_path / out]
-        return kiln("build", "-p", rtx, *options, "--for-model", config, "--rehearse", "--json")
-
-    built = build(model(tmp_path, "dense") / "config.json", "good")
+    options = ["--vllm", TOY, "--release-wheel", x86_wheel, "--cutlass", "bundled", "--out", tmp_path / "out"]
+    config = model(tmp_path, "dense") / "config.json"
+    built = kiln("build", "-p", rtx, *options, "--for-model", config, "--rehearse", "--json")
     assert list(built.json["manifest"]["rehearsal"]["models"]) == ["dense"]
     [refused] = rehearse(built.json["wheel"], rtx, "sample:awq").errors("left-out")
     assert refused["message"] == "sample:awq needs marlin, which this wheel was built without."
-    failed = build(model(tmp_path, "greedy", toy_shared_bytes=1 << 20), "bad")
+
+
+def test_a_wheel_that_fails_gate_3_is_not_published(x86_wheel, rtx, tmp_path):
+    options = ["--for-model", model(tmp_path, "greedy", toy_shared_bytes=1 << 20), "--rehearse", "--json"]
+    failed = kiln("retarget", x86_wheel, "-p", rtx, *options, "--out", tmp_path / "bad")
     assert (failed.code, failed.errors("gate-failed")[0]["message"][:6]) == (1, "Gate 3")
     assert not (tmp_path / "bad").exists()
 
@@ -164,9 +176,11 @@ def test_a_build_for_a_model_keeps_every_family_that_the_real_engine_launches(ca
     models = (f"sample:{name}" for name in expected)
     result = rehearse("vllm==0.36.0", "rtx5090", *models, options=["--driver-cuda", "13.2", "--eager"])
     assert result.code == 0, result.json["findings"]
+    profile = find_profile("rtx5090")
     for name, family in expected.items():
         launched = result.json["models"][f"sample:{name}"]["kernels"]
-        left_out = left_out_with_parts({name: samples().model(name).files}, find_profile("rtx5090"), "0.36.0")
-        assert {"fa2_head_64", "hadacore", "fa2_bfloat16" if "gptq" in name else "fa2_float16"} <= {*left_out}
+        files = {name: samples().model(name).files}
+        left_out = choose_parts(files, profile, choose_families(files, profile, vllm="0.36.0")[0])
+        assert {"fa2_head_64", "hadacore", "fa2_bfloat16" if "gptq" in name else "fa2_float16"} <= {*left_out.names}
         assert {family, "fa2"} <= {kernel["family"] for kernel in launched}
-        assert [it for it in launched if kernel_left_out_by(left_out, it["family"], it["name"])] == []
+        assert [kernel for kernel in launched if left_out.narrow_to_kernel(kernel["family"], kernel["name"])] == []

@@ -17,7 +17,7 @@ from vllm_kiln.simulator.shrink import shrink
         ({"mlp_only_layers": [7]}, 8),
         ({"linear_attn_config": {"full_attn_layers": [4, 8, 12]}}, 5),
         ({"quantization_config": {"ignore": ["lm_head", "model.layers.9.mlp.down_proj"]}}, 10),
-        ({"quantization_config": {"ignore": [f"model.layers.{it}.mlp.gate" for it in range(32)]}}, 2),
+        ({"quantization_config": {"ignore": [f"model.layers.{layer}.mlp.gate" for layer in range(32)]}}, 2),
         ({"num_kv_shared_layers": 10}, 32),
     ],
 )
@@ -27,7 +27,7 @@ def test_it_keeps_the_first_layer_of_each_kind(settings, layers):
 
 
 def test_a_layer_that_only_the_sidecar_singles_out_is_kept():
-    schemes = {f"model.layers.{it}.mlp": {"quant_algo": "FP8" if it == 5 else "NVFP4"} for it in range(32)}
+    schemes = {f"model.layers.{layer}.mlp": {"quant_algo": "FP8" if layer == 5 else "NVFP4"} for layer in range(32)}
     assert shrink({"text_config": {"n_layer": 32}}, {"quantized_layers": schemes}) == (
         {"text_config": {"n_layer": 6}},
         6,

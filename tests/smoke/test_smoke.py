@@ -134,7 +134,7 @@ import json, os, sys
 from pathlib import Path
 sys.path.insert(0, sys.argv[1])
 from ongpu.cases import CASES, run_case
-from ongpu.harness import NotRunError, bind, relative_error, torch
+from ongpu.harness import NotRunError, bind, measure_error, torch
 site = Path(sys.argv[2])
 libraries = [{"name": str(file.relative_to(site)), "file": str(file)} for file in site.rglob("*.so")]
 for sm, cases in json.loads(sys.argv[3]).items():
@@ -163,7 +163,7 @@ print("facts", json.dumps({
         bound("int m", {"n": 2}),
         bound("Tensor n", {"n": 2}),
     ],
-    "errors": [relative_error(it, ones) for it in (ones, ones * 1.25, spoilt, ones * torch.nan, ones[0])],
+    "errors": [measure_error(it, ones) for it in (ones, ones * 1.25, spoilt, ones * torch.nan, ones[0])],
 }))
 """
 FAMILIES_BY_GPU = {
@@ -193,14 +193,16 @@ METADATA = "Metadata-Version: 2.1\nName: vllm\nVersion: 0.35.0\n"
 @pytest.fixture(scope="module")
 def stand_in(x86, tmp_path_factory):
     """The variables that put the stand-in in place of the driver and the runtime."""
-    folder, include = tmp_path_factory.mktemp("cuda"), x86.toolchain.cuda_target / "include"
+    folder = tmp_path_factory.mktemp("cuda")
+    include = x86.toolchain.cuda_target / "include"
     headers = (include / "cuda_runtime_api.h").read_text() + (include / "cuda.h").read_text()
     rest = sorted(set(re.findall(r"(?:cudaError_t CUDARTAPI|CUresult CUDAAPI|#define cu\w+) +(cu\w+)", headers)))
     weak = "".join(
         f'int {name}() __attribute__((weak, alias("succeed")));\n' for name in sorted({*rest, "cuGetProcAddress_v2"})
     )
     write_files(folder, {"cuda.cpp": STAND_IN, "rest.cpp": f'extern "C" {{\nint succeed() {{ return 0; }}\n{weak}}}'})
-    library, sources = folder / "libcuda.so.1", folder.glob("*.cpp")
+    library = folder / "libcuda.so.1"
+    sources = folder.glob("*.cpp")
     flags = ["-shared", "-fPIC", "-std=c++20", f"-I{include}", "-Wl,-soname,libcuda.so.1", "-static-libgcc"]
     x86.run(x86.toolchain.gnu("g++"), *flags, *sources, "-ldl", "-o", library)
     return {"LD_PRELOAD": str(library), "OMP_NUM_THREADS": "1"}
@@ -264,7 +266,7 @@ def test_vllm_accepts_the_case_and_launches_a_kernel_of_its_family(rehearsal, fa
     assert family in rehearsal[family]["families"], outcome
     assert (outcome.status, outcome.reason) == ("failed", "its result differs from torch's")
     # Kernels that do nothing must fail every comparison.
-    assert {check.name for check in outcome.checks if not check.complaint()} <= {"fp32_router_gemm"}
+    assert {check.name for check in outcome.checks if not check.describe_fault()} <= {"fp32_router_gemm"}
 
 
 @pytest.mark.release

@@ -15,7 +15,7 @@ LIBRARY = "vllm/_C.abi3.so"
 @pytest.fixture
 def compare(tmp_path_factory):
     def differences(*trees):
-        findings = wheel_differences(*(make_wheel(tmp_path_factory.mktemp("wheel"), "aarch64", it) for it in trees))
+        findings = wheel_differences(*(make_wheel(tmp_path_factory.mktemp("wheel"), "aarch64", tree) for tree in trees))
         assert {(finding.id, finding.severity) for finding in findings} <= {("differs", "error")}
         return {finding.message: finding.evidence for finding in findings}
 
@@ -71,7 +71,9 @@ def test_text_and_missing_files_are_named_without_the_record(compare):
 
 
 def test_the_output_is_bounded(compare):
-    found = compare(*({"long": "\n" + "x" * 3_000_000 + it} | {f"m{n}": it for n in range(199)} for it in "ab"))
+    found = compare(
+        *({"long": "\n" + "x" * 3_000_000 + ending} | {f"m{n}": ending for n in range(199)} for ending in "ab")
+    )
     assert len(found) == MAX_FILES_SHOWN + 1
     assert f"{200 - MAX_FILES_SHOWN} more of the files differ." in found
     assert found["long differs from line 2."] == (f"first: '{'x' * 80}a'", f"second: '{'x' * 80}b'")

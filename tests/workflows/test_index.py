@@ -24,17 +24,16 @@ from urllib.request import url2pathname
 import pytest
 from pypi_simple import ProjectPage
 from support import ROOT, kiln, make_wheel, write_files
-from typer.testing import CliRunner
 from uv import find_uv_bin
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import sha256
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.values import Minor
-from vllm_kiln.cli.main import application
 from vllm_kiln.pipeline.finish.deliver import deliver
-from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.lock import BuildLock
 from vllm_kiln.records.manifest import Manifest
+from vllm_kiln.records.stored import read_lock
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.wheels.pack import write_wheel
 from vllm_kiln.workflows.index import store
@@ -47,17 +46,19 @@ CLOCK = itertools.count(1_700_000_000)
 
 def built(out, vllm="0.35.0", profile="thor", code="", change=lambda lock, manifest: None, ending=""):
     """A small wheel, delivered as `build` does."""
-    lock, manifest = (json.loads((SAMPLES / name).read_text()) for name in ("kiln.lock", "manifest.json"))
+    lock = json.loads(read_lock(SAMPLES / "kiln.lock").text())
+    manifest = json.loads((SAMPLES / "manifest.json").read_text())
     lock["profile"]["name"] = manifest["profile"] = profile
     lock["vllm"] = manifest["vllm"] = vllm
     change(lock, manifest)
-    version, staging = f"{vllm}+{profile}.cu130{ending}", out / ".staging"
+    version = f"{vllm}+{profile}.cu130{ending}"
+    staging = out / ".staging"
     wheel = make_wheel(staging, host_cpu(), {"vllm/__init__.py": code}, version)
     shutil.unpack_archive(wheel, staging / "tree", "zip")
     metadata = staging / f"tree/vllm-{version}.dist-info/METADATA"
     metadata.write_text(metadata.read_text().replace("Requires-Dist", "Requires-Python: >=3.11,<4\nRequires-Dist"))
     write_wheel(staging / "tree", wheel)
-    lock = Lock.model_validate(lock)
+    lock = BuildLock.model_validate(lock)
     manifest["wheel"] = {"name": wheel.name, "sha256": sha256(wheel)}
     manifest["lock_sha256"] = hashlib.sha256(lock.text().encode()).hexdigest()
     delivered = deliver(wheel, lock, Manifest.model_validate(manifest), out)
@@ -100,7 +101,7 @@ def require_whole(index):
             assert (page.parent / local(html.unescape(link))).exists(), (page, link)
 
 
-def test_the_command_publishes_dist_and_again_changes_nothing(tmp_path, monkeypatch):
+def test_the_command_publishes_dist_and_again_changes_nothing(tmp_path):
     first = built(tmp_path / "dist/thor", "0.34.0")
     built(tmp_path / "dist/thor")
     built(tmp_path / "dist/matrix/spark/0.35.0", profile="spark")
@@ -117,14 +118,14 @@ def test_the_command_publishes_dist_and_again_changes_nothing(tmp_path, monkeypa
     assert local(in_json[1].metadata_url).read_bytes() == metadata
     require_whole(index)
     before = contents(index)
-    monkeypatch.chdir(tmp_path)
-    again = CliRunner().invoke(application("index"), ["index"], catch_exceptions=False).stdout
+    again = kiln("index", cwd=tmp_path).out
     assert ("no new wheel" in again, "https://example.org/w/" in again) == (True, True)
     assert contents(index) == before
 
 
 def test_retention(tmp_path):
-    index, results = tmp_path / "index", tmp_path / "thor"
+    index = tmp_path / "index"
+    results = tmp_path / "thor"
     publish_index([built(tmp_path / "spark", f"0.3{minor}.0", "spark") for minor in range(3)], index)
     write_files(index, {"files/mine/notes.txt": "mine", "robots.txt": ""})
     for minor in (5, 3, 4):
@@ -144,7 +145,8 @@ def test_retention(tmp_path):
 
 
 def test_a_name_is_never_given_to_other_bytes(tmp_path):
-    index, names = tmp_path / "index", []
+    index = tmp_path / "index"
+    names = []
     for night in range(3):
         publish_index([built(tmp_path / "thor", code=f"# {night}")], index, keep=1, grace_minutes=0)
         names += [file.filename.split("-")[2] for file in listed(index)]
@@ -155,7 +157,9 @@ def test_the_front_page_says_what_changed_and_keeps_text_as_text(tmp_path):
     def change(lock, manifest):
         lock["profile"]["title"] = "<script>alert(1)</script>"
         lock["compilation"]["patches"][1] = {"name": "a<b", "sha256": "ab" * 32}
-        next(it for it in lock["compilation"]["toolchain"]["build_packages"] if it["name"] == "torch")["version"] = "3"
+        next(pin for pin in lock["compilation"]["toolchain"]["build_packages"] if pin["name"] == "torch")["version"] = (
+            "3"
+        )
         families = manifest["verification"]["families"]
         families["marlin"] |= {"kernels": 500, "status": "compatible"}
         del families["hadacore"]
@@ -164,7 +168,7 @@ def test_the_front_page_says_what_changed_and_keeps_text_as_text(tmp_path):
     publish_index([built(tmp_path / "thor", "0.34.0")], index)
     larger = built(tmp_path / "thor", code=os.urandom(200_000).hex(), change=change)
     [build] = publish_index([larger], index, keep=1, base_url="https://example.org/it's").added
-    assert {it.what: (it.before, it.after) for it in build.changes} == {
+    assert {row.what: (row.before, row.after) for row in build.changes} == {
         "vLLM": ("0.34.0", "0.35.0"),
         "size": ("0.0 MB", "0.2 MB"),
         "family marlin": ("native, 484 kernels", "compatible, 500 kernels"),
@@ -194,7 +198,9 @@ def test_the_front_page_says_what_changed_and_keeps_text_as_text(tmp_path):
 def test_a_bad_result_is_refused_and_nothing_is_published(tmp_path, name, content, cause):
     index = tmp_path / "index"
     publish_index([built(tmp_path / "old", "0.33.0")], index)
-    before, good, bad = contents(index), built(tmp_path / "good"), built(tmp_path / "bad", "0.34.0")
+    before = contents(index)
+    good = built(tmp_path / "good")
+    bad = built(tmp_path / "bad", "0.34.0")
     file = next(bad.parent.glob(name))
     file.write_bytes(content) if content else file.unlink()
     with pytest.raises(InputError, match=cause):
@@ -203,7 +209,8 @@ def test_a_bad_result_is_refused_and_nothing_is_published(tmp_path, name, conten
 
 
 def test_a_folder_that_is_not_ours_and_other_bad_input(tmp_path):
-    wheel, site = built(tmp_path / "thor"), tmp_path / "site"
+    wheel = built(tmp_path / "thor")
+    site = tmp_path / "site"
     write_files(site, {"index.html": "mine", f"files/{'0' * 16}/mine": "mine"})
     before = contents(site)
     with pytest.raises(InputError, match="not an index"):
@@ -266,7 +273,8 @@ def test_a_kill_at_any_step_leaves_it_whole_and_the_next_run_ends_the_job(tmp_pa
 
 
 def test_writers_take_turns(tmp_path):
-    index, names = tmp_path / "index", ("thor", "spark", "orin")
+    index = tmp_path / "index"
+    names = ("thor", "spark", "orin")
     wheels = [built(tmp_path / name, profile=name) for name in names]
     with ThreadPoolExecutor() as pool:
         with store.holding(index):
@@ -342,11 +350,14 @@ def test_the_install_line_takes_our_newest_wheel_ahead_of_another_index(tmp_path
 
 
 def test_a_whole_wheel_wins_over_partial_ones_which_do_not_replace_each_other(tmp_path):
-    index, endings = tmp_path / "index", ["", ".partial", ".partial.k1a", ".partial.k2b"]
+    index = tmp_path / "index"
+    endings = ["", ".partial", ".partial.k1a", ".partial.k2b"]
     for ending in endings:
         publish_index([built(tmp_path / "thor", code=ending or "whole", ending=ending)], index, keep=1)
     assert [file.version for file in listed(index)] == ["0.35.0+thor.cu130"]
-    assert {file.version for file in listed(index, "thor/partial")} == {f"0.35.0+thor.cu130{it}" for it in endings[1:]}
+    assert {file.version for file in listed(index, "thor/partial")} == {
+        f"0.35.0+thor.cu130{ending}" for ending in endings[1:]
+    }
     line = kiln("index", tmp_path / "thor", "--out", index, "--keep", 1, "--json").json["profiles"]["thor"]["install"]
     assert line["pip"].endswith("/simple/thor/ vllm==0.35.0+thor.cu130")
     assert install_line(index, "pip")[-1] == "vllm==0.35.0+thor.cu130"

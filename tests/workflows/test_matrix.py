@@ -8,6 +8,7 @@ import json
 import shutil
 import threading
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -21,14 +22,19 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import sha256
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.cli.main import Stopped, app
+from vllm_kiln.cli.main import Stopped, application
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
-from vllm_kiln.pipeline import build as pipeline
+from vllm_kiln.pipeline.build import build_wheel
+from vllm_kiln.pipeline.options import Trait
+from vllm_kiln.pipeline.request import OPTIONS, Request
 from vllm_kiln.pipeline.workspace import folder as workspace
+from vllm_kiln.records import code
+from vllm_kiln.workflows.matrix import run
 from vllm_kiln.workflows.matrix.cells import choose_cells, read_cells
+from vllm_kiln.workflows.matrix.file import MatrixFile, Override
 from vllm_kiln.workflows.matrix.junit import render_junit
-from vllm_kiln.workflows.matrix.outcome import CellOutcome, error_findings
+from vllm_kiln.workflows.matrix.outcome import CellOutcome
 from vllm_kiln.workflows.matrix.tidy import tidy
 from vllm_kiln.workflows.matrix.versions import Resolver, parse_entry
 
@@ -42,10 +48,11 @@ def cells_of(folder, text):
 
 def matrix(*arguments):
     """In this process, which spares the imports."""
-    out, err = io.StringIO(), io.StringIO()
+    out = io.StringIO()
+    err = io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        code = app(["matrix", *map(str, arguments)], standalone_mode=False)
-    return Result(code or 0, out.getvalue(), err.getvalue())
+        status = application("matrix")(["matrix", *map(str, arguments)], standalone_mode=False)
+    return Result(status or 0, out.getvalue(), err.getvalue())
 
 
 def by_name(result, key="status"):
@@ -90,14 +97,46 @@ def test_options_overrides_and_exclusions(tmp_path):
         vllm = "v0.35"
     """
     found = {cell.name: cell.request for cell in cells_of(tmp_path, SIMPLE + rules)}
-    assert {name: (it.cutlass, it.python, it.patches) for name, it in found.items()} == {
+    assert {name: (request.cutlass, request.python, request.patches) for name, request in found.items()} == {
         "thor@0.35.0": ("bundled", Minor(3, 13), ()),
         "thor@latest": ("bundled", Minor(3, 13), ()),
         "spark@latest": ("bundled", None, (tmp_path / "fix.patch",)),
     }
-    assert {(it.externals, it.families, it.for_model) for it in found.values()} == {
+    assert {(request.externals, request.families, request.for_model) for request in found.values()} == {
         ("source", ("fp8",), (tmp_path / "models/config.json",))
     }
+
+
+def test_every_key_is_an_option_of_the_request_and_means_the_same(tmp_path):
+    written = {
+        "cuda": "13.2",
+        "python": "3.13",
+        "release_wheel": "~/vllm.whl",
+        "cutlass": "Pinned",
+        "cutlass_url": "https://example.org/cutlass.git",
+        "patches": ["/fix.patch"],
+        "skip_patches": "Lean-Cub",
+        "with_patches": ["thor-cutlass-moe"],
+        "externals": "source",
+        "families": ["fp8", "awq"],
+        "for_model": "Qwen/Qwen3-8B",
+        "rehearse": True,
+        "compare": True,
+    }
+    assert {name for name, option in OPTIONS.items() if Trait.MATRIX in option.traits} == written.keys()
+    assert Override.model_fields.keys() - written.keys() == {"profiles", "vllm"}
+    assert MatrixFile.model_fields.keys() - Override.model_fields.keys() == {"format", "exclude", "override"}
+    keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in written.items())
+    for text in (keys, f'[[override]]\nprofiles = "thor"\n{keys}'):
+        assert cells_of(tmp_path, SIMPLE + text)[0].request == Request("thor", **written)
+    assert cells_of(tmp_path, SIMPLE)[0].request == Request("thor")
+
+
+def test_a_model_is_on_the_hub_only_if_it_is_written_as_a_name_and_is_not_beside_the_file(tmp_path):
+    (tmp_path / "models/mine").mkdir(parents=True)
+    cells = cells_of(tmp_path, SIMPLE + 'for_model = ["org/name", "models/mine", "./gone", "./org/name"]')
+    local = (tmp_path / name for name in ("models/mine", "gone", "org/name"))
+    assert cells[0].request.for_model == (Path("org/name"), *local)
 
 
 def test_a_file_as_people_save_it(tmp_path):
@@ -125,6 +164,10 @@ def test_namesakes_get_the_same_distinct_names_anywhere(tmp_path):
         (f'profiles = ["thor"]\nvllm = {[f"0.{minor}" for minor in range(1001)]}', "limit of 1000 cells"),
         (SIMPLE + "format = 2", "Upgrade vllm-kiln"),
         (SIMPLE + "python = 3.10", "in quotes"),
+        (SIMPLE + 'python = "./venv"', "is not a version"),
+        (SIMPLE + 'externals = "none"', "'release' or 'source'"),
+        (SIMPLE + 'release_wheel = " "', "it is empty"),
+        (SIMPLE + "jobs = 2", "'jobs' is unknown"),
         (SIMPLE + 'patches = ["https://me:secret@example.org/fix.patch"]', "give a path, not a URL"),
         (SIMPLE + 'with_patches = ["thor-cutlas-moe"]', "Did you mean 'thor-cutlass-moe'?"),
         (SIMPLE + '[[exclude]]\nvllm = "0.35.1"', "Did you mean '0.35.0'?"),
@@ -161,9 +204,8 @@ def test_any_ref_gives_a_plain_label(ref):
 @settings(max_examples=50)
 @given(text=st.text(st.characters(exclude_categories=[])))
 def test_junit_is_xml_whatever_a_log_holds(text):
-    findings = error_findings(InputError(f"\x1b[31m<]]>{text}", text))
-    outcome = CellOutcome(name="a@b", profile="a", vllm="b").having(status="failed", reason=text, findings=findings)
-    suite = ElementTree.fromstring(render_junit([outcome], findings).encode())[0]
+    outcome = CellOutcome(name="a@b", profile="a", vllm="b").record_failure(InputError(f"\x1b[31m<]]>{text}", text))
+    suite = ElementTree.fromstring(render_junit([outcome.copy_with(reason=text)], outcome.findings).encode())[0]
     assert (suite.get("tests"), suite.get("failures")) == ("2", "2")
     assert "<]]>" in suite.find("testcase/failure").text
 
@@ -195,7 +237,7 @@ def run_in(folder, text, *options):
 def test_impossible_pairs_are_skipped_and_latest_is_asked_for_once(releases, tmp_path):
     result = run_in(tmp_path, 'profiles = ["thor", "spark", "orin"]\nvllm = "latest"', "--json")
     assert (result.code, result.json["ok"]) == (0, True)
-    assert {(it["status"], it["vllm"], it["version"], it["reason"]) for it in result.json["cells"]} == {
+    assert {(cell["status"], cell["vllm"], cell["version"], cell["reason"]) for cell in result.json["cells"]} == {
         ("skipped", "latest", "0.10.0", "vLLM 0.10.0 is too old.")
     }
     assert releases == ["/vllm/", "/vllm/", "/vllm/vllm-0.10.0.tar.gz"]
@@ -236,8 +278,10 @@ def repository_of_toy(path):
 
 
 def test_a_ref_stays_on_one_commit_for_a_whole_run(tmp_path):
-    repository, cache = repository_of_toy(tmp_path / "vllm"), Cache(tmp_path / "cache")
-    wanted, resolver = parse_entry(f"{repository.as_uri()}@main", tmp_path), Resolver(cache)
+    repository = repository_of_toy(tmp_path / "vllm")
+    cache = Cache(tmp_path / "cache")
+    wanted = parse_entry(f"{repository.as_uri()}@main", tmp_path)
+    resolver = Resolver(cache)
     first = resolver.resolve(wanted)
     git(repository, "commit", "--allow-empty", "-m", "later")
     assert resolver.resolve(wanted).value == f"{repository.as_uri()}@{git(repository, 'rev-parse', 'HEAD~')}"
@@ -245,17 +289,19 @@ def test_a_ref_stays_on_one_commit_for_a_whole_run(tmp_path):
 
 
 def test_the_folder_of_a_stopped_build_is_kept_and_a_log_loses_its_password(tmp_path):
-    cache, target = Cache(tmp_path), resolve(find_profile("thor"))
-    root = tmp_path / workspace.entry_name(target, cache)
+    cache = Cache(tmp_path)
+    target = resolve(find_profile("thor"))
+    root = cache.place(workspace.entry_name(target, cache))
     write_files(root, {workspace.UNFINISHED: "bundled", "build.log": "from https://me:secret@example.org/\n"})
     outcome = CellOutcome(name="thor@toy", profile="thor", vllm="toy", status="planned")
     assert tidy(outcome, target, cache, tmp_path / "plan.log", 0).log.read_text() == "from https://example.org/\n"
     assert root.exists()
-    tidy(outcome.having(status="failed"), target, cache, tmp_path / "build.log", 0)
+    tidy(outcome.copy_with(status="failed"), target, cache, tmp_path / "build.log", 0)
     assert not root.exists()
 
 
-GOOD, BROKEN = "thor@vllm-main", "thor@broken"
+GOOD = "thor@vllm-main"
+BROKEN = "thor@broken"
 
 
 @pytest.fixture(scope="module")
@@ -292,7 +338,7 @@ def replace_build(monkeypatch, error):
     def build(*_):
         raise error
 
-    monkeypatch.setattr(pipeline, "build", build)
+    monkeypatch.setattr(run, "build_wheel", build)
 
 
 def test_a_failing_cell_does_not_stop_the_next(night):
@@ -321,7 +367,8 @@ def test_junit_has_a_case_for_each_cell(night):
 
 
 def test_a_second_run_compiles_nothing(again, night, tmp_path):
-    before, compiler_cache = contents(tmp_path), contents(night.folder / "cache/ccache")
+    before = contents(tmp_path)
+    compiler_cache = contents(night.folder / "cache/ccache")
     for options in ([], ["--offline"]):
         result = again("--index", tmp_path / "index", *options)
         (cell,) = result.json["cells"]
@@ -350,15 +397,30 @@ def test_a_cell_with_a_damaged_result_is_not_unchanged(again, tmp_path, monkeypa
     assert by_name(again(), "reason") == {GOOD: "Asked to build."}
 
 
-def test_a_built_cell_is_built_again_once_the_file_asks_for_a_rehearsal(again, night, monkeypatch):
+@pytest.mark.parametrize("check", ["rehearse", "compare"])
+def test_a_built_cell_is_built_again_once_the_file_asks_for_a_check(again, night, monkeypatch, check):
     file = night.folder / "matrix.toml"
     before = file.read_text()
     replace_build(monkeypatch, InputError("Asked to build.", ""))
-    file.write_text(f"rehearse = true\n{before}")
+    file.write_text(f"{check} = true\n{before}")
     try:
         assert by_name(again(), "reason") == {GOOD: "Asked to build."}
     finally:
         file.write_text(before)
+
+
+def test_a_built_cell_is_built_again_by_other_code(again, tmp_path, monkeypatch):
+    replace_build(monkeypatch, InputError("Asked to build.", ""))
+    edited = shutil.copytree(code.PACKAGE, tmp_path / "vllm_kiln", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(code, "PACKAGE", edited)
+    try:
+        code.hash_code.cache_clear()
+        assert by_name(again()) == {GOOD: "unchanged"}
+        (edited / "pipeline/rule.py").write_text("NEW = True\n")
+        code.hash_code.cache_clear()
+        assert by_name(again(), "reason") == {GOOD: "Asked to build."}
+    finally:
+        code.hash_code.cache_clear()
 
 
 def test_a_stopped_run_reports_its_unfinished_cell_and_keeps_the_state(again, tmp_path, monkeypatch):
@@ -375,13 +437,12 @@ def test_a_folder_edited_as_its_build_starts_is_not_recorded_as_built(night, tmp
     results = shutil.copytree(night.folder / "out" / GOOD, tmp_path / "out" / GOOD)
     state = json.loads((results / "cell.json").read_text())
     write_files(results, {"cell.json": json.dumps(state | {"wheel": "earlier.whl"}), "earlier.whl": ""})
-    real_build = pipeline.build
 
     def edit_and_build(request, cache, out):
         (source / "README.md").write_text("edited")
-        return real_build(request, cache, out)
+        return build_wheel(request, cache, out)
 
-    monkeypatch.setattr(pipeline, "build", edit_and_build)
+    monkeypatch.setattr(run, "build_wheel", edit_and_build)
     text = (night.folder / "matrix.toml").read_text().replace(f"{night.repository.as_uri()}@main", str(source))
     result = run_in(tmp_path, text, "--json", "--only", GOOD, "--cache-dir", night.folder / "cache")
     assert (by_name(result), by_name(result, "units_compiled")) == ({GOOD: "built"}, {GOOD: 0})

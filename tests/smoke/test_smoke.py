@@ -174,7 +174,7 @@ FAMILIES_BY_GPU = {
     "121": "kda_decode flashkda cutlass_fp8_sm120 fp4_quant nvfp4_sm120 fp4_moe_sm120",
 }
 REHEARSED = " ".join(FAMILIES_BY_GPU.values()).split()
-# docs/smoke.md says why.
+# docs/rehearsing.md says why.
 WITHOUT_A_CASE = {"multicast", "deepselect", "sm100_fused"}
 GONE_FROM_THE_RELEASE = ["marlin_fp8", "allspark"]
 

@@ -291,8 +291,8 @@ def test_a_ref_stays_on_one_commit_for_a_whole_run(tmp_path):
 def test_the_folder_of_a_stopped_build_is_kept_and_a_log_loses_its_password(tmp_path):
     cache = Cache(tmp_path)
     target = resolve(find_profile("thor"))
-    root = cache.place(workspace.entry_name(target, cache))
-    write_files(root, {workspace.UNFINISHED: "bundled", "build.log": "from https://me:secret@example.org/\n"})
+    with cache.locked(workspace.entry_name(target, cache)) as root:
+        write_files(root, {workspace.UNFINISHED: "bundled", "build.log": "from https://me:secret@example.org/\n"})
     outcome = CellOutcome(name="thor@toy", profile="thor", vllm="toy", status="planned")
     assert tidy(outcome, target, cache, tmp_path / "plan.log", 0).log.read_text() == "from https://example.org/\n"
     assert root.exists()

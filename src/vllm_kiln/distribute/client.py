@@ -8,8 +8,8 @@ from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import user_path
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.distribute.config import CLIENT, client_token, read_cluster
-from vllm_kiln.distribute.programs import require_x86, sccache_folder
+from vllm_kiln.distribute.config import CLIENT, Address, read_client_token, read_cluster
+from vllm_kiln.distribute.programs import provision_sccache, require_x86
 
 _TIMEOUT_SECONDS = 5
 
@@ -22,11 +22,12 @@ class Offer:
     shares_this_machine: bool = False
 
 
-def cluster_offer(folder: Path) -> Offer:
+def fetch_offer(folder: Path) -> Offer:
     import requests  # Late, since it is slow to import and most builds have no workers.
 
     folder = user_path(folder)
-    cluster, token = read_cluster(folder), client_token(folder)
+    cluster = read_cluster(folder)
+    bearer = {"Authorization": f"Bearer {read_client_token(folder)}"}
     api = f"{cluster.url}/api/v1/scheduler"
     try:
         with requests.Session() as session:
@@ -35,7 +36,6 @@ def cluster_offer(folder: Path) -> Offer:
             status = session.get(f"{api}/status", headers={"Accept": "application/json"}, timeout=_TIMEOUT_SECONDS)
             workers, cores = (int(status.json()[key]) for key in ("num_servers", "num_cpus"))
             # The status is public. A request for a job is checked for its token first, then refused for being empty.
-            bearer = {"Authorization": f"Bearer {token}"}
             job = session.post(f"{api}/alloc_job", headers=bearer, timeout=_TIMEOUT_SECONDS)
     except (requests.RequestException, ValueError, LookupError, TypeError):
         raise BuildError(
@@ -52,14 +52,14 @@ def cluster_offer(folder: Path) -> Offer:
             f"The scheduler at {cluster.scheduler} has no worker.",
             "Start one, as root, with `vllm-kiln cluster DIR --start worker-1`, and read what it prints.",
         )
-    return Offer(workers, cores, cluster.worker_memory_mib, any(at.is_this_machine() for at in cluster.workers))
+    return Offer(workers, cores, cluster.worker_memory_mib, any(map(Address.is_this_machine, cluster.workers)))
 
 
 def probe_cluster(folder: Path, cache: Cache) -> None:
     """Fail now, before anything large is fetched, if the cluster cannot take work."""
     require_x86()
-    offer = cluster_offer(folder)
+    offer = fetch_offer(folder)
     reporter().step(f"The cluster offers {offer.cores} cores on {offer.workers} workers")
     if missing := max(0, len(read_cluster(user_path(folder)).workers) - offer.workers):
         reporter().warn(f"{missing} of the cluster's workers have not joined the scheduler.")
-    sccache_folder(cache)
+    provision_sccache(cache)

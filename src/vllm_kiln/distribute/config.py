@@ -78,13 +78,13 @@ def _require_sound(addresses: Sequence[Address]) -> None:
         )
 
 
-def _settings(cluster: Cluster) -> dict[str, Mapping[str, object]]:
+def _make_settings(cluster: Cluster) -> dict[str, Mapping[str, object]]:
     client, worker = ({"type": "token", "token": secrets.token_hex(32)} for _ in range(2))
     # A worker starts in a folder of its own, with bubblewrap on its PATH, so its file suits any machine.
     sandbox = {"type": "overlay", "build_dir": "build", "bwrap_path": "bwrap"}
     of_workers = {"scheduler_url": cluster.url, "cache_dir": "toolchains", "builder": sandbox, "scheduler_auth": worker}
     return {
-        **{f"{name}.toml": {"public_addr": str(at)} | of_workers for name, at in cluster.members().items()},
+        **{f"{name}.toml": {"public_addr": str(address)} | of_workers for name, address in cluster.members().items()},
         "scheduler.toml": {"public_addr": str(cluster.scheduler), "client_auth": client, "server_auth": worker},
         CLIENT: {"dist": {"scheduler_url": cluster.url, "auth": client}},
         _DESCRIPTION: cluster.model_dump(),
@@ -97,23 +97,22 @@ def _write_private(path: Path, text: str) -> None:
         stream.write(text)
 
 
-def _files_of_earlier_cluster(folder: Path) -> set[str]:
+def _list_earlier_files(folder: Path) -> set[str]:
     try:
         members = read_cluster(folder).members()
     except InputError as error:
-        raise InputError(
-            f"{error.message} So the files there may not be vllm-kiln's.",
-            "Name a new or empty folder.",
-        ) from None
+        message = f"{error.message} So the files there may not be vllm-kiln's."
+        raise InputError(message, "Name a new or empty folder.") from None
     names = (CLIENT, _DESCRIPTION, *(f"{member}.toml" for member in members))
     return {name for name in names if holds(folder / name, "scheduler|server_auth")}
 
 
 def write_cluster(folder: Path, cluster: Cluster, force: bool = False) -> list[Path]:
-    """Gives the files of an earlier cluster that it removed or replaced."""
+    """Write the folder, and list the files of an earlier cluster that this removed or replaced."""
     _require_sound(list(cluster.members().values()))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    described, files = (folder / _DESCRIPTION).exists(), _settings(cluster)
+    described = (folder / _DESCRIPTION).exists()
+    files = _make_settings(cluster)
     if not described and any(folder.iterdir()):
         raise InputError(f"{folder} holds other files.", "Name a new or empty folder.")
     if described and not force:
@@ -121,7 +120,7 @@ def write_cluster(folder: Path, cluster: Cluster, force: bool = False) -> list[P
             f"{folder} already describes a cluster.",
             "Name another folder, or pass --force for new secrets, and then start every member again.",
         )
-    ours = _files_of_earlier_cluster(folder) if described else set()
+    ours = _list_earlier_files(folder) if described else set()
     for name in sorted(files.keys() - ours):
         if os.path.lexists(folder / name):
             raise InputError(f"{folder / name} is not of that cluster, and would be replaced.", "Move it away.")
@@ -144,7 +143,7 @@ def read_cluster(folder: Path) -> Cluster:
     return validate(Cluster, read_toml(path), path, "Correct it, or make a new folder with `vllm-kiln cluster`.")
 
 
-def client_token(folder: Path) -> str:
+def read_client_token(folder: Path) -> str:
     match read_toml(folder / CLIENT):
         case {"dist": {"auth": {"token": str(token)}}} if re.fullmatch(r"[!-~]+", token):
             return token

@@ -1,5 +1,6 @@
 """sccache's client daemon, private to one build: it splits each compile into steps and sends them to workers."""
 
+import json
 import os
 import re
 import shlex
@@ -8,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -20,7 +21,7 @@ from vllm_kiln.base.files import Subpath, user_path
 from vllm_kiln.base.process import run, supervise, tail
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import CLIENT
-from vllm_kiln.distribute.programs import sccache_folder
+from vllm_kiln.distribute.programs import provision_sccache
 from vllm_kiln.gpus.target import Target
 
 # Workers get a compiler's whole environment, so it must hold no index, proxy or cache credentials.
@@ -32,7 +33,7 @@ _START_SECONDS = 60
 
 
 class BuildFolder(Protocol):
-    """What a cluster needs to know of the build that it serves."""
+    """This is what a cluster needs to know of the build that it serves."""
 
     @property
     def root(self) -> Path: ...
@@ -48,7 +49,7 @@ class BuildFolder(Protocol):
 
 
 class Statistics(BaseModel):
-    """sccache's own counts. They are of steps: a CUDA unit has one for each of cudafe++, cicc, ptxas and g++."""
+    """sccache counts steps: a CUDA unit has one for each of cudafe++, cicc, ptxas and g++."""
 
     dist_compiles: dict[str, int]
     dist_errors: int
@@ -69,12 +70,8 @@ class Statistics(BaseModel):
         return f"{self.on_workers} compile steps ran on workers{each}, and {self.fell_back} fell back to this machine"
 
 
-class _StatisticsReply(BaseModel):
-    stats: Statistics
-
-
 class _FinishedError(Exception):
-    """Makes `supervise` let go of the guard, which then kills the daemon."""
+    """This makes `supervise` let go of the guard, which then kills the daemon."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ class Daemon:
     distributor = Subpath("folder", "distribute")
 
     def require_alive(self) -> None:
-        """Without the daemon, each client would compile here, with no regard to memory."""
+        """Stop the build if the daemon is gone, since each client would compile here, with no regard to memory."""
         if self._ended.done():
             raise BuildError(
                 f"sccache's daemon stopped, with status {self._ended.result()}:\n{tail(self.log, 5)}",
@@ -101,13 +98,13 @@ class Daemon:
         return run([self.distributor, *arguments], "sccache's daemon does not answer", remedy, cwd=self.space.build)
 
     def statistics(self) -> Statistics:
-        return _StatisticsReply.model_validate_json(self._ask("--show-stats", "--stats-format=json")).stats
+        return Statistics.model_validate(json.loads(self._ask("--show-stats", "--stats-format=json"))["stats"])
 
     def zero_statistics(self) -> None:
         self._ask("--zero-stats")
 
 
-def _distributor_script(space: BuildFolder, sccache: Path) -> str:
+def _make_distributor(space: BuildFolder, sccache: Path) -> str:
     env = {name: value for name, value in space.environment().items() if _FOR_COMPILERS.fullmatch(name)}
     env |= {"SCCACHE_SERVER_UDS": _SOCKET, "SCCACHE_CONF": os.devnull, "SCCACHE_NO_CACHE": "1"}
     # sccache gives nvcc the source's absolute path, which must not reach __FILE__.
@@ -118,7 +115,9 @@ def _distributor_script(space: BuildFolder, sccache: Path) -> str:
 
 @contextmanager
 def running_daemon(space: BuildFolder, cluster: Path, local_jobs: int) -> Iterator[Daemon]:
-    sccache, folder, finished = sccache_folder(space.cache) / "sccache", space.root / _FOLDER, threading.Event()
+    sccache = provision_sccache(space.cache) / "sccache"
+    folder = space.root / _FOLDER
+    finished = threading.Event()
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700)  # Whoever reaches the socket can run programs as this user.
     env = {
@@ -144,19 +143,17 @@ def running_daemon(space: BuildFolder, cluster: Path, local_jobs: int) -> Iterat
         with (space.root / "sccache.log").open("wb") as log:
             return supervise([sccache], log, log, env | {"XDG_CACHE_HOME": str(packed)}, space.build, stop_if_finished)
 
-    try:
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
         # Packing the compilers for the workers is slow, so they outlive the work folder.
-        with space.cache.locked("work/packed-compilers") as packed, ThreadPoolExecutor(1) as thread:
-            try:
-                daemon = Daemon(space, thread.submit(serve, packed))
-                daemon.distributor.write_text(_distributor_script(space, sccache))
-                daemon.distributor.chmod(0o700)
-                _wait_for_socket(daemon)
-                yield daemon
-            finally:
-                finished.set()
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        packed = stack.enter_context(space.cache.locked("work/packed-compilers"))
+        thread = stack.enter_context(ThreadPoolExecutor(1))
+        stack.callback(finished.set)
+        daemon = Daemon(space, thread.submit(serve, packed))
+        daemon.distributor.write_text(_make_distributor(space, sccache))
+        daemon.distributor.chmod(0o700)
+        _wait_for_socket(daemon)
+        yield daemon
 
 
 def _wait_for_socket(daemon: Daemon) -> None:

@@ -8,16 +8,16 @@ from vllm_kiln.base.documents import read_toml
 from vllm_kiln.base.errors import BuildError, InputError, did_you_mean
 from vllm_kiln.base.process import run, supervise
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.distribute.programs import bubblewrap, sccache_folder
+from vllm_kiln.distribute.programs import provision_bubblewrap, provision_sccache
 
 _ENVIRONMENT = {"PATH": "/usr/bin:/bin", "SCCACHE_NO_DAEMON": "1", "SCCACHE_LOG": "info"}
 
 
 def require_sandbox(cache: Cache) -> Path:
-    """bubblewrap, shown to work."""
+    """Find bubblewrap, and show that it works."""
     if os.geteuid():
         raise InputError("A worker must run as root, to mount its sandboxes.", "Run the same command with sudo.")
-    program = bubblewrap(cache)
+    program = provision_bubblewrap(cache)
     run(
         [program, "--ro-bind", "/", "/", "--unshare-pid", "--unshare-net", "--proc", "/proc", "true"],
         "bubblewrap cannot make a sandbox here",
@@ -27,7 +27,7 @@ def require_sandbox(cache: Cache) -> Path:
 
 
 def run_member(folder: Path, name: str, cache: Cache, log: IO[bytes]) -> None:
-    """Until it is stopped, or fails."""
+    """Run it until it is stopped, or fails."""
     members = sorted(path.stem for pattern in ("scheduler.toml", "worker-*.toml") for path in folder.glob(pattern))
     if name not in members:
         raise InputError(
@@ -37,7 +37,7 @@ def run_member(folder: Path, name: str, cache: Cache, log: IO[bytes]) -> None:
     settings = folder.resolve() / f"{name}.toml"
     # sccache would quote a faulty line, which may hold a token.
     address = str(read_toml(settings).get("public_addr"))
-    program = sccache_folder(cache) / "sccache-dist"
+    program = provision_sccache(cache) / "sccache-dist"
     if name == "scheduler":
         status = supervise([program, "scheduler", "--config", settings], log, log, _ENVIRONMENT)
     else:

@@ -35,8 +35,8 @@ def require_readable_nvcc(cuda: Minor) -> None:
         )
 
 
-def sccache_folder(cache: Cache) -> Path:
-    """Where `sccache` and `sccache-dist` are."""
+def provision_sccache(cache: Cache) -> Path:
+    """Give the folder that has `sccache` and `sccache-dist`."""
     require_x86()
 
     def install(folder: Path) -> None:
@@ -45,7 +45,7 @@ def sccache_folder(cache: Cache) -> Path:
     return cache.folder(f"tools/sccache-{SCCACHE.version}", install) / "bin"
 
 
-def bubblewrap(cache: Cache) -> Path:
+def provision_bubblewrap(cache: Cache) -> Path:
     def install(folder: Path) -> None:
         conda.install(cache, conda.solve(cache, ["bubblewrap>=0.11"], CPU), folder, CPU)
 

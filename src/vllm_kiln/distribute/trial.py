@@ -13,10 +13,12 @@ from vllm_kiln.kernels.elf import read_library
 _SOURCE = "__global__ void trial(float* x) { x[threadIdx.x] = rsqrtf(x[0]); }\n"
 
 
-def _try(daemon: Daemon) -> None:
-    space, arch = daemon.space, daemon.space.target.archs.core
-    env, source, output = space.environment(), daemon.folder / "trial.cu", daemon.folder / "trial.o"
-    source.write_text(_SOURCE)
+def _try_workers(daemon: Daemon) -> None:
+    space = daemon.space
+    arch = space.target.archs.core
+    env = space.environment()
+    (source := daemon.folder / "trial.cu").write_text(_SOURCE)
+    output = source.with_suffix(".o")
     nvcc = [f"{env['CUDA_HOME']}/bin/nvcc", "-ccbin", env["NVCC_CCBIN"], arch.gencode]
     failure = "The workers cannot compile with this toolchain"
     remedy = f"Read what the workers print, and {daemon.log}; or build without --distribute."
@@ -42,9 +44,9 @@ def _try(daemon: Daemon) -> None:
 
 @contextmanager
 def tried_workers(space: BuildFolder, cluster: Path, local_jobs: int) -> Iterator[Daemon]:
-    """A daemon whose workers have passed the trial. At the end it says where the block's compiles ran."""
+    """Run a daemon whose workers have passed the trial. At the end, say where the block's compiles ran."""
     with running_daemon(space, cluster, local_jobs) as daemon:
-        _try(daemon)
+        _try_workers(daemon)
         yield daemon
         statistics = daemon.statistics()
         reporter().step(str(statistics))

@@ -9,6 +9,7 @@ from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.kernels.cubin import cubin_compiler
 from vllm_kiln.kernels.elf import Library, refusing_damage
+from vllm_kiln.kernels.fatbin import Image
 from vllm_kiln.kernels.subject import read_wheel, require_sound_files
 from vllm_kiln.native.assembler import Assembler, pin_exact_assembler, provision_assembler
 from vllm_kiln.pipeline.inputs.gathering import Inputs
@@ -22,6 +23,8 @@ class Reference:
     wheel: Path
     # The compiled inputs in which our source differs from that wheel's.
     changed: frozenset[str]
+    # A unit reads only sources and headers. Any other input, such as a CMake file, may change its flags.
+    changes_every_unit: bool
     # Everything is known to be as upstream built it, so a kernel that differs is a fault of the build.
     must_match: bool
     other_cutlass: bool
@@ -30,33 +33,28 @@ class Reference:
     # By version: upstream's ptxas, where it is of our compiler's series.
     assemblers: dict[str, Assembler]
 
-    @property
-    def changes_every_unit(self) -> bool:
-        """A unit reads only sources and headers. Any other input, such as a CMake file, may change its flags."""
-        return any(not name.endswith(_READ_BY_UNITS) for name in self.changed)
 
-
-def _compiler_of(library: Library) -> str | None:
-    cubins = (image for container in library.containers for image in container.images if image.kind == "cubin")
+def read_cubin(library: Library, image: Image) -> bytes:
     with refusing_damage(library.name), library.file.open("rb") as stream:
-        return next((cubin_compiler(image.code(stream)) for image in cubins), None)
+        return image.code(stream)
 
 
-def _official_wheel(cache: Cache, inputs: Inputs) -> Path:
-    given = inputs.request.release_wheel
-    try:
-        return inputs.externals.wheel or release_wheel(cache, given, inputs.source, inputs.target)
-    except InputError as error:
-        raise InputError(error.message, "Name the wheel to compare with by --release-wheel.") from None
+def _find_compiler(library: Library) -> str | None:
+    cubins = (image for container in library.containers for image in container.images if image.kind == "cubin")
+    with refusing_damage(library.name):
+        return next((cubin_compiler(read_cubin(library, image)) for image in cubins), None)
 
 
 def fetch_reference(cache: Cache, inputs: Inputs) -> Reference:
     """Get all that the comparison needs, before anything is compiled."""
     request = inputs.request
-    wheel = _official_wheel(cache, inputs)
+    try:
+        wheel = inputs.externals.wheel or release_wheel(cache, request.release_wheel, inputs.source, inputs.target)
+    except InputError as error:
+        raise InputError(error.message, "Name the wheel to compare with by --release-wheel.") from None
     with cache.scratch() as scratch:
         require_sound_files(official := read_wheel(wheel, scratch))
-        versions = sorted(set(filter(None, map(_compiler_of, official.libraries))))
+        versions = sorted(set(filter(None, map(_find_compiler, official.libraries))))
     pins = inputs.compilation.toolchain
     ours = [version for version in versions if Minor.parse(version) == pins.nvcc_series]
     if versions and not ours:
@@ -72,6 +70,7 @@ def fetch_reference(cache: Cache, inputs: Inputs) -> Reference:
     return Reference(
         wheel=wheel,
         changed=changed,
+        changes_every_unit=any(not name.endswith(_READ_BY_UNITS) for name in changed),
         must_match=as_upstream,
         other_cutlass=inputs.cutlass.pin.route == "bundled",
         is_cross=pins.cross,

@@ -15,9 +15,9 @@ from vllm_kiln.kernels.code import comparable_name
 from vllm_kiln.kernels.coverage import Kernel, library_kernels
 from vllm_kiln.kernels.elf import Library
 from vllm_kiln.kernels.subject import read_wheel
-from vllm_kiln.pipeline.compare.judge import EXPLAINED, Fate, Judge, by_cubin, worst
+from vllm_kiln.pipeline.compare.judge import EXPLAINED, Fate, Judge, group_by_cubin
 from vllm_kiln.pipeline.compare.reference import Reference
-from vllm_kiln.pipeline.compare.units import CubinSource, read_origins
+from vllm_kiln.pipeline.compare.units import CubinSource, read_cubin_sources
 from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.policy.families import HELPERS
 from vllm_kiln.records.comparison import Comparison
@@ -26,16 +26,16 @@ from vllm_kiln.records.comparison import Comparison
 _PTXAS_MIB = 2048
 
 
-def _reachable(library: Library | None, profile: Profile) -> list[Kernel]:
-    kernels = library_kernels(library, profile, profile.platform.driver_cuda) if library else []
+def _list_reachable(library: Library, profile: Profile) -> list[Kernel]:
+    kernels = library_kernels(library, profile, profile.platform.driver_cuda)
     return [kernel for kernel in kernels if kernel.family != HELPERS and kernel.family in profile.reachable]
 
 
-def _lacking(ours: list[Kernel], official: list[Kernel], reference: Reference) -> Iterator[tuple[str, Fate]]:
+def _find_lacking(ours: list[Kernel], official: list[Kernel], reference: Reference) -> Iterator[tuple[str, Fate]]:
     """Find the kernels that only upstream has, in the families that both have."""
     held = {comparable_name(kernel.name) for kernel in ours}
     families = {kernel.family for kernel in ours}
-    for kernel in (kernel for kernels in by_cubin(official).values() for kernel in kernels):
+    for kernel in (kernel for kernels in group_by_cubin(official).values() for kernel in kernels):
         if kernel.family in families and comparable_name(kernel.name) not in held:
             # A kernel's name can hold types of CUTLASS, and of the compiler's own libraries.
             if kernel.compiler not in reference.assemblers and "3cub" in kernel.name:
@@ -46,7 +46,7 @@ def _lacking(ours: list[Kernel], official: list[Kernel], reference: Reference) -
                 yield kernel.name, Fate.DIFFERENT
 
 
-def _fates(
+def _judge_library(
     library: Library,
     official: Library | None,
     space: Workspace,
@@ -55,20 +55,22 @@ def _fates(
     pool: Threads,
 ) -> Iterator[tuple[str, Fate]]:
     for profile in space.target.profile.members:
-        ours = _reachable(library, profile)
-        judge = Judge(reference, origins, official, _reachable(official, profile))
-        if not space.left_out:
-            yield from _lacking(ours, judge.kernels, reference)
-        cubins = sorted(by_cubin(ours).items(), key=lambda entry: -entry[0].raw_size)
-        jobs = [pool.submit(judge.fates, library, image, kernels) for image, kernels in cubins]
+        ours = _list_reachable(library, profile)
+        judge = Judge(reference, origins)
+        if ours and official:
+            judge.read_official(official, theirs := _list_reachable(official, profile))
+            if not space.left_out:
+                yield from _find_lacking(ours, theirs, reference)
+        cubins = sorted(group_by_cubin(ours).items(), key=lambda entry: -entry[0].raw_size)
+        jobs = [pool.submit(judge.judge_cubin, library, image, kernels) for image, kernels in cubins]
         for job in as_completed(jobs):
             yield from job.result().items()
 
 
-def _summed(fates: Mapping[tuple[str, str], list[tuple[str, Fate]]], wheel: Path) -> Comparison:
+def _sum_up(fates: Mapping[tuple[str, str], list[tuple[str, Fate]]], wheel: Path) -> Comparison:
     names: defaultdict[Fate, list[str]] = defaultdict(list)
     for instances in fates.values():
-        fate = worst(fate for _, fate in instances)
+        fate = max(fate for _, fate in instances)
         names[fate].append(min(name for name, own in instances if own == fate))
     judged = (Fate.SAME, *EXPLAINED, Fate.DIFFERENT)
     return Comparison(
@@ -83,15 +85,15 @@ def _summed(fates: Mapping[tuple[str, str], list[tuple[str, Fate]]], wheel: Path
 def compare_wheel(space: Workspace, reference: Reference, capacity: Capacity, wheel: Path) -> Comparison:
     """Compare a wheel that has passed gate 2, and refuse it if it should have upstream's kernels and has not."""
     reporter().step(f"Comparing the kernels with those of {reference.wheel.name}")
-    origins = read_origins(space)
+    origins = read_cubin_sources(space)
     fates: defaultdict[tuple[str, str], list[tuple[str, Fate]]] = defaultdict(list)
     jobs = max(1, min(capacity.cores, capacity.memory_mib // _PTXAS_MIB))
     with space.cache.scratch() as scratch, Threads(jobs) as pool:
         official = {library.name: library for library in read_wheel(reference.wheel, scratch / "official").libraries}
         for library in read_wheel(wheel, scratch / "ours").libraries:
-            for name, fate in _fates(library, official.get(library.name), space, reference, origins, pool):
+            for name, fate in _judge_library(library, official.get(library.name), space, reference, origins, pool):
                 fates[library.name, comparable_name(name)].append((name, fate))
-    comparison = _summed(fates, reference.wheel)
+    comparison = _sum_up(fates, reference.wheel)
     if comparison.different and reference.must_match:
         message = f"{len(comparison.different)} kernels differ from upstream's, although the source is unchanged."
         remedy = "Please report it with the lock. Without --compare, the wheel is published."

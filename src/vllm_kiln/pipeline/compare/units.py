@@ -10,12 +10,12 @@ from pathlib import Path
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.pipeline.workspace.journal import read_journal
-from vllm_kiln.pipeline.workspace.launcher import ptx_archive
+from vllm_kiln.pipeline.workspace.launcher import name_ptx_archive
 
 
 @dataclass(frozen=True)
 class CubinSource:
-    """Where one cubin of our wheel came from."""
+    """This says where one cubin of our wheel came from."""
 
     archive: Path
     member: str
@@ -23,12 +23,12 @@ class CubinSource:
     sources: frozenset[str]
     reads_cutlass: bool
 
-    def ptx(self) -> bytes:
+    def read_ptx(self) -> bytes:
         with zipfile.ZipFile(self.archive) as archive:
             return archive.read(self.member)
 
 
-def _objects(space: Workspace) -> list[Path]:
+def _list_objects(space: Workspace) -> list[Path]:
     events = read_journal(space.journal).values()
     return [file for event in events if event.unit.endswith(".cu") and (file := space.build / event.object).is_file()]
 
@@ -43,26 +43,26 @@ def _is_sound(archive: Path) -> bool:
 
 def drop_objects_without_ptx(space: Workspace) -> None:
     """Have ninja make them again, since an earlier run of this build may have left them with none."""
-    for object_ in _objects(space):
-        if not _is_sound(archive := ptx_archive(space.ptx, object_)):
+    for object_ in _list_objects(space):
+        if not _is_sound(archive := name_ptx_archive(space.ptx, object_)):
             archive.unlink(missing_ok=True)
             object_.unlink()
 
 
-def _files_read(space: Workspace) -> dict[Path, set[Path]]:
+def _read_dependencies(space: Workspace) -> dict[Path, set[Path]]:
     records = re.findall(r"(?m)^(\S.*): #deps .*\n((?: +.*\n)*)", space.ask_ninja("deps"))
     names = {name.strip() for _, lines in records for name in lines.splitlines()}
     paths = {name: Path(os.path.normpath(space.build / name)) for name in names}
     return {space.build / object_: {paths[name.strip()] for name in lines.splitlines()} for object_, lines in records}
 
 
-def read_origins(space: Workspace) -> dict[str, CubinSource]:
+def read_cubin_sources(space: Workspace) -> dict[str, CubinSource]:
     """Find each cubin's origin, under its SHA-256."""
-    read = _files_read(space)
+    read = _read_dependencies(space)
     cutlass = (space.root / "cutlass", space.cutlass)
     origins: dict[str, CubinSource] = {}
-    for object_ in _objects(space):
-        if not (archive := ptx_archive(space.ptx, object_)).exists():
+    for object_ in _list_objects(space):
+        if not (archive := name_ptx_archive(space.ptx, object_)).exists():
             continue  # The unit is left out, and has no device code.
         if not _is_sound(archive):
             raise BuildError(f"{archive} is damaged.", "Run the same command again, which makes it anew.")

@@ -21,7 +21,7 @@ AWAY_MIB = 96
 
 
 class Budget(Protocol):
-    """Each method takes the peak MiB of the units that would run together."""
+    """A budget says which units may run together. Each method takes their peaks in MiB."""
 
     @property
     def jobs(self) -> int: ...
@@ -65,7 +65,7 @@ class LocalBudget:
 
 @dataclass(frozen=True)
 class ClusterBudget:
-    """It holds in the worst cases: with every heavy unit on one worker, and with every worker gone."""
+    """This budget holds in the worst cases: with every heavy unit on one worker, and with every worker gone."""
 
     here: Capacity
     offer: Offer

@@ -1,8 +1,7 @@
 """What a unit costs to compile: shipped measurements, refined by each build on this machine."""
 
 import csv
-import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -51,31 +50,23 @@ _MOST_MEASURED = 1 << 20
 
 
 def unit_key(source: str) -> str:
-    """Releases move sources in and out of this folder, at no change in cost."""
+    """Name a source as the tables do: without a folder that releases move it in and out of, at no change in cost."""
     return PurePosixPath(*(part for part in PurePosixPath(source).parts if part != "libtorch_stable")).as_posix()
 
 
-def _read(path: Path) -> dict[str, Cost]:
+def read_costs(path: Path) -> dict[str, Cost]:
     rows = csv.DictReader(path.read_text("utf-8-sig").splitlines(), delimiter="\t") if path.exists() else ()
-    return {row["source"]: Cost(float(row["cpu_seconds"]), int(row["peak_mib"])) for row in rows}
+    return {unit_key(row["source"]): Cost(float(row["cpu_seconds"]), int(row["peak_mib"])) for row in rows}
 
 
-def _measured(path: Path) -> dict[str, Cost]:
-    """Nothing, from a table that is damaged: the next build measures again."""
+def _read_measured(path: Path) -> dict[str, Cost]:
+    """Read this machine's table. A damaged one counts as empty, and the next build measures again."""
     with suppress(ValueError, LookupError, TypeError, csv.Error):
-        table = _read(path)
+        table = read_costs(path)
         if all(0 <= value < _MOST_MEASURED for cost in table.values() for value in (cost.cpu_seconds, cost.peak_mib)):
             return table
     reporter().warn(f"{path} is damaged, so the shipped costs are used.")
     return {}
-
-
-def to_table(costs: Mapping[str, Cost]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
-    writer.writerow(("source", "cpu_seconds", "peak_mib"))
-    writer.writerows((source, round(cost.cpu_seconds, 1), cost.peak_mib) for source, cost in sorted(costs.items()))
-    return text.getvalue()
 
 
 def _read_shipped(profile: Profile) -> dict[str, Cost]:
@@ -84,7 +75,7 @@ def _read_shipped(profile: Profile) -> dict[str, Cost]:
     tables = {path.stem: path for path in shipped("profiles").glob("costs/*.tsv")}
     if (name := next(names, "")) and name not in tables:
         raise InputError(f"The profile {profile.name} has costs = '{name}'.", choose_from(name, sorted(tables)))
-    return _read(REFERENCE) | (_read(tables[name]) if name else {})
+    return read_costs(REFERENCE) | (read_costs(tables[name]) if name else {})
 
 
 def _guess(unit: Unit, family: Family) -> Cost:
@@ -97,51 +88,56 @@ def _guess(unit: Unit, family: Family) -> Cost:
     return _UNKNOWN_GEMM if family.external or (family.gemm and family.arch_set == "cutlass") else UNKNOWN
 
 
-def reference_costs(units: Iterable[Unit], profile: Profile, vllm: str) -> dict[str, Cost]:
-    """By one table, and so the same on every machine and for every GPU."""
-    return _by_tables(units, profile, vllm, {profile.gpu: _read(REFERENCE)})
+def _add_in_series(costs: Collection[Cost]) -> Cost:
+    return Cost(sum(cost.cpu_seconds for cost in costs), max(cost.peak_mib for cost in costs))
 
 
-def _by_tables(
-    units: Iterable[Unit], profile: Profile, vllm: str | None, tables: Mapping[Arch, Mapping[str, Cost]]
+def reference_costs(units: Collection[Unit], profile: Profile, vllm: str) -> dict[str, Cost]:
+    """Estimate by one table, so that the result is the same on every machine and for every GPU."""
+    return _estimate_by_tables(units, profile, vllm, {profile.gpu: read_costs(REFERENCE)})
+
+
+def _estimate_by_tables(
+    units: Collection[Unit], profile: Profile, vllm: str | None, tables: Mapping[Arch, Mapping[str, Cost]]
 ) -> dict[str, Cost]:
-    families, units = profile.catalogue, list(units)
+    families = profile.catalogue
     on_all_of_torch = _OLDER_LIBRARIES if vllm and covers(_OLDER_RELEASES, vllm) else ()
 
-    def apart(unit: Unit, source: str, unlisted: Cost | None = None) -> Cost:
-        guess = _guess(unit, families[unit.family])
+    def estimate_source(unit: Unit, source: str, unlisted: Cost | None = None) -> Cost:
+        default = unlisted or _guess(unit, families[unit.family])
         gpus = [gpu for gpu in tables if any(arch.sass_on(gpu) != Status.ABSENT for arch in unit.sass)]
-        each = [tables[gpu].get(unit_key(source), unlisted or guess) for gpu in gpus or [profile.gpu]]
         # nvcc compiles for one arch after another.
-        cost = Cost(sum(it.cpu_seconds for it in each), max(it.peak_mib for it in each))
+        cost = _add_in_series([tables[gpu].get(unit_key(source), default) for gpu in gpus or [profile.gpu]])
         if unit.library.partition(".")[0] in on_all_of_torch:
             return Cost(cost.cpu_seconds + _ALL_OF_TORCH.cpu_seconds, cost.peak_mib + _ALL_OF_TORCH.peak_mib)
         return cost
 
     def estimate_unit(unit: Unit) -> Cost:
-        each = [apart(unit, source) for source in unit.sources]
+        whole = _add_in_series([estimate_source(unit, source) for source in unit.sources])
         if unit.source.startswith(f"{PIECES}/"):
-            count = sum(it.merges == unit.merges for it in units)
+            count = sum(other.merges == unit.merges for other in units)
             of_gemm = _HALF if count == 2 else _THIRD
             time, memory = of_gemm if families[unit.family].gemm else (1 / count, _PIECE_MEMORY)
-            return apart(unit, unit.source, Cost(each[0].cpu_seconds * time, round(each[0].peak_mib * memory)))
-        if len(each) == 1:
-            return each[0]
-        seconds = sum(it.cpu_seconds for it in each) * _MERGED_TIME
-        return Cost(seconds, max(it.peak_mib for it in each) + round(seconds * _MERGED_MIB_A_SECOND))
+            return estimate_source(unit, unit.source, Cost(whole.cpu_seconds * time, round(whole.peak_mib * memory)))
+        if len(unit.sources) == 1:
+            return whole
+        seconds = whole.cpu_seconds * _MERGED_TIME
+        return Cost(seconds, whole.peak_mib + round(seconds * _MERGED_MIB_A_SECOND))
 
     return {unit.source: estimate_unit(unit) for unit in units}
 
 
 def estimate(
-    units: Iterable[Unit], profile: Profile, cache: Cache, name: str, vllm: str | None = None
+    units: Collection[Unit], profile: Profile, cache: Cache, name: str, vllm: str | None = None
 ) -> dict[str, Cost]:
-    measured_here = _measured(cache.root / "costs" / name)
+    measured_here = _read_measured(cache.root / "costs" / name)
     tables = {member.gpu: _read_shipped(member) for member in profile.members}
-    listed = _by_tables(units, profile, vllm, tables).items()
+    listed = _estimate_by_tables(units, profile, vllm, tables).items()
     return {unit: measured_here.get(unit_key(unit), cost) for unit, cost in listed}
 
 
 def remember(measured: Mapping[str, Cost], cache: Cache, name: str) -> None:
     with cache.locked(f"costs/{name}") as path:
-        write_atomically(path, to_table(_measured(path) | {unit_key(unit): cost for unit, cost in measured.items()}))
+        table = sorted((_read_measured(path) | {unit_key(unit): cost for unit, cost in measured.items()}).items())
+        rows = (f"{source}\t{cost.cpu_seconds:.1f}\t{cost.peak_mib}\n" for source, cost in table)
+        write_atomically(path, "source\tcpu_seconds\tpeak_mib\n" + "".join(rows))

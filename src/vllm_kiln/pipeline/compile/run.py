@@ -4,7 +4,6 @@ import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -12,17 +11,19 @@ from uv import find_uv_bin
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.process import Command, tail
 from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.values import Minor
 from vllm_kiln.distribute.daemon import Daemon
-from vllm_kiln.pipeline.compile.budgets import Budget
 from vllm_kiln.pipeline.compile.costs import Cost
 from vllm_kiln.pipeline.compile.schedule import Schedule, order_units
-from vllm_kiln.pipeline.compile.turn_keeper import Chore, TurnKeeper, keeping_turns
+from vllm_kiln.pipeline.compile.turn_keeper import Chore, keeping_turns
 from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.pipeline.workspace.journal import Event, read_journal
 from vllm_kiln.pipeline.workspace.launcher import DISTRIBUTOR, NEEDS_PTX, is_derived
 from vllm_kiln.records.plan import PIECES, Plan
 
 _OUT = "wheel"
+# The newest stable ABI that any of vLLM's extensions asks for.
+_STABLE_ABI = Minor(3, 11)
 _OUT_OF_MEMORY = re.compile(r"signal 9|\bKilled\b|out of memory|bad_alloc|cannot allocate memory", re.IGNORECASE)
 
 
@@ -31,7 +32,7 @@ class MergeError(BuildError):
 
     def __init__(self, error: BuildError, failed: list[Event]) -> None:
         super().__init__(error.message, error.remedy)
-        self.reasons = {event.unit: _first_errors(event.output, 1) for event in failed}
+        self.reasons = {event.unit: _quote_errors(event.output, 1) for event in failed}
 
 
 class PieceError(BuildError):
@@ -43,11 +44,11 @@ class PieceError(BuildError):
         self.patch = piece.read_text().splitlines()[0].removeprefix("// ")
 
 
-def _ran_out_of_memory(event: Event) -> bool:
+def _is_out_of_memory(event: Event) -> bool:
     return event.status in (-9, 137) or bool(_OUT_OF_MEMORY.search(event.output))
 
 
-def _first_errors(output: str, most: int = 20) -> str:
+def _quote_errors(output: str, most: int = 20) -> str:
     lines = output.strip().splitlines()
     first = next((number for number, line in enumerate(lines) if re.search(r"\b(error|fatal)\b", line)), 0)
     return "\n".join(line[:400] for line in lines[first : first + most])
@@ -60,31 +61,32 @@ def _report_progress(
     done = {unit: event for unit, event in events.items() if event.status == 0 and unit in costs}
     compiled = [event for event in done.values() if not event.cached]
     # How this machine compares with the estimates; the constant steadies the first minutes.
-    pace = (sum((event.end or 0) - event.start for event in compiled) + 60) / (
+    pace = (sum(event.end - event.start for event in compiled) + 60) / (
         sum(costs[event.unit].cpu_seconds for event in compiled) + 60
     )
-    running = {unit: time.time() - it.start for unit, it in events.items() if not it.end and it.start >= started}
+    running = {unit: time.time() - run.start for unit, run in events.items() if not run.end and run.start >= started}
     left = [max(5, cost.cpu_seconds * pace - running.get(unit, 0)) for unit, cost in costs.items() if unit not in done]
     reporter().advance("units", len(done), len(costs), sum(left) / max(1, min(jobs, len(left))) + chore_seconds / jobs)
 
 
-def _fresh_uv_build(workspace: Workspace, abi: str) -> Command:
+def _prepare_uv_build(workspace: Workspace) -> Command:
     # setuptools trusts its staging folder, which a kill may have left half written.
     for stale in (workspace.root / _OUT, workspace.source / "build"):
         shutil.rmtree(stale, ignore_errors=True)
+    abi = min(workspace.target.python, _STABLE_ABI)
     return [
         *(find_uv_bin(), "build", "--wheel", "--no-build-isolation"),
         *("--python", workspace.toolchain.python, "--out-dir", workspace.root / _OUT),
         f"-C--build-option=--plat-name={workspace.target.platform_tag}",
-        f"-C--build-option=--py-limited-api={abi}",
+        f"-C--build-option=--py-limited-api=cp{abi.major}{abi.minor}",
     ]
 
 
-def package_wheel(workspace: Workspace, abi: str) -> Path:
-    """The wheel that `compile_wheel` would make, with the files of `workspace.prebuilt` in place of a compile."""
+def package_wheel(workspace: Workspace) -> Path:
+    """Make the wheel that `compile_wheel` would, with the files of `workspace.prebuilt` in place of a compile."""
     env = workspace.environment() | {"KILN_PREBUILT": str(workspace.prebuilt)}
-    if workspace.run(_fresh_uv_build(workspace, abi), env):
-        raise _failure(workspace, [])
+    if workspace.run(_prepare_uv_build(workspace), env):
+        raise _make_error(workspace, [])
     return next((workspace.root / _OUT).glob("*.whl"))
 
 
@@ -93,59 +95,54 @@ def compile_wheel(
     plan: Plan,
     costs: Mapping[str, Cost],
     schedule: Schedule,
-    abi: str,
-    daemon: Daemon | None = None,
-    chores: Sequence[Chore] = (),
-    needs_ptx: bool = False,
+    daemon: Daemon | None,
+    chores: Sequence[Chore],
+    needs_ptx: bool,
 ) -> Path:
-    """The wheel as vLLM's own backend makes it, without the externals. `chores` take turns with its units."""
+    """Have vLLM's own backend make the wheel, without the externals. `chores` take turns with its units."""
     order_units(workspace.build / "build.ninja", workspace.source, costs)
-    env = workspace.environment() | {"MAX_JOBS": str(schedule.jobs), "KILN_TARGETS": " ".join(plan.targets)}
-    env |= {NEEDS_PTX: "1"} if needs_ptx else {}
-    uv_build = _fresh_uv_build(workspace, abi)
+    env = workspace.environment() | {"KILN_TARGETS": " ".join(plan.targets)} | ({NEEDS_PTX: "1"} if needs_ptx else {})
+    uv_build = _prepare_uv_build(workspace)
 
-    def attempt(command: Command, through: Daemon | None = None, within: Budget | None = None) -> list[Event] | None:
-        """None if the command ends well; otherwise the units that failed."""
+    def attempt(command: Command, through: Daemon | None = None, beside: Sequence[Chore] = ()) -> list[Event] | None:
+        """Run the command. Give None if it ends well, and otherwise the units that failed."""
         started = time.time()
 
         def tick() -> None:
             if through:
                 through.require_alive()
-            _report_progress(workspace, costs, schedule.jobs, started, keeper.chore_seconds_left())
+            _report_progress(workspace, costs, schedule.jobs, started, keeper.count_chore_seconds())
 
         workers = {DISTRIBUTOR: str(through.distributor)} if through else {}
-        with keeping_turns(costs, within, chores) if within else nullcontext(TurnKeeper({}, {})) as keeper:
+        with keeping_turns(costs, schedule.budget, beside) as keeper:
             if not workspace.run(command, {**env, **workers, **keeper.variables}, tick):
                 return None
         return [event for event in read_journal(workspace.journal, started).values() if event.status]
 
-    while (failed := attempt(uv_build, daemon, schedule.budget)) is not None:
+    while (failed := attempt(uv_build, daemon, chores)) is not None:
         # A worker that runs out of memory says nothing, so only a local compile can tell whose fault it is.
-        if (final := [it for it in failed if not it.distributed and not _ran_out_of_memory(it)]) or not failed:
-            raise _failure(workspace, final)
+        final = [event for event in failed if not event.distributed and not _is_out_of_memory(event)]
+        if final or not failed:
+            raise _make_error(workspace, final)
         for event in failed:
-            what = (
-                "failed in the cluster; compiling it here"
-                if event.distributed
-                else "ran out of memory; compiling it again"
-            )
-            reporter().warn(f"{event.unit} {what} alone.")
+            cause = "failed in the cluster" if event.distributed else "ran out of memory"
+            reporter().warn(f"{event.unit} {cause}; compiling it {'here' if event.distributed else 'again'} alone.")
             # By its source, since ninja does not know the object that a project's own script makes.
             goal = f"{workspace.source / event.unit}^"
             if (again := attempt(["ninja", "-C", workspace.build, "-j1", goal])) is not None:
-                raise _failure(workspace, again)
+                raise _make_error(workspace, again)
     _report_progress(workspace, costs, schedule.jobs, time.time())
     return next((workspace.root / _OUT).glob("*.whl"))
 
 
-def _failure(workspace: Workspace, failed: list[Event]) -> BuildError:
+def _make_error(workspace: Workspace, failed: list[Event]) -> BuildError:
     remedy = f"The full log is {workspace.log}\nFinished units are kept: the same command resumes."
     if not failed:
         return BuildError(f"The build failed outside the compiler:\n{tail(workspace.log)}", remedy)
-    event = min(failed, key=lambda it: (is_derived(workspace.source, it.unit), it.unit.startswith(f"{PIECES}/")))
-    if _ran_out_of_memory(event):
+    event = min(failed, key=lambda one: (is_derived(workspace.source, one.unit), one.unit.startswith(f"{PIECES}/")))
+    if _is_out_of_memory(event):
         return BuildError(f"{event.unit} ran out of memory even alone.", f"Free memory or add swap. {remedy}")
-    error = BuildError(f"{event.unit} failed to compile:\n{_first_errors(event.output)}", remedy)
+    error = BuildError(f"{event.unit} failed to compile:\n{_quote_errors(event.output)}", remedy)
     if event.unit.startswith(f"{PIECES}/"):
         return PieceError(error, workspace.source / event.unit)
     return MergeError(error, failed) if is_derived(workspace.source, event.unit) else error

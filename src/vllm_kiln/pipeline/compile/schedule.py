@@ -21,7 +21,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 @dataclass(frozen=True)
 class Schedule:
-    """What a replay of the units' turns expects. The peak is this machine's."""
+    """This is what a replay of the units' turns expects. The peak is this machine's."""
 
     budget: Budget
     jobs: int

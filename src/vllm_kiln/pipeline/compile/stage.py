@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from vllm_kiln.base.progress import reporter
-from vllm_kiln.base.values import Minor
-from vllm_kiln.distribute.client import cluster_offer
+from vllm_kiln.distribute.client import fetch_offer
 from vllm_kiln.distribute.programs import require_readable_nvcc
 from vllm_kiln.distribute.trial import tried_workers
 from vllm_kiln.host.machine import requested_jobs
@@ -20,24 +19,11 @@ from vllm_kiln.pipeline.compile.run import compile_wheel, package_wheel
 from vllm_kiln.pipeline.compile.schedule import Schedule, replay_turns, schedule_on_cluster
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.folder import Workspace
-from vllm_kiln.pipeline.workspace.journal import Event, read_journal, write_timeline
+from vllm_kiln.pipeline.workspace.journal import read_journal, write_timeline
 from vllm_kiln.records.plan import Plan
 
-# The newest stable ABI that any of vLLM's extensions asks for.
-_STABLE_ABI = Minor(3, 11)
 
-
-def _counts(event: Event, request: Request) -> bool:
-    """A build without workers links nothing that they made, so that its bytes rest on this machine alone."""
-    return event.status == 0 and (request.distribute or not event.distributed)
-
-
-def _pending(space: Workspace, costs: Mapping[str, Cost], request: Request) -> dict[str, Cost]:
-    done = {unit for unit, event in read_journal(space.journal).items() if _counts(event, request)}
-    return {unit: cost for unit, cost in costs.items() if unit not in done}
-
-
-def _assembly_cost(edit: Edit) -> Cost:
+def _estimate_assembly(edit: Edit) -> Cost:
     return Cost(edit.cpu_seconds, PTXAS_MIB)
 
 
@@ -45,33 +31,30 @@ def schedule_pending(
     space: Workspace, costs: Mapping[str, Cost], request: Request, assemblies: Sequence[Edit] = ()
 ) -> Schedule:
     """Schedule what is still to compile, for the memory that is free now. A cluster gets no assemblies."""
-    pending = _pending(space, costs, request)
+    finished = (event for event in read_journal(space.journal).values() if event.status == 0)
+    done = {event.unit for event in finished if request.distribute or not event.distributed}
+    pending = {unit: cost for unit, cost in costs.items() if unit not in done}
     here = request.measure_capacity()
     if request.distribute:
         require_readable_nvcc(space.toolchain.pins.nvcc_series)
-        return schedule_on_cluster(pending, here, cluster_offer(request.cluster), requested_jobs(request.jobs))
-    ptx = {f"PTX unit {number}": _assembly_cost(edit) for number, edit in enumerate(assemblies, 1)}
+        return schedule_on_cluster(pending, here, fetch_offer(request.cluster), requested_jobs(request.jobs))
+    ptx = {f"PTX unit {number}": _estimate_assembly(edit) for number, edit in enumerate(assemblies, 1)}
     return replay_turns(pending | ptx, LocalBudget(here))
 
 
 def _record(space: Workspace, started: float, thinned: Collection[str]) -> None:
-    """A unit that lost some of its code must not pass for a measurement of the real one."""
+    """Keep the costs and the timeline. A unit that lost some of its code must not pass for the real one."""
     events = (event for unit, event in read_journal(space.journal, started).items() if unit not in thinned)
     whole = (event for event in events if event.status == 0 and not event.cached and not event.distributed)
-    remember({it.unit: Cost(it.cpu_seconds, it.peak_mib) for it in whole}, space.cache, space.costs_name)
+    remember({event.unit: Cost(event.cpu_seconds, event.peak_mib) for event in whole}, space.cache, space.costs_name)
     write_timeline(read_journal(space.journal).values(), space.root / "timeline.json")
 
 
-def _abi(space: Workspace) -> str:
-    abi = min(space.target.python, _STABLE_ABI)
-    return f"cp{abi.major}{abi.minor}"
-
-
 def reuse_stage(space: Workspace, rewrite: Rewrite, request: Request) -> Path:
-    """In place of the compile stage, where every library is reused."""
+    """Take the place of the compile stage, where every library is reused."""
     apply_rewrite(space.cache, rewrite, request.measure_capacity())
     reporter().step("Packaging the Python files")
-    return package_wheel(space, _abi(space))
+    return package_wheel(space)
 
 
 def compile_stage(
@@ -91,9 +74,10 @@ def compile_stage(
             daemon = stack.enter_context(tried_workers(space, request.cluster, schedule.budget.local_jobs))
             apply_rewrite(cache, rewrite, request.measure_capacity())
         assemblies = [] if daemon else rewrite.assemblies
-        chores = [(_assembly_cost(edit), partial(assemble_ahead, cache, rewrite, edit)) for edit in assemblies]
+        chores = [(_estimate_assembly(edit), partial(assemble_ahead, cache, rewrite, edit)) for edit in assemblies]
+        # A build without workers links nothing that they made, so that its bytes rest on this machine alone.
         for event in read_journal(space.journal).values():
-            if event.distributed and not _counts(event, request):
+            if event.distributed and (event.status != 0 or not daemon):
                 (space.build / event.object).unlink(missing_ok=True)
         also = ", and assembling PTX meanwhile" if chores else ""
         reporter().step(
@@ -101,7 +85,7 @@ def compile_stage(
         )
         stack.callback(_record, space, time.time(), thinned)
         with space.explaining():
-            wheel = compile_wheel(space, plan, costs, schedule, _abi(space), daemon, chores, request.compare)
+            wheel = compile_wheel(space, plan, costs, schedule, daemon, chores, request.compare)
         if not daemon:
             apply_rewrite(cache, rewrite, request.measure_capacity())
         return wheel

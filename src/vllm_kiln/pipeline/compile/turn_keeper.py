@@ -28,7 +28,7 @@ class _Turns:
         self._running: dict[object, Cost] = {}
         self._stopped = False
 
-    def _deal(self) -> None:
+    def _start_next(self) -> None:
         for key in () if self._stopped else choose_starters(self._waiting, self._running.values(), self._budget):
             self._running[key] = self._waiting.pop(key)
         self._changed.notify_all()
@@ -39,8 +39,8 @@ class _Turns:
             self._changed.notify_all()
 
     @contextmanager
-    def turn(self, cost: Cost) -> Iterator[bool]:
-        """Waits, and gives False if the build stops first."""
+    def taking_turn(self, cost: Cost) -> Iterator[bool]:
+        """Wait for a turn, and give False if the build stops first."""
         key = object()
 
         def is_decided() -> bool:
@@ -49,7 +49,7 @@ class _Turns:
         with self._changed:
             self._waiting[key] = cost
             if not self._changed.wait_for(is_decided, _GATHERING_SECONDS):
-                self._deal()
+                self._start_next()
                 self._changed.wait_for(is_decided)
             granted = key in self._running
         try:
@@ -57,7 +57,7 @@ class _Turns:
         finally:
             with self._changed:
                 self._running.pop(key, None)
-                self._deal()
+                self._start_next()
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ class TurnKeeper:
     variables: Mapping[str, str]
     chores: Mapping[Future[None], Cost]
 
-    def chore_seconds_left(self) -> float:
-        """Raises the error of a chore that has failed."""
+    def count_chore_seconds(self) -> float:
+        """Count the seconds of the unfinished chores, or raise the error of one that has failed."""
         for chore in filter(Future.done, self.chores):
             chore.result()
         return sum(cost.cpu_seconds for chore, cost in self.chores.items() if not chore.done())
@@ -75,35 +75,35 @@ class TurnKeeper:
 
 @contextmanager
 def keeping_turns(costs: Mapping[str, Cost], budget: Budget, chores: Sequence[Chore] = ()) -> Iterator[TurnKeeper]:
-    """After a unit fails, and after the block, nothing starts. Chores that have not started by then are dropped."""
+    """Give out turns until a unit fails or the block ends. Chores that have not started by then are dropped."""
     turns = _Turns(budget)
 
-    class Launcher(StreamRequestHandler):
+    class LauncherHandler(StreamRequestHandler):
         def handle(self) -> None:
             unit = self.rfile.readline().decode(errors="replace").removesuffix("\n")
-            with suppress(ConnectionError), turns.turn(costs.get(unit, UNKNOWN)) as granted:
+            with suppress(ConnectionError), turns.taking_turn(costs.get(unit, UNKNOWN)) as granted:
                 if granted:
                     self.wfile.write(b"\n")
                     if not self.rfile.read():
                         turns.stop()
 
-    def do(cost: Cost, work: Callable[[], object]) -> None:
-        with turns.turn(cost) as granted:
+    def run_chore(cost: Cost, work: Callable[[], object]) -> None:
+        with turns.taking_turn(cost) as granted:
             if granted:
                 work()
 
-    class Server(ThreadingUnixStreamServer):
+    class TurnServer(ThreadingUnixStreamServer):
         daemon_threads = True
         request_queue_size = budget.jobs + MOST_WAITING
 
     # An abstract address, since a socket's path must be shorter than a work folder's may be.
     name = f"vllm-kiln-{uuid.uuid4().hex}"
     # With more threads than job slots, a chore is always waiting when a turn ends.
-    with Threads(budget.jobs + 1) as pool, Server(f"\0{name}", Launcher) as server:
+    with Threads(budget.jobs + 1) as pool, TurnServer(f"\0{name}", LauncherHandler) as server:
         Thread(target=server.serve_forever, args=(_GATHERING_SECONDS,), daemon=True).start()
         try:
             variables = {TURNS: name, "MAX_JOBS": str(budget.jobs + MOST_WAITING)}
-            yield TurnKeeper(variables, {pool.submit(do, *chore): chore[0] for chore in chores})
+            yield TurnKeeper(variables, {pool.submit(run_chore, *chore): chore[0] for chore in chores})
         finally:
             turns.stop()
             server.shutdown()

@@ -20,19 +20,19 @@ _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
 @dataclass(frozen=True)
-class File:
+class ScannedFile:
     includes: tuple[str, ...]
     # Those that are still defined at its end.
     macros: frozenset[str]
     # At namespace scope. The namespaces themselves are not told apart.
     declared: frozenset[str]
-    opened_namespaces: frozenset[str]
+    used_namespaces: frozenset[str]
     mentioned: frozenset[str]
     looked_up: frozenset[str]
 
 
-def _without_rocm(code: str) -> Iterator[str]:
-    """Its branches declare CUDA's own names, which every source mentions."""
+def _drop_rocm(code: str) -> Iterator[str]:
+    """Drop ROCm's branches, since they declare CUDA's own names, which every source mentions."""
     # For each open #if: whether this branch is dead, and whether all later ones are.
     branches: list[tuple[bool, bool]] = []
     for line in code.splitlines():
@@ -48,7 +48,7 @@ def _without_rocm(code: str) -> Iterator[str]:
 
 
 def _skip_to(closing: str, tokens: Iterator[str]) -> list[str]:
-    """The tokens that stand directly within a pair of brackets."""
+    """Skip to the closing bracket, and give the tokens that stand directly within the pair."""
     within: list[str] = []
     for token in tokens:
         if token == closing:
@@ -59,8 +59,8 @@ def _skip_to(closing: str, tokens: Iterator[str]) -> list[str]:
     raise ValueError("The brackets do not match")
 
 
-def _statements(code: str) -> Iterator[list[str]]:
-    """Those at namespace scope, without what their brackets hold."""
+def _list_statements(code: str) -> Iterator[list[str]]:
+    """List the statements at namespace scope, without what their brackets hold."""
     tokens = iter(_TOKEN.findall(code))
     words: list[str] = []
     for token in tokens:
@@ -76,8 +76,9 @@ def _statements(code: str) -> Iterator[list[str]]:
             words = []
 
 
-def _declared(statement: Sequence[str]) -> Iterator[str]:
-    angles, in_value = 0, False
+def _find_declared(statement: Sequence[str]) -> Iterator[str]:
+    angles = 0
+    in_value = False
     for before, word, after in zip(("", *statement), statement, statement[1:], strict=False):
         if word == "operator":
             yield word
@@ -92,43 +93,43 @@ def _declared(statement: Sequence[str]) -> Iterator[str]:
             yield word
 
 
-def scan(text: str) -> File:
-    code = "\n".join(_without_rocm(_COMMENT_OR_TEXT.sub(lambda it: it[0] if it[0][0] == '"' else " ", text)))
+def scan(text: str) -> ScannedFile:
+    code = "\n".join(_drop_rocm(_COMMENT_OR_TEXT.sub(lambda found: found[0] if found[0][0] == '"' else " ", text)))
     includes = tuple(_INCLUDE.findall(code))
     code = _COMMENT_OR_TEXT.sub(" ", code)
     last = {name: verb for verb, name in _DIRECTIVE.findall(code) if verb in ("define", "undef")}
     mentioned = frozenset(_NAME.findall(code))
     try:
-        statements = list(_statements(_DIRECTIVE.sub("", code)))
+        statements = list(_list_statements(_DIRECTIVE.sub("", code)))
     except (ValueError, RecursionError):
         # The branches of an #if may each open a bracket.
         statements = [[name, ";"] for name in mentioned]
-    opening = [it for it in statements if it[:2] == ["using", "namespace"]]
-    return File(
+    opening = [words for words in statements if words[:2] == ["using", "namespace"]]
+    return ScannedFile(
         includes=includes,
         macros=frozenset(name for name, verb in last.items() if verb == "define"),
-        declared=frozenset(name for it in statements if it not in opening for name in _declared(it)),
-        opened_namespaces=frozenset("".join(it[2:-1]) for it in opening),
+        declared=frozenset(name for words in statements if words not in opening for name in _find_declared(words)),
+        used_namespaces=frozenset("".join(words[2:-1]) for words in opening),
         mentioned=mentioned,
         # An operator is called without its name.
         looked_up=frozenset(("operator", *_NAME.findall(_FOREIGN.sub(" ", code)))),
     )
 
 
-def _union(sets: Iterable[frozenset[str]]) -> frozenset[str]:
+def _join(sets: Iterable[frozenset[str]]) -> frozenset[str]:
     return frozenset().union(*sets)
 
 
-class Tree:
-    """The files below one include folder."""
+class IncludeTree:
+    """This scans the files below one include folder, each once."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._scanned: dict[Path, File] = {}
+        self._scanned: dict[Path, ScannedFile] = {}
 
-    def closure(self, source: Path) -> dict[Path, File]:
-        """The source and the files of this tree that it includes, under any #if."""
-        found: dict[Path, File] = {}
+    def find_closure(self, source: Path) -> dict[Path, ScannedFile]:
+        """Find the source and the files of this tree that it includes, under any #if."""
+        found: dict[Path, ScannedFile] = {}
         waiting = [source.resolve()]
         while waiting:
             if (path := waiting.pop()) in found:
@@ -141,12 +142,12 @@ class Tree:
         return found
 
 
-def reaching(one: dict[Path, File], other: dict[Path, File]) -> frozenset[str]:
-    """What the first closure adds that could change the meaning of the second."""
+def find_leaks(one: dict[Path, ScannedFile], other: dict[Path, ScannedFile]) -> frozenset[str]:
+    """Find what the first closure adds that could change the meaning of the second."""
     added = [one[path] for path in one.keys() - other.keys()]
     own = [other[path] for path in other.keys() - one.keys()]
     # A header that both include is read once, under the macros of whichever comes first.
-    macros = _union(it.macros for it in added) & _union(it.mentioned for it in other.values())
-    names = _union(it.declared for it in added) & _union(it.looked_up for it in own)
-    opened = _union(it.opened_namespaces for it in added) - _union(it.opened_namespaces for it in other.values())
+    macros = _join(file.macros for file in added) & _join(file.mentioned for file in other.values())
+    names = _join(file.declared for file in added) & _join(file.looked_up for file in own)
+    opened = _join(file.used_namespaces for file in added) - _join(file.used_namespaces for file in other.values())
     return macros | names | opened

@@ -20,7 +20,7 @@ def _name_set(unit: Unit, target: Target) -> str:
 
 
 def _list_changes(plan: Plan, target: Target) -> Iterator[str]:
-    """A unit with PTX, or with no code that one of the GPUs runs, is not retargeted. Gate 1 refuses it."""
+    """List the file's lines. A unit with PTX, or with no code that one of the GPUs runs, is left for gate 1."""
     sets = {member.profile.gpu: member.archs for member in target.members}
     for unit in plan.units:
         name = _name_set(unit, target)

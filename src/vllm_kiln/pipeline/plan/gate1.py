@@ -25,7 +25,7 @@ def _describe(unit: Unit) -> str:
 
 
 def plan_notes(plan: Plan, idle_patches: Sequence[str]) -> Iterator[Finding]:
-    """What does not stop a build, and is the first thing to look at when gate 1 does."""
+    """Note what does not stop a build, and is the first thing to look at when gate 1 does."""
     for name in idle_patches:
         yield Finding.note("patch-no-effect", f"The patch '{name}' applied and changed nothing.")
     if unknown := [unit for unit in plan.units if unit.unknown]:
@@ -38,52 +38,44 @@ def _is_for(arch: Arch, target: Target) -> bool:
     return arch in target.archs.every() or arch.sass_on(target.profile.gpu) == Status.NATIVE
 
 
-def _share(plan: Plan, member: Target, target: Target) -> Plan:
-    """The plan without what it has for the other GPUs alone. Code that is for none of them stays, to be refused."""
-    profile, others = member.profile, [it for it in target.members if it != member]
-    catalogue, reachable, needed = profile.catalogue, profile.reachable, profile.needs(target.vllm)
-    theirs = {
-        arch
-        for arch in {arch for unit in plan.units for arch in unit.sass}
-        if not _is_for(arch, member) and any(_is_for(arch, other) for other in others)
-    }
-
-    def units() -> Iterator[Unit]:
-        for unit in plan.units:
-            family = catalogue.of_source(unit.library, (*unit.merges, unit.source)[0], reachable)
-            sass = tuple(arch for arch in unit.sass if arch not in theirs)
-            if sass or not unit.sass or (family in needed and not unit.unknown):
-                yield unit.model_copy(update={"sass": sass, "family": family.name})
-
-    return Plan(targets=plan.targets, units=tuple(units()))
+def _take_share(plan: Plan, member: Target, target: Target) -> Plan:
+    """Take out what the plan has for the other GPUs alone. Code that is for none of them stays, to be refused."""
+    profile = member.profile
+    needed = profile.needs(target.vllm)
+    archs = {arch for unit in plan.units for arch in unit.sass if not _is_for(arch, member)}
+    theirs = {arch for arch in archs if any(_is_for(arch, other) for other in target.members)}
+    units = []
+    for unit in plan.units:
+        family = profile.catalogue.of_source(unit.library, unit.sources[0], profile.reachable)
+        sass = tuple(arch for arch in unit.sass if arch not in theirs)
+        if sass or not unit.sass or (family in needed and not unit.unknown):
+            units.append(unit.model_copy(update={"sass": sass, "family": family.name}))
+    return Plan(targets=plan.targets, units=tuple(units))
 
 
 def plan_findings(
     plan: Plan, target: Target, from_release: Sequence[str], projects: Collection[str] = ()
 ) -> Iterator[Finding]:
-    """`from_release` names the families that the release wheel supplies, and `projects` the externals to compile."""
+    """Check the plan. The release wheel supplies the families `from_release`, and `projects` are to be compiled."""
     for member in target.members:
-        share = _share(plan, member, target) if target.profile.combines else plan
-        yield from _findings_for_one(share, member, from_release, projects)
+        share = _take_share(plan, member, target) if target.profile.combines else plan
+        yield from _check_for_one_gpu(share, member, from_release, projects)
 
 
-def _findings_for_one(
+def _check_for_one_gpu(
     plan: Plan, target: Target, from_release: Sequence[str], projects: Collection[str]
 ) -> Iterator[Finding]:
     profile = target.profile
     needed = {family.name for family in profile.needs(target.vllm)}
-    needed |= {
-        it.name
-        for it in profile.catalogue.project
-        if it.name in projects and profile.uses_project(it.name, target.vllm)
-    }
+    compiled = (project.name for project in profile.catalogue.project if project.name in projects)
+    needed |= {name for name in compiled if profile.uses_project(name, target.vllm)}
     for family in profile.catalogue.family:
         units = [unit for unit in plan.units if (unit.cuda or unit.scripted) and unit.family == family.name]
         label = f"{family.title} ({family.name})"
         if family.name in needed and not units and family.name not in from_release:
             lack = "CMake would compile none of it" if plan.units else "the release wheel has none of it"
-            message, remedy = f"{label}: {lack} for {profile.gpu.sm}.", _REMEDY if plan.units else ""
-            yield Finding.error("family-dropped", message, remedy)
+            remedy = _REMEDY if plan.units else ""
+            yield Finding.error("family-dropped", f"{label}: {lack} for {profile.gpu.sm}.", remedy)
         if wrong := [unit for unit in units if unit.cuda and not _is_right(unit, family, target)]:
             wanted = " or ".join(arch.sm for arch in target.archs.named(family.arch_set)) or "nothing"
             message = f"{label}: {len(wrong)} of {len(units)} units would not be built as {wanted} SASS alone."

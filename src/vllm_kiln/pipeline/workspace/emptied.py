@@ -23,7 +23,7 @@ static int kiln_%(op)b = [] {
 
 
 def find_emptied_sources(unit: Unit, left_out: LeftOut) -> tuple[str, ...]:
-    """Nothing says which models launch a unit that the policy does not know, so it goes only with its whole family."""
+    """Find those left out. An unknown unit goes only with its whole family, since any model might launch it."""
     if unit.unknown and unit.family not in left_out.families:
         return ()
     return tuple(source for source in unit.sources if left_out.has_source(unit.family, source))
@@ -33,8 +33,8 @@ def is_emptied(unit: Unit, left_out: LeftOut) -> bool:
     return find_emptied_sources(unit, left_out) == unit.sources
 
 
-def registrations_only(source: bytes) -> bytes:
-    """Each op that the source registers stays registered, so that a call to it names the rebuild."""
+def keep_registrations(source: bytes) -> bytes:
+    """Keep only the registration of the source's ops, so that a call to it names the rebuild."""
     if source.startswith(_MARK):
         return source
     ops = {
@@ -42,4 +42,4 @@ def registrations_only(source: bytes) -> bytes:
         for space, key, library, body in _BLOCK.findall(source)
         for op in re.findall(rb'\b%b\.impl\(\s*"(\w+)"' % library, body)
     }
-    return _MARK + _DECLARATIONS + b"".join(_REGISTRATION % it for it in ops.values()) if ops else b""
+    return _MARK + _DECLARATIONS + b"".join(_REGISTRATION % fields for fields in ops.values()) if ops else b""

@@ -1,6 +1,5 @@
 """The folder in which one target is built: a patched copy of the source, CMake's files and the logs."""
 
-import json
 import os
 import re
 import shutil
@@ -17,8 +16,8 @@ from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.diagnose.explain import explain_file
 from vllm_kiln.gpus.target import Target
-from vllm_kiln.pipeline.workspace.emptied import registrations_only
-from vllm_kiln.pipeline.workspace.launcher import LANGUAGES, PTX_FOLDER
+from vllm_kiln.pipeline.workspace.emptied import keep_registrations
+from vllm_kiln.pipeline.workspace.launcher import HOST_UNITS, PTX_FOLDER
 from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
 from vllm_kiln.sources.compiled import compiled_inputs
 from vllm_kiln.sources.patches import Patch
@@ -58,7 +57,7 @@ def require_plain_path(cache: Cache) -> None:
 
 
 class Layout:
-    """What the external projects add to a work folder, which by default is nothing."""
+    """A layout adds the external projects to a work folder. By default it adds nothing."""
 
     def lay_out(self, space: "Workspace") -> None:
         """Write their files, before CMake runs."""
@@ -99,7 +98,7 @@ class Workspace:
 
     @property
     def linked(self) -> Toolchain:
-        """The toolchain through a link in this folder, so that commands read the same for every release and cache."""
+        """Reach the toolchain through a link here, so that commands read the same for every release and cache."""
         return replace(self.toolchain, root=self.root / "toolchain")
 
     @property
@@ -117,7 +116,7 @@ class Workspace:
     def prepare(self, source: Source, patches: Sequence[Patch | ShippedPatch], inputs: str) -> None:
         """Keep the folder if it was made from the same inputs, which is how a build resumes."""
         places = (self.toolchain.root, self.cutlass, self.cache.compiled)
-        inputs = "\n".join(map(str, (inputs, *map(sha256, _SCRIPTS), *places, self._settings_file())))
+        inputs = "\n".join(map(str, (inputs, *map(sha256, _SCRIPTS), *places, self._format_settings())))
         if self._stamp.is_file() and self._stamp.read_bytes() == inputs.encode():
             return
         self.forget()
@@ -133,7 +132,7 @@ class Workspace:
         for script in _SCRIPTS:
             shutil.copy(script, self.root)
         self.externals.lay_out(self)
-        (self.root / "settings.cmake").write_text(self._settings_file())
+        (self.root / "settings.cmake").write_text(self._format_settings())
         self._stamp.write_bytes(inputs.encode())
 
     def ask_ninja(self, tool: str, *arguments: str) -> str:
@@ -141,14 +140,13 @@ class Workspace:
         return run(command, f"ninja cannot list the build's {tool}", f"Delete {self.root}.", self.environment())
 
     def compiled_digest(self, targets: Sequence[str]) -> str:
-        """Of the compiled inputs as they are now, and of how this folder has them compiled, wherever it lies."""
-        settings = self._settings_file()
+        """Hash the compiled inputs as they are now, and how this folder has them compiled, wherever it lies."""
+        settings = self._format_settings()
         # setup.py and CMake can read any file, such as vllm/envs.py, so their outcome counts too.
         if (self.build / "build.ninja").exists():
             # CMake's first run asks the linker for more lists of what it read than a later run does.
-            settings += re.sub(
-                r"-Wl,--dependency-file=\S+ *", "", " ".join(self.ask_ninja("commands", *targets).split())
-            )
+            commands = " ".join(self.ask_ninja("commands", *targets).split())
+            settings += re.sub(r"-Wl,--dependency-file=\S+ *", "", commands)
         settings = settings.replace(str(self.root), "").replace(str(self.toolchain.root), "")
         parts = (compiled_inputs(self.source), *map(sha256, _SCRIPTS), settings)
         return text_sha256(repr(parts))
@@ -156,17 +154,17 @@ class Workspace:
     def empty(self, sources: Iterable[str]) -> None:
         """Leave units out by taking their code away. All others keep their flags, and so their place in ccache."""
         for path in (self.source / name for name in sources):
-            rest = registrations_only(path.read_bytes())
+            rest = keep_registrations(path.read_bytes())
             if path.read_bytes() != rest:
                 path.unlink()
                 path.write_bytes(rest)
 
     def compile_as_host_code(self, units: Iterable[str]) -> None:
         """Have the launcher compile them as C++. As CUDA, even an empty source takes two seconds."""
-        (self.root / LANGUAGES).write_text(json.dumps(dict.fromkeys(units, "c++")))
+        (self.root / HOST_UNITS).write_text("\n".join(units))
 
     def run(self, command: Command, env: Mapping[str, str], tick: Callable[[], None] = lambda: None) -> int:
-        """The exit status of a command that runs in the source folder, and prints to the log."""
+        """Run a command in the source folder, with its output in the log, and give its exit status."""
         with self.log.open("ab", buffering=0) as log:
             log.write(os.fsencode(f"# vllm-kiln, in {self.source}\n"))
             start = log.tell()
@@ -182,17 +180,15 @@ class Workspace:
         try:
             yield
         except BuildError as error:
-            causes = (
-                finding for finding in explain_file(self.log, start, self.target.profile) if finding.severity == "error"
-            )
-            error.findings = tuple(causes)
+            findings = explain_file(self.log, start, self.target.profile)
+            error.findings = tuple(finding for finding in findings if finding.severity == "error")
             raise
 
-    def _settings_file(self) -> str:
+    def _format_settings(self) -> str:
         settings = self.cmake_settings().items()
         return "".join(f'set({name} {cmake_quote(value)} CACHE STRING "" FORCE)\n' for name, value in settings)
 
-    def _compile_flags(self, language: str) -> str:
+    def _choose_flags(self, language: str) -> str:
         flags = self.flags.get(f"compile_{language.lower()}", self.flags["compile"])
         if "-g" not in flags.split():
             return flags
@@ -209,7 +205,7 @@ class Workspace:
             "CMAKE_MODULE_LINKER_FLAGS": " ".join(self.link_flags),
         }
         for language in ("CXX", "CUDA"):
-            settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = self._compile_flags(language)
+            settings[f"CMAKE_{language}_FLAGS_RELWITHDEBINFO"] = self._choose_flags(language)
             settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = ";".join(map(str, self.launcher))
             if self.left_out:
                 linker = (*self.launcher[:3], self.root / "stub_linker.py", self.left_out)

@@ -14,7 +14,8 @@ class Event(Frozen):
     unit: str
     object: str
     start: float
-    end: float | None = None
+    # Zero while it runs.
+    end: float = 0
     status: int | None = None
     cpu_seconds: float = 0
     peak_mib: int = 0
@@ -25,7 +26,7 @@ class Event(Frozen):
 
 
 def read_journal(path: Path, since: float = 0) -> dict[str, Event]:
-    """The latest event of each unit that started at or after `since`."""
+    """Read the latest event of each unit that started at or after `since`."""
     events = {}
     for line in path.read_bytes().splitlines() if path.exists() else ():
         try:
@@ -38,12 +39,11 @@ def read_journal(path: Path, since: float = 0) -> dict[str, Event]:
 
 
 def write_timeline(events: Iterable[Event], path: Path) -> None:
-    """Chrome's trace format, which Perfetto opens: a row for each job slot."""
+    """Write Chrome's trace format, which Perfetto opens, with a row for each job slot."""
     finished = sorted((event for event in events if event.end), key=lambda event: event.start)
     slots: list[float] = []
     spans = []
     for event in finished:
-        assert event.end
         slot = next((number for number, end in enumerate(slots) if end <= event.start), len(slots))
         slots[slot : slot + 1] = [event.end]
         spans.append(

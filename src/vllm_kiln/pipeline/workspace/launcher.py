@@ -32,8 +32,8 @@ TURNS = "KILN_TURNS"
 # The folder of the merged units, and the first line of those that we chose.
 MERGED = "csrc/merged"
 DERIVED = "// Grouped by vllm-kiln.\n"
-# Beside the journal: the language of each unit that is not compiled as the one that CMake names.
-LANGUAGES = "languages.json"
+# Beside the journal: the units that are compiled as C++ whatever CMake says, one a line.
+HOST_UNITS = "host-units.txt"
 # Names the folder that keeps each object's PTX. With the second variable set, an object without it is compiled again.
 PTX_FOLDER = "KILN_PTX_FOLDER"
 NEEDS_PTX = "KILN_NEEDS_PTX"
@@ -45,7 +45,7 @@ def is_derived(root: Path, unit: str) -> bool:
     return unit.startswith(f"{MERGED}/") and (root / unit).read_bytes().startswith(DERIVED.encode())
 
 
-def same_bytes_flags(compiler: str, unit: str) -> list[str]:
+def make_reproducible_flags(compiler: str, unit: str) -> list[str]:
     seed = f"-frandom-seed={unit}"
     if not compiler.endswith("nvcc"):
         return [seed]
@@ -55,23 +55,23 @@ def same_bytes_flags(compiler: str, unit: str) -> list[str]:
     return [seed, "--objdir-as-tempdir", "-Xcicc", path, "-Xcudafe", path]
 
 
-def host_compiler_apart(arguments: tuple[str, ...]) -> list[str]:
-    """ccache takes `-ccbin PATH` for a compiler, but hashes `-ccbin=PATH` as text, which misses in another folder."""
+def split_ccbin(arguments: tuple[str, ...]) -> list[str]:
+    """Write `-ccbin PATH`, which ccache takes for a compiler. It hashes `-ccbin=PATH` as text, and so by its folder."""
     return [part for word in arguments for part in (word.split("=", 1) if word.startswith("-ccbin=") else [word])]
 
 
-def other_language(unit: str, journal: str) -> str | None:
-    table = Path(journal).with_name(LANGUAGES)
-    return json.loads(table.read_bytes()).get(unit) if table.exists() else None
+def is_host_unit(unit: str, journal: str) -> bool:
+    listing = Path(journal).with_name(HOST_UNITS)
+    return listing.exists() and unit in listing.read_text().splitlines()
 
 
-def _sha256(file: Path) -> str:
+def _hash_file(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def ptx_archive(folder: Path, object_: Path) -> Path:
-    """The zip file that has the object's PTX, each under the SHA-256 of the cubin that was assembled from it."""
-    return folder / f"{_sha256(object_)}.zip"
+def name_ptx_archive(folder: Path, object_: Path) -> Path:
+    """Name the zip file of the object's PTX. Each is under the SHA-256 of the cubin that was assembled from it."""
+    return folder / f"{_hash_file(object_)}.zip"
 
 
 def keep_ptx(folder: Path, object_: Path, compiled: bool) -> None:
@@ -84,8 +84,8 @@ def keep_ptx(folder: Path, object_: Path, compiled: bool) -> None:
             for cubin in (file for file in left if file.suffix == ".cubin"):
                 # With PTX in the object too, nvcc adds the real arch to the cubin's name.
                 if (ptx := cubin.with_name(re.sub(r"(\.sm_\w+)?\.cubin$", ".ptx", cubin.name))).exists():
-                    archive.write(ptx, _sha256(cubin))
-        partial.replace(ptx_archive(folder, object_))
+                    archive.write(ptx, _hash_file(cubin))
+        partial.replace(name_ptx_archive(folder, object_))
     for file in left:
         if file.suffix not in (".d", ".ccache"):
             file.unlink()
@@ -95,31 +95,24 @@ def is_hit(stats: Path) -> bool:
     return stats.exists() and "cache_hit" in stats.read_text()
 
 
-def append(journal: str, **event: object) -> None:
+def append_event(journal: str, **event: object) -> None:
     # One unbuffered write in append mode, so that parallel units never interleave.
     with Path(journal).open("ab", buffering=0) as stream:
         stream.write(json.dumps(event).encode() + b"\n")
 
 
-def ccache(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes, resource.struct_rusage]:
+def run_ccache(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes]:
     stats.unlink(missing_ok=True)
-    with subprocess.Popen(
-        ["ccache", *command],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=_IGNORE_CTIME | os.environ | settings | {"CCACHE_STATSLOG": str(stats.absolute())},
-    ) as process:
-        assert process.stdout
-        printed = process.stdout.read()
-        _, wait_status, usage = os.wait4(process.pid, 0)
-    return os.waitstatus_to_exitcode(wait_status), printed, usage
+    env = _IGNORE_CTIME | os.environ | settings | {"CCACHE_STATSLOG": str(stats.absolute())}
+    done = subprocess.run(["ccache", *command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, check=False)
+    return done.returncode, done.stdout
 
 
-def lean_or_whole(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes]:
-    status, printed, _ = ccache(command, stats, **settings)
+def compile_lean_or_whole(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes]:
+    status, printed = run_ccache(command, stats, **settings)
     whole = [word for word in command if not _LEAN_FOLDER.fullmatch(word)]
     if status and _SOURCE_ERROR.search(printed) and whole != command:
-        status, printed, _ = ccache(whole, stats, **settings)
+        status, printed = run_ccache(whole, stats, **settings)
         printed = (b"" if status else b"Compiled again without the lean headers.\n") + printed
     return status, printed
 
@@ -127,36 +120,34 @@ def lean_or_whole(command: list[str], stats: Path, **settings: str) -> tuple[int
 def compile_unit(unit: str, journal: str, root: str, compiler: str, *arguments: str) -> int:
     output = arguments[arguments.index("-o") + 1]
     stats = Path(output + ".ccache")
-    start = time.time()
-    append(journal, unit=unit, object=output, start=start)
-    command = [compiler, *same_bytes_flags(compiler, unit), *host_compiler_apart(arguments)]
+    event = {"unit": unit, "object": output, "start": time.time()}
+    append_event(journal, **event)
+    command = [compiler, *make_reproducible_flags(compiler, unit), *split_ccbin(arguments)]
     distributor = os.environ.get(DISTRIBUTOR, "")
-    if language := other_language(unit, journal):
-        command = [language if before == "-x" else word for before, word in pairwise(("", *command))]
+    if as_host_code := is_host_unit(unit, journal):
+        command = ["c++" if before == "-x" else word for before, word in pairwise(("", *command))]
         # Such a unit is left out, and takes less time than sending it would.
         distributor = ""
     check = f"{sys.executable} {Path(__file__).with_name('merge_check.py')} " if is_derived(Path(root), unit) else ""
     # With workers, the first try only looks among what local builds have cached: a miss runs `false`.
     first = {"CCACHE_READONLY": "1", "CCACHE_PREFIX": "false"} if distributor else {"CCACHE_PREFIX": check}
-    ptx_folder = os.environ.get(PTX_FOLDER) if compiler.endswith("nvcc") and not (language or distributor) else None
-    status, printed = lean_or_whole(command, stats, **first, **(_KEEP if ptx_folder else {}))
+    ptx_folder = None if as_host_code or distributor or not compiler.endswith("nvcc") else os.environ.get(PTX_FOLDER)
+    status, printed = compile_lean_or_whole(command, stats, **first, **(_KEEP if ptx_folder else {}))
     if ptx_folder:
-        if NEEDS_PTX in os.environ and is_hit(stats) and not ptx_archive(Path(ptx_folder), Path(output)).exists():
-            status, printed = lean_or_whole(command, stats, **first, **_KEEP, CCACHE_RECACHE="1")
+        if NEEDS_PTX in os.environ and is_hit(stats) and not name_ptx_archive(Path(ptx_folder), Path(output)).exists():
+            status, printed = compile_lean_or_whole(command, stats, **first, **_KEEP, CCACHE_RECACHE="1")
         keep_ptx(Path(ptx_folder), Path(output), compiled=not status and not is_hit(stats))
     if distributed := bool(distributor and status):
         # sccache fails on this flag. What workers make is cached apart, where no local build looks.
         command = [word for word in command if word != "--objdir-as-tempdir"]
         prefix = check + distributor
-        status, printed = lean_or_whole(command, stats, CCACHE_NAMESPACE="distributed", CCACHE_PREFIX=prefix)
+        status, printed = compile_lean_or_whole(command, stats, CCACHE_NAMESPACE="distributed", CCACHE_PREFIX=prefix)
     sys.stdout.buffer.write(printed)
     # Of all the tries, since the next build will make them again.
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    append(
+    append_event(
         journal,
-        unit=unit,
-        object=output,
-        start=start,
+        **event,
         end=time.time(),
         status=status,
         cpu_seconds=round(usage.ru_utime + usage.ru_stime, 2),

@@ -18,8 +18,8 @@ _OUTPUT_SWITCHES = ("-c", "-MD", "--objdir-as-tempdir")
 _OUTPUT_OPTIONS = ("-o", "-MT", "-MF")
 
 
-def _preprocessor(command: Sequence[str], unit: str) -> list[str]:
-    """nvcc preprocesses for one arch at a time, so it is given the first."""
+def _make_preprocessor(command: Sequence[str], unit: str) -> list[str]:
+    """Make the command that preprocesses. nvcc does that for one arch at a time, so it is given the first."""
     words = command[next(place for place, word in enumerate(command) if word.endswith("nvcc")) :]
     later_archs = [word for word in words if word.startswith("-gencode=")][1:]
     dropped = {unit, *later_archs, *_OUTPUT_SWITCHES, *_OUTPUT_OPTIONS}
@@ -27,8 +27,8 @@ def _preprocessor(command: Sequence[str], unit: str) -> list[str]:
     return [*(word for before, word in pairs if word not in dropped and before not in _OUTPUT_OPTIONS), *_STEADY, "-E"]
 
 
-def _lines(preprocessor: Sequence[str], source: Path, csrc: Path) -> dict[Path, set[str]]:
-    """By file. A set, since a header without a guard is read again by each source."""
+def _read_lines(preprocessor: Sequence[str], source: Path, csrc: Path) -> dict[Path, set[str]]:
+    """Preprocess the source, and give each file's lines as a set, since each source reads an unguarded header again."""
     env = {name: value for name, value in os.environ.items() if name != "NVCC_APPEND_FLAGS"}
     command = [*preprocessor, str(source)]
     text = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", check=True).stdout
@@ -42,20 +42,21 @@ def _lines(preprocessor: Sequence[str], source: Path, csrc: Path) -> dict[Path, 
     return lines
 
 
-def changes(command: Sequence[str]) -> Iterator[str]:
+def find_changes(command: Sequence[str]) -> Iterator[str]:
     given = next(word for word in command if word.endswith(".cu") and not word.startswith("-"))
-    unit, preprocessor = Path(given).resolve(), _preprocessor(command, given)
+    unit = Path(given).resolve()
+    preprocessor = _make_preprocessor(command, given)
     csrc = unit.parents[1]
-    together = _lines(preprocessor, unit, csrc)
+    together = _read_lines(preprocessor, unit, csrc)
     for source in re.findall(r'(?m)^#include "(.+)"', unit.read_text())[1:]:
-        for file, lines in _lines(preprocessor, csrc / source, csrc).items():
+        for file, lines in _read_lines(preprocessor, csrc / source, csrc).items():
             if changed := lines ^ together[file]:
                 yield f"error: the sources before {source} change {file.name}: {min(changed)[:200]}"
 
 
 if __name__ == "__main__":
     try:
-        found = next(changes(sys.argv[1:]), None)
+        found = next(find_changes(sys.argv[1:]), None)
     except subprocess.CalledProcessError as failure:
         found = failure.stderr
     if found is not None:

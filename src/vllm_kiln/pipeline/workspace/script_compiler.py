@@ -15,18 +15,19 @@ _FOR_THE_LINKER = ("-l", "-L", "-Wl,", "-shared")
 
 def main(settings_file: str, *arguments: str) -> int:
     settings = json.loads(Path(settings_file).read_bytes())
-    compiler, launcher = settings["compiler"], settings["launcher"]
+    compiler = settings["compiler"]
     # Through the work folder's link, so that a header's path is the same in every cache.
     words = [word.replace(*settings["toolchain"]) for word in arguments]
     sources = [word for word in words if word.endswith(_SOURCES)]
     if "-o" not in words or not ("-shared" in words or ("-c" in words and sources)):
         return subprocess.call([compiler, *words])
     place = words.index("-o")
-    output, flags = words[place + 1], [*words[:place], *words[place + 2 :]]
+    output = words[place + 1]
+    flags = [*words[:place], *words[place + 2 :]]
     compile_flags = [word for word in flags if word not in (*sources, "-c") and not word.startswith(_FOR_THE_LINKER)]
     objects = {source: output if "-c" in flags else f"{output}.{number}.o" for number, source in enumerate(sources)}
     for source, made in objects.items():
-        if status := subprocess.call([*launcher, compiler, *compile_flags, "-c", source, "-o", made]):
+        if status := subprocess.call([*settings["launcher"], compiler, *compile_flags, "-c", source, "-o", made]):
             return status
     if "-c" in flags:
         return 0

@@ -24,12 +24,8 @@ _MADE = re.compile(r"(build|units\.jsonl)(/.*)?", re.DOTALL)
 _SHIPPED = re.compile(r"src(/(vllm|csrc)(/(?!merged/).*)?)?", re.DOTALL)
 
 
-def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+def _name_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
     return ", ".join(sample(sorted({name for name, _ in before.items() ^ now.items()})))
-
-
-def _only(pattern: re.Pattern[str], files: Mapping[str, str], matching: bool = True) -> dict[str, str]:
-    return {name: value for name, value in files.items() if bool(pattern.fullmatch(name)) == matching}
 
 
 @dataclass
@@ -37,7 +33,7 @@ class Seal:
     space: Workspace
     _shipped: dict[str, str] = field(default_factory=dict)
 
-    def _files(self, with_made: bool) -> dict[str, str]:
+    def _fingerprint(self, with_made: bool) -> dict[str, str]:
         return fingerprints(
             self.space.root, lambda name: not _PASSING.fullmatch(name) and (with_made or not _MADE.fullmatch(name))
         )
@@ -48,11 +44,12 @@ class Seal:
     def check(self) -> None:
         try:
             record = json.loads((self.space.root / _SEAL).read_bytes())
-            closed, before = record["closed"], dict(record["files"])
+            closed = record["closed"]
+            before = dict(record["files"])
         except (OSError, ValueError, LookupError, TypeError):
             self.space.forget()
             return
-        if changes := _changes(before, self._files(closed)):
+        if changes := _name_changes(before, self._fingerprint(closed)):
             reporter().warn(f"The work folder has changed since its last use ({changes}), so it is made again.")
             self.space.forget()
             return
@@ -60,17 +57,17 @@ class Seal:
             # After a kill nothing vouches for what was made. ninja notices a changed object, and not a changed library.
             for library in self.space.build.rglob("*.so"):
                 library.unlink()
-        self._write(_only(_MADE, before, matching=False), closed=False)
+        self._write({name: value for name, value in before.items() if not _MADE.fullmatch(name)}, closed=False)
 
     def settle(self) -> None:
-        """The source is now as it will be compiled and packed."""
-        self._write(files := self._files(with_made=False), closed=False)
-        self._shipped = _only(_SHIPPED, files)
+        """Record the source, which is now as it will be compiled and packed."""
+        self._write(files := self._fingerprint(with_made=False), closed=False)
+        self._shipped = {name: value for name, value in files.items() if _SHIPPED.fullmatch(name)}
 
     def require_unchanged(self) -> None:
         now = fingerprints(self.space.root, lambda name: _SHIPPED.fullmatch(name) and not _PASSING.fullmatch(name))
         # A file that the build itself has added is no damage.
-        if changes := _changes(self._shipped, {name: now[name] for name in now.keys() & self._shipped}):
+        if changes := _name_changes(self._shipped, {name: now[name] for name in now.keys() & self._shipped}):
             raise BuildError(
                 f"The work folder changed during the build ({changes}), so the wheel would not match its lock.",
                 "Run the same command again. To change vLLM, use --patch, or give --vllm a folder.",
@@ -78,12 +75,12 @@ class Seal:
 
     def close(self) -> None:
         # The source keeps its earlier record, so that an edit during this run is not taken for ours.
-        self._write(self._files(with_made=True) | self._shipped, closed=True)
+        self._write(self._fingerprint(with_made=True) | self._shipped, closed=True)
 
 
 @contextmanager
 def sealed(space: Workspace) -> Iterator[Seal]:
-    """Around every use of a work folder, from before `prepare`."""
+    """Check the folder, and record it again at the end. This goes around every use, from before `prepare`."""
     seal = Seal(space)
     seal.check()
     try:

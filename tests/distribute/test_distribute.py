@@ -20,15 +20,15 @@ from vllm_kiln.base.errors import BuildError, InputError, KilnError
 from vllm_kiln.base.process import host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.distribute.client import cluster_offer, probe_cluster
+from vllm_kiln.distribute.client import fetch_offer, probe_cluster
 from vllm_kiln.distribute.config import Address, Cluster, read_cluster, write_cluster
 from vllm_kiln.distribute.daemon import running_daemon
 from vllm_kiln.distribute.member import require_sandbox
 from vllm_kiln.distribute.programs import require_readable_nvcc
 from vllm_kiln.distribute.trial import tried_workers
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.pipeline import planning
 from vllm_kiln.pipeline.compile.stage import compile_stage
+from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.journal import read_journal
 from vllm_kiln.pipeline.workspace.launcher import DISTRIBUTOR
@@ -44,7 +44,7 @@ pytestmark = pytest.mark.skipif(host_cpu() != "x86_64", reason="sccache-dist run
 def on_free_ports():
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        scheduler, *workers = (f"127.0.0.1:{it.getsockname()[1]}" for it in held)
+        scheduler, *workers = (f"127.0.0.1:{server.getsockname()[1]}" for server in held)
     return Cluster(scheduler=scheduler, workers=workers, worker_memory_mib=32 << 10)
 
 
@@ -65,7 +65,7 @@ def start(stack, folder, name, ready):
 
 def daemons_in(folder):
     found = psutil.process_iter(["name", "cwd", "cmdline"])
-    return [it for it in found if it.info["name"] == "sccache" and it.info["cwd"] == str(folder)]
+    return [process for process in found if process.info["name"] == "sccache" and process.info["cwd"] == str(folder)]
 
 
 def moe_library(wheel):
@@ -77,7 +77,9 @@ def test_cluster_writes_private_fresh_secrets_and_prints_none(tmp_path):
     folder = tmp_path / "my cluster"
     first = kiln("cluster", folder, "--workers", 2, "--json")
     old = secrets_of(folder)
-    assert [it["address"] for it in first.json["members"].values()] == [f"127.0.0.1:{10600 + n}" for n in range(3)]
+    assert [member["address"] for member in first.json["members"].values()] == [
+        f"127.0.0.1:{10600 + step}" for step in range(3)
+    ]
     assert shlex.split(first.json["members"]["worker-2"]["start"])[2:] == [str(folder), "--start", "worker-2"]
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
     assert (folder / ".gitignore").read_text() == "*\n"
@@ -108,7 +110,9 @@ def test_bad_settings_are_refused(tmp_path):
 
 
 def test_the_probe_names_what_is_wrong(cache, tmp_path):
-    folder, other, described = tmp_path / "cluster", tmp_path / "other", on_free_ports()
+    folder = tmp_path / "cluster"
+    other = tmp_path / "other"
+    described = on_free_ports()
     with pytest.raises(InputError, match="does not describe a cluster"):
         probe_cluster(folder, cache)
     write_cluster(folder, described)
@@ -133,7 +137,9 @@ def built(cache, profiles, arm_wheel, tmp_path_factory):
     except KilnError as error:
         pytest.skip(f"A worker cannot run here: {error.message}")
     root = tmp_path_factory.mktemp("distributed")
-    toy, folder, work = shutil.copytree(TOY, root / "toy"), root / "cluster", cache.root / "work/thor-0.35.0"
+    toy = shutil.copytree(TOY, root / "toy")
+    folder = root / "cluster"
+    work = cache.root / "work/thor-0.35.0"
     for source in (toy / "csrc").rglob("*.c*"):
         source.write_text(f"// Never cached before: {root}\n{source.read_text()}")
     with (toy / "csrc/moe/topk.cu").open("a") as source:
@@ -151,13 +157,13 @@ def built(cache, profiles, arm_wheel, tmp_path_factory):
         start(stack, folder, "scheduler", "listening")
         names = {str(address): name for name, address in described.members().items() if name != "scheduler"}
         workers = {address: start(stack, folder, name, "connected") for address, name in names.items()}
-        offer = cluster_offer(folder)
+        offer = fetch_offer(folder)
         build = subprocess.Popen(
             [*KILN, "build", *map(str, options)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         )
         stack.callback(build.kill)
         wait_for(
-            lambda: build.poll() is not None or any(it.end for it in read_journal(work / "units.jsonl").values()),
+            lambda: build.poll() is not None or any(event.end for event in read_journal(work / "units.jsonl").values()),
             PATIENCE_SECONDS,
         )
         before = len(assigned())
@@ -206,9 +212,9 @@ def test_the_build_leaves_no_daemon_secret_or_false_cost(built):
 @pytest.fixture(scope="module")
 def local(built, cache):
     """One library of that build again, in the same folder, without workers."""
-    with planning.planned(built.request, Cache(cache.root)) as ready:
+    with planning(built.request, Cache(cache.root)) as ready:
         plan = ready.plan.model_copy(update={"targets": ("_moe_C",)})
-        wheel = compile_stage(ready.workspace, plan, ready.costs, ready.externals.rewrite, built.request)
+        wheel = compile_stage(ready.workspace, plan, ready.costs, ready.supply.rewrite, built.request)
         yield SimpleNamespace(space=ready.workspace, wheel=wheel, events=read_journal(ready.workspace.journal))
 
 
@@ -220,7 +226,8 @@ def test_a_local_build_takes_nothing_from_workers_and_gives_the_same_library(bui
 
 
 def test_a_unit_that_a_local_build_cached_never_leaves_the_machine(local):
-    space, unit = local.space, "csrc/moe/topk.cu"
+    space = local.space
+    unit = "csrc/moe/topk.cu"
     (space.build / local.events[unit].object).unlink()
     env = space.environment() | {DISTRIBUTOR: "false"}
     subprocess.run(["ninja", local.events[unit].object], cwd=space.build, env=env, check=True)
@@ -230,7 +237,8 @@ def test_a_unit_that_a_local_build_cached_never_leaves_the_machine(local):
 
 def test_with_every_worker_dead_fall_backs_keep_to_their_jobs_and_get_no_credential(built, local, monkeypatch):
     monkeypatch.setenv("UV_INDEX_PRIVATE_PASSWORD", "hunter2")
-    space, running = local.space, []
+    space = local.space
+    running = []
     with running_daemon(space, built.cluster, local_jobs=1) as daemon:
         assert "hunter2" not in daemon.distributor.read_text()
         [server] = daemons_in(space.build)
@@ -241,7 +249,7 @@ def test_with_every_worker_dead_fall_backs_keep_to_their_jobs_and_get_no_credent
             compilers.append(subprocess.Popen(command, cwd=space.build))
         while any(compiler.poll() is None for compiler in compilers):
             with suppress(psutil.NoSuchProcess):
-                running.append(sum(it.name() == "cc1plus" for it in server.children(recursive=True)))
+                running.append(sum(child.name() == "cc1plus" for child in server.children(recursive=True)))
             time.sleep(0.05)
         assert [compiler.returncode for compiler in compilers] == [0, 0, 0]
         assert (daemon.statistics().on_workers, daemon.statistics().fell_back, max(running)) == (0, 3, 1)

@@ -1,90 +1,122 @@
-"""The patches choose each unit's archs from its flags, however CMake came by them."""
+"""A profile's archs, on plans of the toy. tests/patches has each CMake rule by itself."""
+
+import re
 
 import pytest
-from support import ROOT, TOY, kiln, write_files
+from support import kiln, write_files
 
-# The flags that CMake gives a source, and what a Spark's plan has for it.
-FLAGS = {
-    "-gencode=arch=compute_80,code=compute_80": ["12.1"],
-    "--generate-code=arch=compute_90,code=[sm_90,compute_90]": ["12.1"],
-    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode;arch=compute_120,code=sm_120>": ["12.1"],
-    "-gencode;arch=compute_120f,code=sm_120f;-gencode;arch=compute_120f,code=compute_120f": ["12.0f"],
-    "-gencode=arch=compute_90a,code=sm_90a;--use_fast_math;-gencode=arch=compute_121a,code=sm_121a": ["12.1a"],
-}
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.gpus.target import resolve
+from vllm_kiln.pipeline.plan.arch_sets import write_arch_sets
+from vllm_kiln.pipeline.plan.gate1 import plan_findings
+from vllm_kiln.records.plan import Plan, Unit
+
+GEMM = "csrc/quantization/w8a8/cutlass/c3x/scaled_mm_sm120_fp8.cu"
+# The toy asks for no tight compression, and has no long or large unit and none that parses torch's headers.
+ALWAYS_IDLE = {"quick-compression", "merge-small-units", "split-long-units", "split-large-gemms"}
 
 
 @pytest.fixture
-def plan(profiles, arm_wheel):
-    options = ["--profile", profiles["spark"], "--release-wheel", arm_wheel, "--cutlass", "bundled", "--json"]
-    return lambda source, *more: kiln("plan", *options, "--vllm", source, *more)
+def plan(profiles, arm_wheel, toy):
+    options = ["--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled", "--json"]
+    return lambda profile=profiles["spark"]: kiln("plan", "--profile", profile, *options)
 
 
-def add_units(toy, flags, more=""):
+def add_units(toy, archs, more=""):
+    write_files(toy, dict.fromkeys(archs, ""))
     with (toy / "CMakeLists.txt").open("a") as lists:
-        for number, options in enumerate(flags):
-            write_files(toy, {f"csrc/new{number}.cu": ""})
-            lists.write(f"target_sources(_C PRIVATE csrc/new{number}.cu)\n")
-            lists.write(f'set_property(SOURCE csrc/new{number}.cu PROPERTY COMPILE_OPTIONS "{options}")\n')
+        lists.writelines(f'target_sources(_C PRIVATE {name})\ngencode({name} "{archs[name]}")\n' for name in archs)
         lists.write(more)
 
 
-def test_portable_and_rounded_code_becomes_native_and_a_new_unit_is_named(plan, toy, cache):
+def list_idle(result):
+    findings = result.json["findings"]
+    return {finding["message"].split("'")[1] for finding in findings if finding["id"] == "patch-no-effect"}
+
+
+def test_a_plan_has_native_code_and_names_new_units_and_patches_that_changed_nothing(plan, toy):
     write_files(toy, {"csrc/by_target.cu": ""})
-    add_units(
-        toy, FLAGS, "extension(_new_C csrc/by_target.cu)\nset_property(TARGET _new_C PROPERTY CUDA_ARCHITECTURES 80)\n"
-    )
-    result = plan(toy)
+    by_target = "extension(_new_C csrc/by_target.cu)\nset_property(TARGET _new_C PROPERTY CUDA_ARCHITECTURES 80)\n"
+    add_units(toy, {"csrc/portable.cu": "8.0+PTX", "csrc/family.cu": "12.0f+PTX"}, by_target)
+    result = plan()
     assert result.code == 0, result.err
-    units = {unit["source"]: unit for unit in result.json["units"]}
-    assert [units[f"csrc/new{number}.cu"]["sass"] for number in range(len(FLAGS))] == list(FLAGS.values())
-    assert units["csrc/by_target.cu"]["sass"] == ["12.1"]
-    assert [unit["ptx"] for unit in units.values() if unit["ptx"]] == []
-    assert "--use_fast_math" in (cache.root / "work/spark-0.35.0/build/build.ninja").read_text()
+    sass = {unit["source"]: unit["sass"] for unit in result.json["units"]}
+    assert [sass[f"csrc/{name}.cu"] for name in ("portable", "family", "by_target")] == [["12.1"], ["12.0f"], ["12.1"]]
+    assert [unit["ptx"] for unit in result.json["units"] if unit["ptx"]] == []
     [unknown] = [finding for finding in result.json["findings"] if finding["id"] == "unknown-unit"]
-    assert "csrc/new3.cu: sm_120f" in unknown["evidence"]
+    assert "csrc/family.cu: sm_120f" in unknown["evidence"]
     assert not any("marlin" in line or "topk" in line for line in unknown["evidence"])
+    assert list_idle(result) == ALWAYS_IDLE
 
 
-def test_code_for_another_gpu_alone_is_never_retargeted(plan, toy):
-    hopper = "-gencode=arch=compute_90a,code=sm_90a"
-    add_units(
-        toy, [hopper, f"{hopper};-gencode=arch=compute_90a,code=compute_90a", "-gencode=arch=compute_120a,code=sm_120a"]
-    )
-    [finding] = plan(toy).errors("wrong-arch")
-    assert finding["evidence"] == [
-        "csrc/new0.cu: sm_90a (unknown)",
-        "csrc/new1.cu: sm_90a, sm_90a PTX (unknown)",
-        "csrc/new2.cu: sm_120a (unknown)",
-    ]
-
-
-def test_machetes_entry_point_is_given_hoppers_arch_and_no_other_source_is(plan, toy, tmp_path):
-    sources = ("csrc/quantization/machete/machete_pytorch.cu", "csrc/new.cu")
-    write_files(toy, dict.fromkeys(sources, ""))
-    add_units(toy, [], f"target_sources(_C PRIVATE {' '.join(sources)})\n")
-    # The toy calls itself a release that no longer needs the patch.
-    (shipped,) = ROOT.glob("patches/*-machete-entry-arch.patch")
-    (patch := tmp_path / "any-release.patch").write_text(shipped.read_text().replace(",<0.27", ""))
-    evidence = {line for it in plan(toy, "--patch", patch).errors("wrong-arch") for line in it["evidence"]}
-    assert evidence == {f"{sources[0]}: sm_90a", f"{sources[1]}: no arch (unknown)"}
-
-
-def idle(result):
-    return {it["message"].split("'")[1] for it in result.json["findings"] if it["id"] == "patch-no-effect"}
-
-
-def test_a_patch_that_changed_nothing_is_named_in_the_plan_and_in_gate_1s_failure(plan, toy):
-    # The toy asks for no tight compression, and has no long or large unit and none that parses torch's headers.
-    always = {"quick-compression", "merge-small-units", "split-long-units", "split-large-gemms"}
-    assert idle(plan(TOY)) == always
+def test_gate_1_refuses_code_for_another_gpu_alone_and_names_patches_that_changed_nothing(plan, toy):
     lists = toy / "CMakeLists.txt"
     lists.write_text(lists.read_text().replace('"8.0+PTX"', '"12.0a"').replace(".9+PTX", ".9"))
-    failed = plan(toy)
-    assert (failed.code, idle(failed)) == (1, {*always, "marlin-native"})
-    assert "The patch 'marlin-native' applied and changed nothing." in failed.err
+    add_units(toy, {"csrc/new0.cu": "9.0a", "csrc/new1.cu": "9.0a+PTX", "csrc/new2.cu": "12.0a"})
+    result = plan()
+    assert [finding["evidence"] for finding in result.errors("wrong-arch")] == [
+        ["csrc/quantization/marlin/marlin.cu: sm_120a"],
+        [
+            "csrc/new0.cu: sm_90a (unknown)",
+            "csrc/new1.cu: sm_90a, sm_90a PTX (unknown)",
+            "csrc/new2.cu: sm_120a (unknown)",
+        ],
+    ]
+    assert (result.code, list_idle(result)) == (1, {*ALWAYS_IDLE, "marlin-native"})
+    assert "The patch 'marlin-native' applied and changed nothing." in result.err
 
 
-def test_c2x_stays_if_the_host_would_still_call_it(plan, toy):
-    lists = toy / "CMakeLists.txt"
-    lists.write_text(lists.read_text().replace("ENABLE_SCALED_MM_C2X", "OLD_GEMMS"))
-    assert ["scaled_mm_c2x.cu" in it["evidence"][0] for it in plan(toy).errors("wrong-arch")] == [True]
+@pytest.mark.parametrize(
+    ("source", "sass", "shown"),
+    [("csrc/quantization/cutlass/scaled_mm_c2x.cu", ["12.1"], "sm_121"), ("csrc/layernorm.cu", [], "no arch")],
+)
+def test_gate_1_refuses_a_c2x_unit_that_has_stayed_and_a_unit_with_no_arch(source, sass, shown):
+    profile = find_profile("spark")
+    family = profile.catalogue.of_source("_C.abi3.so", source, profile.reachable).name
+    unit = Unit(source=source, library="_C.abi3.so", family=family, cuda=True, sass=sass)
+    findings = plan_findings(Plan(targets=(), units=(unit,)), resolve(profile), [])
+    assert [list(finding.evidence) for finding in findings if finding.id == "wrong-arch"] == [[f"{source}: {shown}"]]
+
+
+def copy_spark(original, folder, **sets):
+    """Copy a Spark's profile, with other lists in its first arch sets."""
+    text = original.read_text()
+    for name, arch in sets.items():
+        text = re.sub(rf"(?m)^{name} = .*", f'{name} = ["{arch}"]', text, count=1)
+    (path := folder / "spark.toml").write_text(text)
+    return path
+
+
+def test_the_profiles_arch_sets_decide_what_is_compiled_and_assembled(plan, profiles, toy, tmp_path):
+    add_units(toy, {GEMM: "12.0f", "csrc/family.cu": "12.0f"})
+    result = plan(copy_spark(profiles["spark"], tmp_path, cutlass="12.1a", marlin="12.0", fa2="12.0"))
+    assert result.code == 0, result.err
+    assert {name: family["archs"] for name, family in result.json["families"].items()} == {
+        "core": ["sm_121", "sm_121a"],
+        "moe": ["sm_121"],
+        "cutlass_fp8_sm120": ["sm_121a"],
+        "marlin": ["sm_120"],
+        "fa2": ["sm_120"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "sass", "ptx", "line"),
+    [
+        ("cutlass_fp8_sm120", "12.0f", [], "CUTLASS csrc/unit.cu\n"),
+        ("marlin", "12.0f", [], "MARLIN csrc/unit.cu\n"),
+        ("core", "12.0f", [], "CUTLASS csrc/unit.cu\n"),
+        ("core", "12.1", [], ""),
+        ("cutlass_fp8_sm120", "12.1a", [], ""),
+        ("cutlass_fp8_sm120", "9.0a", [], ""),
+        ("cutlass_fp8_sm120", "12.0f", ["12.0f"], ""),
+    ],
+)
+def test_only_sass_that_the_gpu_runs_is_given_another_arch_set_and_only_once(
+    profiles, tmp_path, family, sass, ptx, line
+):
+    target = resolve(find_profile(str(copy_spark(profiles["spark"], tmp_path, cutlass="12.1a"))))
+    unit = Unit(source="csrc/unit.cu", library="_C", family=family, cuda=True, sass=[sass], ptx=ptx)
+    plan = Plan(targets=(), units=(unit,))
+    assert [write_arch_sets(tmp_path, plan, target) for _ in range(2)] == [bool(line), False]
+    assert "".join(file.read_text() for file in tmp_path.glob("cmake/kiln/*")) == line

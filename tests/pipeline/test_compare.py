@@ -3,10 +3,12 @@
 import json
 import shutil
 import tarfile
+import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
-from conftest import make_compiler
+from conftest import make_compiler, private_cache
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CUTLASS_FILES, TOY, Compiler, commit, git, kiln, official_wheel
@@ -50,11 +52,41 @@ def archive(tree, folder):
 
 
 @pytest.fixture(scope="module")
-def release(profiles, official, tmp_path_factory):
-    """The options for an unchanged release, with a cloned CUTLASS."""
+def matrix(profiles, official, tmp_path_factory):
+    """An unchanged release with a cloned CUTLASS, built by a matrix without the comparison, and then twice with it.
+
+    These are the first builds in a cache of their own, so that no other test decides what is found there.
+    """
     folder = tmp_path_factory.mktemp("release")
-    inputs = ["--vllm", archive(TOY, folder), "--release-wheel", official]
-    return ["-p", profiles["thor"], *inputs, "--cutlass-url", cutlass_mirror(folder / "cutlass", 4), "--json"]
+    (root := folder / "cache").mkdir()
+    settings = {
+        "vllm": archive(TOY, folder),
+        "release_wheel": official,
+        "cutlass_url": cutlass_mirror(folder / "cutlass", 4),
+    }
+    text = "".join(f'{key} = "{value}"\n' for key, value in ({"profiles": profiles["thor"]} | settings).items())
+    options = ["--cache-dir", private_cache(root), "--json"]
+
+    def run(more):
+        shutil.rmtree(root / "work", ignore_errors=True)
+        (folder / "matrix.toml").write_text(text + more)
+        result = kiln("matrix", "matrix.toml", *options, cwd=folder)
+        assert result.code == 0, result.err
+        [cell] = result.json["cells"]
+        wheel = folder / cell["wheel"]
+        manifest = json.loads(wheel.with_name("manifest.json").read_text())
+        cubins = set(root.glob("cubins/*.fatbin"))
+        return SimpleNamespace(status=cell["status"], wheel=wheel, manifest=manifest, cubins=cubins)
+
+    runs = [run(more) for more in ("", "compare = true\n", "compare = true\n")]
+    inputs = (f"--{key.replace('_', '-')}={value}" for key, value in settings.items())
+    return SimpleNamespace(runs=runs, cache=root, options=["-p", profiles["thor"], *inputs, *options])
+
+
+@pytest.fixture
+def release(matrix):
+    """The options that build the same release."""
+    return matrix.options
 
 
 def compared(*options, out):
@@ -63,31 +95,44 @@ def compared(*options, out):
     return result.json["manifest"]
 
 
-def test_a_release_has_upstreams_kernels_and_the_wheel_of_a_plain_build(release, official, cache, tmp_path):
-    plain = kiln("build", *release, "--out", tmp_path / "plain").json["manifest"]
-    assert ("comparison" in plain, list(plain["verification"]["compilers"])) == (False, ["13.2.86"])
-    assert kiln("verify", official, *release[:2], "--json").json["compilers"] == {"13.2.78": 3}
-    shutil.rmtree(cache.root / "work")
-    assembled = set(cache.root.glob("cubins/*.fatbin"))
-    manifest = compared(*release, out=tmp_path / "dist")
-    assert set(cache.root.glob("cubins/*.fatbin")) > assembled, "the two ptxas must differ for this test to tell"
-    assert manifest["comparison"] == {
+def test_a_release_has_upstreams_kernels_and_the_wheel_of_a_plain_build(matrix, profiles, official):
+    plain, checked, _ = matrix.runs
+    assert ("comparison" in plain.manifest, list(plain.manifest["verification"]["compilers"])) == (False, ["13.2.86"])
+    assert kiln("verify", official, "-p", profiles["thor"], "--json").json["compilers"] == {"13.2.78": 3}
+    assert checked.cubins > plain.cubins, "the two ptxas must differ for this test to tell"
+    assert checked.manifest["comparison"] == {
         "wheel": official.name,
         "same": 3,
         "different": [],
         "explained": {},
         "not_compared": {ONLY_PTX: 4},
     }
-    assert manifest["wheel"] == plain["wheel"]
-    assert all(unit["cached"] for unit in manifest["units"]), "no front end runs twice"
-    assert not list(cache.root.glob("work/*/build/CMakeFiles/*.dir/**/*.ptx"))
-    assert kiln("index", tmp_path / "dist", "--out", tmp_path / "index").code == 0
-    assert "3 of 3 kernels are the same" in (tmp_path / "index/index.html").read_text()
+    assert checked.manifest["wheel"] == plain.manifest["wheel"]
+    assert {unit["cached"] for unit in plain.manifest["units"]} == {False}
+    assert {unit["cached"] for unit in checked.manifest["units"]} == {True}, "no front end runs twice"
 
-    # With the PTX gone from the cache, its units are compiled again.
-    shutil.rmtree(cache.root / "ptx")
-    again = compared(*release, out=tmp_path / "dist")
-    assert (again["comparison"], again["wheel"]) == (manifest["comparison"], plain["wheel"])
+
+def test_a_matrix_cell_is_built_again_once_it_asks_for_the_comparison(matrix):
+    assert [run.status for run in matrix.runs] == ["built", "built", "unchanged"]
+    last = matrix.runs[-1]
+    assert (last.manifest["comparison"]["same"], last.manifest["wheel"]["sha256"]) == (3, sha256(last.wheel))
+
+
+def test_an_index_shows_the_comparison(matrix, tmp_path):
+    assert kiln("index", matrix.runs[-1].wheel.parent, "--out", tmp_path).code == 0
+    assert "3 of 3 kernels are the same" in (tmp_path / "index.html").read_text()
+
+
+def test_a_unit_whose_ptx_is_gone_from_the_cache_is_compiled_again(matrix, release, tmp_path):
+    for file in matrix.cache.glob("ptx/*.zip"):
+        with zipfile.ZipFile(file) as ptx:
+            if any(b"rms_norm_kernel" in ptx.read(name) for name in ptx.namelist()):
+                file.unlink()
+    again = compared(*release, out=tmp_path)
+    assert [unit["source"] for unit in again["units"] if not unit["cached"]] == ["csrc/layernorm.cu"]
+    first = matrix.runs[1].manifest
+    assert (again["comparison"], again["wheel"]) == (first["comparison"], first["wheel"])
+    assert not list(matrix.cache.glob("work/*/build/CMakeFiles/*.dir/**/*.ptx"))
 
 
 def test_a_patch_to_one_kernel_shows_as_that_kernel_alone(release, tmp_path):
@@ -138,19 +183,6 @@ def test_what_another_series_of_the_compiler_changes_is_not_compared(release, ar
     assert result.json["manifest"]["comparison"]["not_compared"]["upstream's compiler is of another CUDA series"] >= 1
 
 
-def test_a_matrix_cell_is_built_again_once_it_asks_for_the_comparison(release, profiles, official, tmp_path):
-    settings = {"profiles": profiles["thor"], "vllm": release[3], "release_wheel": official, "cutlass_url": release[7]}
-    text = "".join(f'{key} = "{value}"\n' for key, value in settings.items())
-    statuses = []
-    for more in ("", "compare = true\n", "compare = true\n"):
-        (tmp_path / "matrix.toml").write_text(text + more)
-        [cell] = kiln("matrix", "matrix.toml", "--json", cwd=tmp_path).json["cells"]
-        statuses.append(cell["status"])
-    assert statuses == ["built", "built", "unchanged"]
-    manifest = json.loads((tmp_path / cell["wheel"]).with_name("manifest.json").read_text())
-    assert (manifest["comparison"]["same"], manifest["wheel"]["sha256"]) == (3, sha256(tmp_path / cell["wheel"]))
-
-
 def test_there_is_nothing_to_compare_where_nothing_is_compiled(release):
     result = kiln("plan", *release, "--compare", "--reuse-release")
     assert (result.code, "--compare has no use" in result.err) == (2, True)
@@ -186,11 +218,12 @@ def test_the_same_instructions_with_another_variable_are_a_difference(arm):
 
 def test_other_indexing_is_told_from_other_work(arm):
     source = 'extern "C" __global__ void kernel(float* x, int* at) { x[%s] = %s; }'
-    index, work = "at[0] * 5 + threadIdx.x", "x[1] * 2.5f"
+    index = "at[0] * 5 + threadIdx.x"
+    work = "x[1] * 2.5f"
     first = code_of(arm, source % (index, work))
     others = [("at[0] * 5 + threadIdx.x * blockIdx.x", work), (index.replace("5", "7"), work)]
-    others += [(others[0][0], it) for it in ("x[1] + 2.5f", "x[1] * 3.5f", "x[2] * 2.5f", "-x[1] * 2.5f")]
-    assert [code_of(arm, source % it).differs_only_in_indexing(first) for it in others] == [True, *[False] * 5]
+    others += [(others[0][0], other) for other in ("x[1] + 2.5f", "x[1] * 3.5f", "x[2] * 2.5f", "-x[1] * 2.5f")]
+    assert [code_of(arm, source % parts).differs_only_in_indexing(first) for parts in others] == [True, *[False] * 5]
 
 
 def test_a_table_or_shared_memory_of_another_size_is_a_difference(arm):
@@ -199,7 +232,7 @@ def test_a_table_or_shared_memory_of_another_size_is_a_difference(arm):
       __shared__ volatile int row[%d]; row[x[2]] = 1; x[0] = table[x[1]] + row[0];
     }"""
     first, *others = (code_of(arm, source % values) for values in ((2, 64), (3, 64), (2, 128)))
-    assert [(it.instructions == first.instructions, it.is_same(first)) for it in others] == [(True, False)] * 2
+    assert [(code.instructions == first.instructions, code.is_same(first)) for code in others] == [(True, False)] * 2
 
 
 @pytest.mark.parametrize("body", ["x[0] = 1;", "__shared__ volatile int row[3]; row[x[1]] = 1; x[0] = row[0];"])

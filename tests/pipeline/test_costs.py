@@ -1,14 +1,12 @@
 """What a unit is expected to cost."""
 
-import csv
-from pathlib import Path
-
 import pytest
+from support import ROOT
 
+from vllm_kiln.base.errors import InputError
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.pipeline.compile import costs
-from vllm_kiln.pipeline.compile.costs import Cost, estimate, remember
+from vllm_kiln.pipeline.compile.costs import REFERENCE, Cost, estimate, read_costs, remember
 from vllm_kiln.records.plan import Unit
 
 LONGEST = "csrc/fused_minimax_m3_qknorm_rope_kv_insert_kernel.cu"
@@ -36,20 +34,41 @@ def test_a_first_build_expects_the_memory_of_its_generation_of_gpu(tmp_path, pro
     assert cost_of_the_longest(profile, Cache(tmp_path)).peak_mib == peak_mib
 
 
+def copy_profile(folder, name, costs):
+    lines = (ROOT / f"profiles/{name}.toml").read_text().splitlines(keepends=True)
+    kept = "".join(line for line in lines if not line.startswith("costs ="))
+    (path := folder / "mine.toml").write_text(costs + kept.replace(f'name = "{name}"', 'name = "mine"'))
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "costs", "peak_mib"),
+    [("thor", 'costs = "ampere"\n', 2762), ("ampere", 'costs = "rtx-blackwell"\n', 1564), ("ampere", "", 2762)],
+)
+def test_a_profile_names_its_table_or_takes_that_of_its_gpu(tmp_path, name, costs, peak_mib):
+    assert cost_of_the_longest(copy_profile(tmp_path, name, costs), Cache(tmp_path / "cache")).peak_mib == peak_mib
+
+
+def test_a_table_that_is_not_shipped_is_refused(tmp_path):
+    with pytest.raises(InputError, match="mine has costs = 'ampre'") as raised:
+        cost_of_the_longest(copy_profile(tmp_path, "thor", 'costs = "ampre"\n'), Cache(tmp_path / "cache"))
+    assert "ampere" in raised.value.remedy
+
+
 @pytest.mark.parametrize(("profile", "whole_seconds"), [("thor", 581), ("ampere", 1716.8)])
 def test_the_pieces_of_the_longest_unit_share_its_time_for_that_gpu(tmp_path, profile, whole_seconds):
     names = (f"csrc/pieces/longest_{number}.cu" for number in range(4))
-    units = (Unit(source=it, library="_C", family="core", cuda=True, merges=(LONGEST,)) for it in names)
+    units = [Unit(source=name, library="_C", family="core", cuda=True, merges=(LONGEST,)) for name in names]
     pieces = estimate(units, find_profile(profile), Cache(tmp_path), "build.tsv", "0.36.0").values()
-    assert [it.cpu_seconds for it in pieces] == [whole_seconds / 4] * 4
-    assert min(it.peak_mib for it in pieces) >= 639
+    assert [piece.cpu_seconds for piece in pieces] == [whole_seconds / 4] * 4
+    assert min(piece.peak_mib for piece in pieces) >= 639
 
 
 @pytest.mark.parametrize("profile", ["ampere", "rtx-blackwell"])
 def test_the_tables_that_one_estimate_mixes_are_of_machines_of_like_speed(tmp_path, profile):
     source = "csrc/moe/grouped_topk_kernels.cu"
     unit = Unit(source=source, library="_moe_C_stable_libtorch.abi3.so", family="moe", cuda=True)
-    own, thors = (estimate([unit], find_profile(it), Cache(tmp_path), "none")[source] for it in (profile, "thor"))
+    own, thors = (estimate([unit], find_profile(name), Cache(tmp_path), "none")[source] for name in (profile, "thor"))
     assert 0.5 < own.cpu_seconds / thors.cpu_seconds < 1.3
 
 
@@ -68,11 +87,11 @@ def test_a_first_build_for_hopper_expects_the_memory_of_its_own_gemms(tmp_path, 
 
 def test_a_merged_unit_costs_less_time_and_more_memory_than_its_sources(tmp_path):
     sources = ("csrc/layernorm_kernels.cu", "csrc/cache_kernels.cu")
-    apart = [Unit(source=it, library="_C_stable_libtorch.abi3.so", family="core", cuda=True) for it in sources]
+    apart = [Unit(source=source, library="_C_stable_libtorch.abi3.so", family="core", cuda=True) for source in sources]
     merged = apart[0].model_copy(update={"source": "csrc/merged/both.cu", "merges": sources})
     *each, both = estimate([*apart, merged], find_profile("thor"), Cache(tmp_path), "build.tsv", "0.35.0").values()
-    assert max(it.cpu_seconds for it in each) / 2 < both.cpu_seconds < sum(it.cpu_seconds for it in each)
-    assert both.peak_mib > max(it.peak_mib for it in each)
+    assert max(cost.cpu_seconds for cost in each) / 2 < both.cpu_seconds < sum(cost.cpu_seconds for cost in each)
+    assert both.peak_mib > max(cost.peak_mib for cost in each)
 
 
 @pytest.mark.parametrize("profile", ["rtx-blackwell", "spark"])
@@ -86,9 +105,8 @@ def test_a_first_build_leaves_room_for_the_sm120_gemms(tmp_path, profile, source
 def test_a_gemm_never_measured_gets_the_room_of_the_largest_known(tmp_path):
     unit = Unit(source="csrc/new_gemm.cu", library="_C_stable_libtorch.abi3.so", family="nvfp4_sm120", cuda=True)
     expected = estimate([unit], find_profile("spark"), Cache(tmp_path), "build.tsv")[unit.source]
-    tables = Path(costs.__file__).parent.glob("tables/*.tsv")
-    rows = (row for table in tables for row in csv.DictReader(table.read_text().splitlines(), delimiter="\t"))
-    assert expected.peak_mib >= max(int(row["peak_mib"]) for row in rows)
+    tables = map(read_costs, (REFERENCE, *ROOT.glob("profiles/costs/*.tsv")))
+    assert expected.peak_mib >= max(cost.peak_mib for table in tables for cost in table.values())
 
 
 @pytest.mark.parametrize("family", ["fa2", "fa3"])

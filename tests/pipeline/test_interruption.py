@@ -29,7 +29,8 @@ class HeldBuild:
     """A build of the toy in which one unit includes a named pipe, and so waits in the compiler."""
 
     def __init__(self, toy, profiles, arm_wheel, cache):
-        self.work, self.out = cache.root / "work/thor-0.35.0", toy.parent / "out"
+        self.work = cache.root / "work/thor-0.35.0"
+        self.out = toy.parent / "out"
         self.header = toy.parent / "held.h"
         os.mkfifo(self.header)
         (toy / "csrc/entry.cu").write_text(f'#include "{self.header}"\n')
@@ -58,7 +59,7 @@ class HeldBuild:
         """The other units may start before it or after it."""
         if not (compiler := self.held_compiler(build)):
             return False
-        return len(next(it for it in compiler.parents() if it.name() == "ninja").children()) == 1
+        return len(next(parent for parent in compiler.parents() if parent.name() == "ninja").children()) == 1
 
     def release(self):
         self.header.unlink()
@@ -69,12 +70,12 @@ class HeldBuild:
 
 
 @pytest.fixture
-def held(unseen_toy, profiles, arm_wheel, cache):
-    return HeldBuild(unseen_toy, profiles, arm_wheel, cache)
+def held(toy, profiles, arm_wheel, cache):
+    return HeldBuild(toy, profiles, arm_wheel, cache)
 
 
 @pytest.mark.skipif(capacity().cores < 2, reason="the held unit takes one core")
-def test_no_compiler_outlives_a_stop_and_no_finished_unit_compiles_again(held):
+def test_no_compiler_outlives_a_stop_no_finished_unit_compiles_again_and_a_killed_one_is_tried_alone(held):
     uv_run = (find_uv_bin(), "run", "--no-project")
     for launcher, stop, status in (((), signal.SIGKILL, -9), ((), signal.SIGINT, 130), (uv_run, signal.SIGKILL, -9)):
         build = held.start(*launcher)
@@ -87,14 +88,7 @@ def test_no_compiler_outlives_a_stop_and_no_finished_unit_compiles_again(held):
     finished = {event["unit"] for event in held.events() if event.get("status") == 0}
     assert finished
     assert not held.out.exists()
-    held.release()
-    assert held.start().wait(PATIENCE_SECONDS) == 0
-    starts = Counter(event["unit"] for event in held.events() if "end" not in event)
-    assert {starts[unit] for unit in finished} == {1}
-    assert len(list(held.out.glob("*.whl"))) == 1
 
-
-def test_a_unit_killed_for_memory_is_tried_again_alone(held):
     build = held.start()
     compiler = wait_for(lambda: held.held_compiler(build))
     compiler.suspend()
@@ -103,6 +97,9 @@ def test_a_unit_killed_for_memory_is_tried_again_alone(held):
     printed = build.communicate(timeout=PATIENCE_SECONDS)[1]
     assert build.returncode == 0, printed
     assert "csrc/entry.cu ran out of memory; compiling it again alone" in printed
+    starts = Counter(event["unit"] for event in held.events() if "end" not in event)
+    assert {starts[unit] for unit in finished} == {1}
+    assert len(list(held.out.glob("*.whl"))) == 1
 
 
 def test_two_builds_in_one_cache_take_turns(profiles, arm_wheel, tmp_path):

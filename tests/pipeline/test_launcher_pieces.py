@@ -4,12 +4,14 @@ import subprocess
 import zipfile
 from dataclasses import replace
 
-from bench_sides import kernels
 from support import kiln, write_files
 
 from vllm_kiln.kernels.elf import read_library
+from vllm_kiln.records.stored import read_lock
+from vllm_kiln.workflows.bench.sides import kernels
 
-ROUTER, MINIMAX = "csrc/fp32_router_gemm.cu", "csrc/fused_minimax_m3_qknorm_rope_kv_insert_kernel.cu"
+ROUTER = "csrc/fp32_router_gemm.cu"
+MINIMAX = "csrc/fused_minimax_m3_qknorm_rope_kv_insert_kernel.cu"
 # Each launcher appends a digit that tells which instance ran.
 SOURCES = {
     ROUTER: """
@@ -63,7 +65,8 @@ def test_each_call_reaches_its_instance_which_has_the_same_code_as_where_pieces_
         file = tmp_path / name / zipfile.ZipFile(result.json["wheel"]).extract("vllm/_C.abi3.so", tmp_path / name)
         library = read_library("_C", file)
         boxes = (kernels(replace(library, containers=(box,))) for box in library.containers)
-        return result, file, list(filter(None, ({it for it in box if "instance" in it.name} for box in boxes)))
+        instances = ({kernel for kernel in box if "instance" in kernel.name} for box in boxes)
+        return result, file, list(filter(None, instances))
 
     _, library, pieces = built("pieces", SOURCES)
     called = subprocess.run([x86.toolchain.python, "-c", CALL, library], capture_output=True, text=True)
@@ -72,6 +75,7 @@ def test_each_call_reaches_its_instance_which_has_the_same_code_as_where_pieces_
 
     result, _, whole = built("whole", {MINIMAX: SOURCES[MINIMAX].replace("minimax_m3_fused_ops", "moved")})
     assert "The patch 'split-long-units' is left out, since csrc/pieces/" in result.err
-    assert "split-large-gemms" in (tmp_path / "whole/kiln.lock").read_text()
+    assert "split-large-gemms" in [patch.name for patch in read_lock(tmp_path / "whole/kiln.lock").compilation.patches]
     assert len(whole) == len(SOURCES)
-    assert sorted(it.code for box in whole for it in box) == sorted(it.code for box in pieces for it in box)
+    whole_code, split_code = (sorted(kernel.code for box in boxes for kernel in box) for boxes in (whole, pieces))
+    assert whole_code == split_code

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import write_files
 
-from vllm_kiln.pipeline.merge.names import Tree, reaching, scan
+from vllm_kiln.pipeline.merge.names import IncludeTree, find_leaks, scan
 
 
 @pytest.mark.parametrize(
@@ -51,8 +51,9 @@ def test_every_name_counts_where_the_brackets_do_not_match():
 )
 def test_what_reaches_the_next_source(tmp_path, first, second, names):
     write_files(tmp_path, {"in/first.cu": first, "second.cu": second, "shared.h": "namespace SPACE { int common; }"})
-    tree = Tree(tmp_path)
-    assert reaching(tree.closure(tmp_path / "in/first.cu"), tree.closure(tmp_path / "second.cu")) == set(names.split())
+    tree = IncludeTree(tmp_path)
+    closures = (tree.find_closure(tmp_path / name) for name in ("in/first.cu", "second.cu"))
+    assert find_leaks(*closures) == set(names.split())
 
 
 PIECES = [*"(){}[]<>=;,:\"'\\\n# ", "//", "/*", "*/", "::", "name ", "namespace ", "using ", "enum ", "#else", "#endif"]

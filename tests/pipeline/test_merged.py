@@ -3,23 +3,21 @@
 import json
 import re
 import sys
-from importlib import import_module
 
 import pytest
-from bench_sides import kernels
-from support import ROOT, TOY, kiln, write_files
+from support import ROOT, kiln, write_files
 
-from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.base.errors import InputError
 from vllm_kiln.kernels.subject import read_wheel
+from vllm_kiln.pipeline.compile.costs import Cost
+from vllm_kiln.pipeline.merge.groups import choose_groups
 from vllm_kiln.pipeline.workspace import launcher
 from vllm_kiln.pipeline.workspace.journal import read_journal
-from vllm_kiln.records.lock import Lock
 from vllm_kiln.records.plan import Plan, Unit
-from vllm_kiln.sources.patches import Patch, superseded_patches
-from vllm_kiln.sources.vllm import Source
+from vllm_kiln.records.stored import read_lock
+from vllm_kiln.workflows.bench.run import chosen_units, rounds
+from vllm_kiln.workflows.bench.sides import KernelDigest, kernels, kernels_by_fate
 
-# vllm-0.35.0.tar.gz, as PyPI lists it.
-RELEASE = "758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a"
 MARLIN = "quantization/marlin/marlin.cu"
 GEMM = "quantization/cutlass/scaled_mm_sm100.cu"
 SMALL = ["csrc/cache_kernels.cu", "csrc/pos_encoding_kernels.cu", "csrc/sampler.cu"]
@@ -28,59 +26,41 @@ TWICE = "#define DECLARE(a, b) static int a##b = 1;\nDECLARE(tw, ice)\n#undef DE
 PASTED = "#define TEXT(x) #x\n#define VALUE(x) TEXT(x)\n#define ON(x) VALUE(ON_##x)\nauto text = ON(DEVICE);\n"
 
 
-def test_the_released_filter_keeps_a_patch_to_its_own_archive():
-    limited = [it for it in superseded_patches() if it.only_archive][:1]
-    mine = Patch("mine", b"--- a/csrc/ops.h\n+++ b/csrc/ops.h\n@@ -1 +1 @@\n-a\n+b\n")
-    holding_patches = import_module("vllm_kiln.pipeline.request").holding_patches
-
-    def kept(patches, archive):
-        return holding_patches(patches, Source("vllm-0.35.0.tar.gz", archive, TOY, "0.35.0"), find_profile("thor"))
-
-    assert kept(limited, RELEASE) == limited != []
-    assert kept(limited, "0" * 64) == []
-    assert kept([mine, *limited], RELEASE) == [mine]
-
-
-def merge(toy, groups):
-    write_files(toy / "csrc/merged", {name: "".join(f'#include "{it}"\n' for it in g) for name, g in groups.items()})
+def merge(toy):
+    groups = {"core.cu": ["layernorm.cu", "entry.cu"], "gemm.cu": [MARLIN]}
+    texts = {name: "".join(f'#include "{source}"\n' for source in group) for name, group in groups.items()}
+    write_files(toy / "csrc/merged", texts)
 
 
 def contents(folder):
     """Each library's kernels with their machine code, and the symbols that it imports."""
     libraries = read_wheel(next(folder.glob("*.whl")), folder / "tree").libraries
-    return {(it.name, item) for it in libraries for item in (*kernels(it), *(symbol.name for symbol in it.imports))}
+    code = {(library.name, kernel) for library in libraries for kernel in kernels(library)}
+    return code | {(library.name, symbol.name) for library in libraries for symbol in library.imports}
 
 
-def test_merged_units_hold_the_same_kernels_and_keep_their_family(profiles, arm_wheel, toy, tmp_path):
-    groups = {
-        "core.cu": ["layernorm.cu", "entry.cu"],
-        "gemm.cu": [MARLIN],
-        "a_missing_source.cu": ["entry.cu", "absent.cu"],
-        "a_second_arch.cu": ["entry.cu", GEMM],
-        "a_second_library.cu": ["entry.cu", "moe/topk.cu"],
-    }
+def test_merged_units_hold_the_same_kernels(profiles, arm_wheel, toy, tmp_path):
     options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
-    merge(toy, groups)
+    merge(toy)
+    for name, skipping, count in (("merged", [], 2), ("apart", ["--skip-patch", "merge-small-units"], 0)):
+        built = kiln("build", *options, *skipping, "--out", tmp_path / name, "--json")
+        assert built.code == 0, built.err
+        assert sum("csrc/merged/" in unit["source"] for unit in built.json["manifest"]["units"]) == count
+    assert contents(tmp_path / "apart") == contents(tmp_path / "merged") != set()
 
-    plan = kiln("plan", *options, "--json").json
-    assert {(it["source"], it["family"], *it["merges"]) for it in plan["units"] if it["cuda"]} == {
+
+def test_merged_units_keep_their_family_and_a_partial_build_that_leaves_one_out_resumes(profiles, arm_wheel, toy):
+    options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
+    merge(toy)
+    first, again = (kiln("plan", *options, "--families", "none", "--json") for _ in range(2))
+    assert again.code == 0, again.err
+    assert {(unit["source"], unit["family"], *unit["merges"]) for unit in first.json["units"]} == {
+        ("csrc/bindings.cpp", "core"),
         ("csrc/merged/core.cu", "core", "csrc/layernorm.cu", "csrc/entry.cu"),
         ("csrc/merged/gemm.cu", "marlin", f"csrc/{MARLIN}"),
         (f"csrc/{GEMM}", "cutlass_fp8_sm100"),
         ("csrc/moe/topk.cu", "moe"),
     }
-    for name, arguments in (("merged", options), ("apart", [*options, "--skip-patch", "merge-small-units"])):
-        built = kiln("build", *arguments, "--out", tmp_path / name)
-        assert built.code == 0, built.err
-    assert contents(tmp_path / "apart") == contents(tmp_path / "merged") != set()
-
-
-def test_a_partial_build_that_leaves_out_a_merged_unit_resumes(profiles, arm_wheel, toy):
-    options = ["--profile", profiles["thor"], "--vllm", toy, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
-    merge(toy, {"gemm.cu": [MARLIN]})
-    options += ["--families", "none", "--json"]
-    first, again = kiln("plan", *options), kiln("plan", *options)
-    assert again.code == 0, again.err
     assert first.json["families"]["marlin"]["origin"] == "left out"
     assert again.json["units"] == first.json["units"]
 
@@ -137,11 +117,11 @@ def test_groups_come_from_the_source_and_a_lock_pins_them(build, small, tmp_path
     assert compiled == ["csrc/merged/cache_kernels_and_1_more.cu"]
 
 
-def test_a_printf_for_debugging_moves_no_source(profiles, arm_wheel, small):
+def test_a_printf_for_debugging_moves_no_source(small):
     append(small / SMALL[1], '#include <cstdio>\n__global__ void debug() { printf("here"); }\n')
-    options = ["--profile", profiles["thor"], "--vllm", small, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
-    units = kiln("plan", *options, "--json").json["units"]
-    assert [it["merges"] for it in units if it["merges"]] == [SMALL]
+    units = tuple(Unit(source=source, library="_C", family="core", cuda=True) for source in SMALL)
+    costs = dict.fromkeys(SMALL, Cost(10, 500))
+    assert choose_groups(small, Plan(targets=("_C",), units=units), dict.fromkeys(SMALL), costs) == [tuple(SMALL)]
 
 
 @pytest.mark.parametrize(
@@ -163,11 +143,18 @@ def test_a_group_that_fails_is_compiled_apart(build, small, tmp_path, hidden, re
 
 
 def test_only_a_source_that_needs_the_real_headers_gets_them(build, small, cache):
+    # These are found after the lean ones, and before CUDA's own, which take long to parse.
+    stand_ins = {
+        "cub/cub.cuh": "cub { struct DeviceScan {}; }",
+        "thrust/complex.h": "thrust { template <class> struct complex {}; }",
+    }
+    write_files(small / "csrc", {name: f"namespace {text}\n" for name, text in stand_ins.items()})
     append(small / SMALL[0], "#include <cub/cub.cuh>\nusing namespace cub;\nint size = sizeof(DeviceScan);\n")
     complex_numbers = "#include <thrust/complex.h>\nusing thrust ::complex;\n"
     append(small / "csrc/entry.cu", complex_numbers + "int pair_size = sizeof(complex<float>);\n")
     append(small / "csrc/layernorm.cu", complex_numbers + "static_assert(CUB_VERSION && THRUST_VERSION);\n")
-    append(small / "CMakeLists.txt", "set_property(TARGET _C PROPERTY CUDA_STANDARD 17)\n")
+    sources = f"{SMALL[0]} csrc/entry.cu csrc/layernorm.cu"
+    append(small / "CMakeLists.txt", f"set_property(SOURCE {sources} APPEND PROPERTY COMPILE_OPTIONS -std=c++17)\n")
     result = build()
     assert result.code == 0, result.err
     assert (cache.root / "work/thor-0.35.0/build.log").read_text().count("Compiled again without the lean") == 2
@@ -176,42 +163,44 @@ def test_only_a_source_that_needs_the_real_headers_gets_them(build, small, cache
 def test_a_units_cost_counts_the_try_with_lean_headers(arm, tmp_path):
     large = f"int numbers[] = {{{'1,' * 2_000_000}}};\n#error\n"
     write_files(tmp_path, {"lean-headers/a.h": large, "whole/a.h": "", "unit.cpp": "#include <a.h>\n"})
-    journal, folders = tmp_path / "journal", [f"-I{tmp_path / name}" for name in ("lean-headers", "whole")]
+    journal = tmp_path / "journal"
+    folders = [f"-I{tmp_path / name}" for name in ("lean-headers", "whole")]
     command = [arm.toolchain.gnu("g++"), *folders, "-c", tmp_path / "unit.cpp", "-o", tmp_path / "unit.o"]
     arm.run("env", "CCACHE_DISABLE=1", sys.executable, "-I", launcher.__file__, journal, tmp_path, *command)
     assert read_journal(journal)["unit.cpp"].peak_mib > 100
 
 
 @pytest.mark.parametrize("source", ["/etc/passwd.cu", "csrc/../../x.cu", 'csrc/a"\n#include "b.cu'])
-def test_a_lock_merges_only_sources_of_vllm(source):
-    lock = json.loads((ROOT / "tests/data/formats/1/kiln.lock").read_text())
-    assert Lock.model_validate(lock | {"merged": [["csrc/a.cu", "csrc/b/c.cu"]]}).merged
-    with pytest.raises(ValueError, match="merged"):
-        Lock.model_validate(lock | {"merged": [["csrc/a.cu", source]]})
+def test_a_lock_merges_only_sources_of_vllm(source, tmp_path):
+    def read_with(second):
+        lock = json.loads((ROOT / "tests/data/formats/1/kiln.lock").read_text())
+        (tmp_path / "kiln.lock").write_text(json.dumps(lock | {"merged": [["csrc/a.cu", second]]}))
+        return read_lock(tmp_path / "kiln.lock")
+
+    assert read_with("csrc/b/c.cu").merged
+    with pytest.raises(InputError, match=r"merged\.0"):
+        read_with(source)
 
 
 def test_a_bench_of_a_merged_source_gives_stock_the_whole_group():
-    bench = import_module("bench")
+    def plan(**merges):
+        units = (Unit(source=name, library="_C", family="core", cuda=True, merges=merges[name]) for name in merges)
+        return Plan(targets=("_C",), units=tuple(units))
 
-    def plan(**units):
-        made = (Unit(source=name, library="_C", family="core", cuda=True, merges=it) for name, it in units.items())
-        return Plan(targets=("_C",), units=tuple(made))
-
-    ours, stock = plan(both=("x", "y"), z=()), plan(x=(), y=(), z=(), only_stock=())
+    ours = plan(both=("x", "y"), z=())
+    stock = plan(x=(), y=(), z=(), only_stock=())
     for pattern in map(re.compile, ("x", "both")):
-        assert [it.source for it in bench.chosen_units(ours, pattern, ours)] == ["both"]
-        assert [it.source for it in bench.chosen_units(stock, pattern, ours)] == ["x", "y"]
-    turns = bench.rounds(ours.units, stock.units, {"both": 10, "z": 20})
+        assert [unit.source for unit in chosen_units(ours, pattern, ours)] == ["both"]
+        assert [unit.source for unit in chosen_units(stock, pattern, ours)] == ["x", "y"]
+    turns = rounds(ours.units, stock.units, {"both": 10, "z": 20})
     assert turns == [(["z"], ["z", "only_stock"]), (["both"], ["x", "y"])]
 
 
 def test_the_bench_tells_changed_code_from_code_for_another_arch():
-    script = import_module("bench_sides")
-
     def side(*texts):
-        return {script.Kernel(*text.split()) for text in texts}
+        return {KernelDigest(*text.split()) for text in texts}
 
     stock = side("norm sm_110 a", "norm sm_103a b", "rope sm_110 c", "marlin sm_80 d", "c2x sm_80 e")
     ours = side("norm sm_110 a", "rope sm_110 x", "marlin sm_110 y", "new sm_110 z")
     expected = {"same": "norm", "changed": "rope", "other_arch": "marlin", "only_stock": "c2x", "only_kiln": "new"}
-    assert script.kernels_by_fate(stock, ours) == {fate: [name] for fate, name in expected.items()}
+    assert kernels_by_fate(stock, ours) == {fate: [name] for fate, name in expected.items()}

@@ -4,17 +4,19 @@ import zipfile
 from dataclasses import replace
 
 import pytest
-from bench_sides import kernels
 from support import kiln, write_files
-from vllm_kiln.pipeline.compile.turns import schedule_turns
 
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.kernels.elf import read_library
+from vllm_kiln.pipeline.compile.budgets import LocalBudget
 from vllm_kiln.pipeline.compile.costs import estimate
+from vllm_kiln.pipeline.compile.schedule import replay_turns
 from vllm_kiln.records.plan import Unit
+from vllm_kiln.records.stored import read_lock
+from vllm_kiln.workflows.bench.sides import kernels
 
 SOURCE = "csrc/quantization/w8a8/cutlass/c3x/scaled_mm_sm100_fp8.cu"
 ADAPTER = """
@@ -58,9 +60,9 @@ void scaled_mm() {
 
 def gemms_by_container(wheel, folder):
     library = read_library("_C", folder / zipfile.ZipFile(wheel).extract("vllm/_C.abi3.so", folder))
-    assert [it.name for it in library.imports if "kiln_call" in it.name] == []
+    assert [symbol.name for symbol in library.imports if "kiln_call" in symbol.name] == []
     found = (set(kernels(replace(library, containers=(box,)))) for box in library.containers)
-    return [held for held in found if any("device_kernel" in it.name for it in held)]
+    return [held for held in found if any("device_kernel" in kernel.name for kernel in held)]
 
 
 @pytest.fixture
@@ -85,7 +87,9 @@ def test_each_kernel_is_in_one_piece_with_the_same_code_as_where_pieces_fail(bui
     write_files(toy, {SOURCE: GEMMS.replace("gemm.can_implement({})", "gemm.update()")})
     result, [whole] = build("whole")
     assert "The patch 'split-large-gemms' is left out, since csrc/pieces/" in result.err
-    assert "split-large-gemms" not in (tmp_path / "whole/kiln.lock").read_text()
+    compilation = read_lock(tmp_path / "whole/kiln.lock").compilation
+    assert "split-large-gemms" not in [patch.name for patch in compilation.patches]
+    assert compilation.skipped_patches == ("split-large-gemms",)
     assert set().union(*pieces) == whole
 
 
@@ -102,10 +106,10 @@ def test_only_the_pieces_fit_in_8_gib(profile, name, count, tmp_path):
     source = SOURCE.replace("scaled_mm_sm100_fp8", name)
 
     def schedule(sources, merges=()):
-        units = (Unit(source=it, library="_C", family="cutlass_fp8_sm100", cuda=True, merges=merges) for it in sources)
-        return schedule_turns(
-            estimate(units, find_profile(profile), Cache(tmp_path), "none", "0.36.0"), Capacity(2, 8 * 1024)
-        )
+        fields = {"library": "_C", "family": "cutlass_fp8_sm100", "cuda": True, "merges": merges}
+        units = [Unit(source=path, **fields) for path in sources]
+        costs = estimate(units, find_profile(profile), Cache(tmp_path), "none", "0.36.0")
+        return replay_turns(costs, LocalBudget(Capacity(2, 8 * 1024)))
 
     assert schedule([f"csrc/pieces/{name}_{number + 1}.cu" for number in range(count)], (source,)).heavy_jobs == 1
     with pytest.raises(BuildError, match="Too little memory"):

@@ -1,111 +1,129 @@
 """Jobs against cores and memory."""
 
 import os
-import subprocess
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import write_files
-from vllm_kiln.pipeline.compile.sharing import WAITING_MIB, choose_sharing
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.distribute.client import Offer
 from vllm_kiln.host.machine import Capacity, capacity, cgroup_cores, cgroup_memory_mib
-from vllm_kiln.pipeline.compile.budgets import HEAVY_MIB, OVERHEAD_MIB
+from vllm_kiln.pipeline.compile.budgets import AWAY_MIB, HEAVY_MIB, OVERHEAD_MIB, ClusterBudget, LocalBudget
 from vllm_kiln.pipeline.compile.costs import Cost
-from vllm_kiln.pipeline.compile.schedule import Schedule, choose_schedule, safe_flat_jobs, simulate, write_schedule
+from vllm_kiln.pipeline.compile.schedule import choose_starters, replay_turns, schedule_on_cluster
+from vllm_kiln.workflows.bench.sides import count_safe_jobs
 
 GIB = 1024
 LOPSIDED = {
     **{f"gemm{number}.cu": Cost(200, 10 * GIB) for number in range(4)},
     **{f"small{number}.cu": Cost(30, GIB // 2) for number in range(100)},
 }
+COSTS = st.builds(Cost, st.integers(0, 900), st.integers(100, 2500) | st.integers(100, 11_000))
+UNITS = st.lists(COSTS, min_size=1, max_size=50).map(lambda costs: dict(enumerate(costs)))
+MEMORY = st.integers(12_000, 60_000)
+MACHINES = st.builds(Capacity, st.integers(1, 16), MEMORY)
+OFFERS = st.builds(lambda workers, *rest: Offer(workers, 4 * workers, *rest), st.integers(1, 4), MEMORY, st.booleans())
+RANDOM = st.randoms(use_true_random=True)
 
 
-COSTS = st.builds(Cost, st.integers(1, 900), st.integers(100, 11_000))
-UNITS = st.lists(COSTS, min_size=1, max_size=20).map(lambda costs: dict(enumerate(costs)))
-BUDGETS = st.integers(12_000, 60_000)
+def replay_here(costs, cores, memory_gib):
+    return replay_turns(costs, LocalBudget(Capacity(cores, memory_gib * GIB)))
 
 
-def running_together(costs, schedule, most):
-    """The largest units that ninja would let run at once, up to `most` of them."""
+def run_in_any_order(costs, budget, random):
+    """Give the peaks of the units that run at each moment, the largest first, while they end at random."""
+    waiting = dict(costs)
     running = []
-    for peak in sorted((cost.peak_mib for cost in schedule.together(costs).values()), reverse=True):
-        if len(running) < most and sum(other > HEAVY_MIB for other in (*running, peak)) <= schedule.heavy_jobs:
-            running.append(peak)
-    return OVERHEAD_MIB + sum(running)
+    while waiting:
+        running += [waiting.pop(unit) for unit in choose_starters(waiting, running, budget)]
+        yield sorted((cost.peak_mib for cost in running), reverse=True)
+        running.remove(random.choice(running))
 
 
 @pytest.mark.parametrize(
-    ("memory_gib", "jobs", "heavy_jobs", "alone"),
-    [(11, 14, 1, 4), (12, 14, 1, 4), (16, 11, 1, 0), (32, 14, 2, 0), (128, 14, 4, 0)],
+    ("memory_gib", "heavy_jobs", "seconds"), [(11, 1, 1040), (12, 1, 980), (16, 1, 800), (32, 3, 440), (128, 4, 290)]
 )
-def test_heavy_units_do_not_hold_the_light_ones_back(memory_gib, jobs, heavy_jobs, alone):
-    schedule = choose_schedule(LOPSIDED, Capacity(14, memory_gib * GIB))
-    assert (schedule.jobs, schedule.heavy_jobs, len(schedule.alone)) == (jobs, heavy_jobs, alone)
+def test_heavy_units_do_not_hold_the_light_ones_back(memory_gib, heavy_jobs, seconds):
+    schedule = replay_here(LOPSIDED, 14, memory_gib)
+    assert (schedule.jobs, schedule.heavy_jobs, schedule.seconds) == (14, heavy_jobs, seconds)
 
 
 @pytest.mark.parametrize(("memory_gib", "jobs"), [(8, 1), (20, 1), (21, 2), (32, 3), (42, 6), (128, 14)])
 def test_a_flat_job_count_must_hold_the_largest_units_at_once(memory_gib, jobs):
-    assert safe_flat_jobs(LOPSIDED, Capacity(14, memory_gib * GIB)) == jobs
+    assert count_safe_jobs(LOPSIDED, Capacity(14, memory_gib * GIB)) == jobs
 
 
 def test_a_budget_below_the_largest_unit_is_refused():
     with pytest.raises(BuildError, match=r"gemm0\.cu takes about 11 GiB") as raised:
-        choose_schedule(LOPSIDED, Capacity(8, 8 * GIB))
+        replay_here(LOPSIDED, 8, 8)
     assert "cross-compile" in raised.value.remedy
+    assert "--memory 11." in raised.value.remedy
 
 
-@given(UNITS, st.integers(1, 16), BUDGETS)
-def test_no_set_of_units_that_may_run_together_passes_the_budget(costs, cores, memory):
-    schedule = choose_schedule(costs, Capacity(cores, memory))
-    assert schedule.jobs <= cores
-    assert running_together(costs, schedule, schedule.jobs) <= schedule.peak_mib <= memory
+@given(UNITS, MACHINES, RANDOM)
+def test_in_whatever_order_units_end_all_start_and_none_passes_the_budget(costs, machine, random):
+    schedule = replay_turns(costs, LocalBudget(machine))
+    for peaks in run_in_any_order(costs, schedule.budget, random):
+        assert 1 <= len(peaks) <= schedule.jobs <= machine.cores
+        assert OVERHEAD_MIB + sum(peaks) <= schedule.peak_mib <= machine.memory_mib
 
 
-@given(UNITS, st.builds(Capacity, st.integers(1, 8), BUDGETS), st.integers(1, 4), BUDGETS, st.booleans())
-def test_neither_a_worker_nor_this_machine_without_workers_passes_its_budget(costs, here, workers, memory, shared):
-    sharing = choose_sharing(costs, here, Offer(workers, 4 * workers, memory, shared))
-    schedule = sharing.schedule
-    assert sharing.local_jobs <= here.cores
-    assert running_together(costs, schedule, -(-schedule.jobs // workers)) <= memory
-    local = running_together(costs, schedule, schedule.jobs if shared else sharing.local_jobs)
-    assert local + (schedule.jobs - 1) * WAITING_MIB <= here.memory_mib
+@given(UNITS, MACHINES, OFFERS, RANDOM)
+def test_neither_a_worker_nor_this_machine_without_workers_passes_its_budget(costs, here, offer, random):
+    schedule = schedule_on_cluster(costs, here, offer)
+    assert schedule.budget.local_jobs <= here.cores
+    for peaks in run_in_any_order(costs, schedule.budget, random):
+        assert 1 <= len(peaks) <= schedule.jobs <= offer.cores
+        # One worker may get its even share of the largest units, or every heavy one.
+        for on_a_worker in (peaks[: -(-len(peaks) // offer.workers)], [peak for peak in peaks if peak > HEAVY_MIB]):
+            assert OVERHEAD_MIB + sum(on_a_worker) <= offer.worker_memory_mib
+        local = peaks if offer.shares_this_machine else peaks[: schedule.budget.local_jobs]
+        assert OVERHEAD_MIB + sum(local) + (len(peaks) - 1) * AWAY_MIB <= schedule.peak_mib <= here.memory_mib
+
+
+@given(UNITS, MACHINES)
+def test_the_replay_takes_no_less_than_the_cores_need_and_no_more_than_one_core(costs, machine):
+    total = sum(cost.cpu_seconds for cost in costs.values())
+    assert total / machine.cores - 1e-6 <= replay_turns(costs, LocalBudget(machine)).seconds <= total + 1e-6
 
 
 def test_jobs_rise_to_what_the_cluster_offers_but_not_past_the_users_limit():
-    here, offer = Capacity(4, 32 * GIB), Offer(workers=4, cores=32, worker_memory_mib=32 * GIB)
-    sharing = choose_sharing(LOPSIDED, here, offer)
-    assert (sharing.schedule.jobs, sharing.schedule.heavy_jobs, sharing.local_jobs) == (32, 2, 4)
-    assert choose_sharing(LOPSIDED, here, offer, most_jobs=6).schedule.jobs == 6
-    with pytest.raises(BuildError, match=r"11 GiB, and a worker has 8\.0"):
-        choose_sharing(LOPSIDED, here, Offer(4, 32, 8 * GIB))
+    here = Capacity(4, 32 * GIB)
+    offer = Offer(workers=4, cores=32, worker_memory_mib=32 * GIB)
+    schedule = schedule_on_cluster(LOPSIDED, here, offer)
+    assert (schedule.jobs, schedule.heavy_jobs, schedule.budget.local_jobs) == (32, 3, 4)
+    assert schedule_on_cluster(LOPSIDED, here, offer, most_jobs=6).jobs == 6
 
 
-def test_ninja_runs_the_largest_units_alone_and_heavy_ones_in_turn(arm, tmp_path):
-    costs = {"small": Cost(9, 100), "tiny": Cost(1, 100), "big1": Cost(5, 3000), "big2": Cost(4, 3000)}
-    costs |= {"huge1": Cost(3, 9000), "huge2": Cost(2, 9000)}
-    write_files(tmp_path, dict.fromkeys(costs, ""))
-    rule = "rule c\n  command = echo +$out >> log; sleep 0.1; echo -$out >> log\nbuild first: phony\n"
-    builds = (f"build {unit}.o: c {tmp_path}/{unit}{' || first' * ('big' in unit)}\n  x = 1\n" for unit in costs)
-    (tmp_path / "build.ninja").write_text(rule + "".join(builds))
-    write_schedule(tmp_path / "build.ninja", tmp_path, costs, Schedule(4, 1, 0, 0, alone=("huge1", "huge2")))
-    subprocess.run([arm.toolchain.venv / "bin/ninja", "-j4"], cwd=tmp_path, check=True)
-    log = (tmp_path / "log").read_text().replace(".o", "").split()
-    assert log[:4] == ["+huge1", "-huge1", "+huge2", "-huge2"]
-    assert [word for word in log if "big" in word] == ["+big1", "-big1", "+big2", "-big2"]
-    assert len(log) == 2 * len(costs)
+@pytest.mark.parametrize(("here_gib", "worker_gib", "whose"), [(32, 8, "a worker has"), (8, 32, "the budget is")])
+def test_a_cluster_is_refused_unless_the_largest_unit_fits_a_worker_and_this_machine(here_gib, worker_gib, whose):
+    with pytest.raises(BuildError, match=rf"11 GiB, and {whose} 8\.0"):
+        schedule_on_cluster(LOPSIDED, Capacity(4, here_gib * GIB), Offer(4, 32, worker_gib * GIB))
 
 
-def test_simulation_runs_the_longest_first_and_heavy_ones_in_turn():
-    costs = {"a": Cost(10, 9000), "b": Cost(8, 9000), "c": Cost(3, 100)}
-    assert (simulate(costs, 3, 1), simulate(costs, 3, 2), simulate(costs, 2, 2), simulate(costs, 1, 1)) == (
-        18,
-        10,
-        11,
-        21,
-    )
+@pytest.mark.parametrize(
+    "budget",
+    [LocalBudget(Capacity(3, 12 * GIB)), ClusterBudget(Capacity(1, 64 * GIB), Offer(3, 3, 12 * GIB), 3, 1)],
+    ids=["local", "cluster"],
+)
+def test_the_longest_that_fits_goes_first(budget):
+    waiting = {"short": Cost(1, GIB), "too large": Cost(90, 9 * GIB), "long": Cost(50, GIB), "shortest": Cost(0, 1)}
+    assert choose_starters(waiting, [Cost(9, 6 * GIB)], budget) == ["long", "short"]
+
+
+def test_light_units_take_the_memory_that_a_huge_one_leaves():
+    costs = {"huge": Cost(150, 9 * GIB), "large": Cost(100, 3 * GIB)}
+    costs |= {f"light{number}": Cost(100, GIB) for number in range(18)}
+    # With the huge one alone, three rounds of the others would follow.
+    assert replay_here(costs, 8, 13).seconds < 150 + 3 * 100
+
+
+@pytest.mark.parametrize(("cores", "memory_gib", "seconds"), [(3, 12, 18), (3, 24, 10), (2, 24, 11), (1, 24, 21)])
+def test_the_replay_runs_the_longest_first_and_heavy_ones_in_turn(cores, memory_gib, seconds):
+    costs = {"short": Cost(3, 100), "long": Cost(8, 9000), "longest": Cost(10, 9000)}
+    assert replay_here(costs, cores, memory_gib).seconds == seconds
 
 
 def test_cgroup_v2_limits_of_an_ancestor_count(tmp_path):

@@ -52,7 +52,9 @@ def test_cuobjdump_finds_sass_for_each_gpu_and_nothing_else(built, cuobjdump, tm
 
 def test_the_manifest_has_each_gpus_verdict(built):
     gpus = built.json["manifest"]["verification"]["gpus"]
-    assert {name: {it: found["status"] for it, found in gpu["families"].items()} for name, gpu in gpus.items()} == {
+    assert {
+        name: {family: found["status"] for family, found in gpu["families"].items()} for name, gpu in gpus.items()
+    } == {
         "ampere": {**dict.fromkeys([*COMMON, "cutlass_int8_sm80"], "native"), "fa2": "compatible"},
         "rtx-blackwell": dict.fromkeys(COMMON, "native"),
     }
@@ -66,7 +68,7 @@ def test_a_plan_keeps_machete_on_hopper_and_tells_a_profile_what_it_omits(profil
     result = kiln("plan", "--profile", f"{profiles['ampere']}+{profiles['hopper']}", *options)
     assert result.code == 0, result.err
     assert result.json["families"]["machete"]["archs"] == ["sm_90a"]
-    [told] = [it["message"] for it in result.json["findings"] if it["id"] == "profile-incomplete"]
+    [told] = [finding["message"] for finding in result.json["findings"] if finding["id"] == "profile-incomplete"]
     assert told == "The profile omits machete, w4a8, cutlass_moe_sm90, cutlass_sm90, which vLLM calls on sm_90."
 
 
@@ -81,8 +83,8 @@ def test_verify_fails_if_one_gpu_does_and_names_it(both, x86_wheel):
     result = kiln("verify", x86_wheel, "--profile", both, "--strict", "--json")
     assert (result.code, [gpu["ok"] for gpu in result.json["gpus"].values()]) == (1, [True, False])
     assert result.statuses()["marlin"] == "jit"
-    assert {it["message"].partition(":")[0] for it in result.errors()} == {"On rtx-blackwell"}
-    assert all(it["remedy"].endswith(f"--profile {BOTH}") for it in result.errors())
+    assert {error["message"].partition(":")[0] for error in result.errors()} == {"On rtx-blackwell"}
+    assert all(error["remedy"].endswith(f"--profile {BOTH}") for error in result.errors())
 
 
 def test_retarget_makes_a_wheel_for_both(both, x86_wheel, tmp_path):
@@ -106,7 +108,7 @@ def test_retarget_makes_a_wheel_for_both(both, x86_wheel, tmp_path):
 def test_gate_1_holds_a_unit_to_each_gpu(both, sass, complaint):
     unit = Unit(source="csrc/marlin/marlin.cu", library="_C.abi3.so", family="marlin", cuda=True, sass=sass)
     findings = plan_findings(Plan(targets=(), units=(unit,)), resolve(find_profile(both)), [])
-    wrong = [it.message for it in findings if it.id == "wrong-arch"]
+    wrong = [finding.message for finding in findings if finding.id == "wrong-arch"]
     assert complaint in wrong[0] if complaint else wrong == []
 
 
@@ -163,7 +165,7 @@ def test_env_and_doctor_agree_on_the_archs_of_both(tmp_path):
 
     def strays(variables):
         findings = kiln("doctor", *options, env=variables).json["findings"]
-        return [it["message"] for it in findings if it["id"] == "stray-arch-variable"]
+        return [finding["message"] for finding in findings if finding["id"] == "stray-arch-variable"]
 
     assert strays(archs) == []
     [message] = strays(archs | {"TORCH_CUDA_ARCH_LIST": "8.6"})
@@ -184,5 +186,5 @@ def test_smoke_takes_the_profile_of_the_gpu_at_hand():
 def test_a_unit_for_both_costs_the_time_of_both_and_the_memory_of_the_larger(tmp_path):
     unit = Unit(source="csrc/layernorm_kernels.cu", library="_C.so", family="core", cuda=True, sass=["8.6", "12.0"])
     names = ("ampere", "rtx-blackwell", BOTH)
-    old, new, both = (estimate([unit], find_profile(it), Cache(tmp_path), "none")[unit.source] for it in names)
+    old, new, both = (estimate([unit], find_profile(name), Cache(tmp_path), "none")[unit.source] for name in names)
     assert (both.cpu_seconds, both.peak_mib) == (old.cpu_seconds + new.cpu_seconds, max(old.peak_mib, new.peak_mib))

@@ -67,7 +67,8 @@ def test_a_build_from_a_damaged_cache_gives_the_same_wheel_and_keeps_no_secret(p
     source = shutil.copytree(TOY, tmp_path / "toy")
     write_files(source, {"CMakeLists.txt": f'message("{secret}")\n' + (TOY / "CMakeLists.txt").read_text()})
     options = ["--profile", profile, "--vllm", source, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
-    out, work = tmp_path / "out", cache.root / "work/thor-0.35.0"
+    out = tmp_path / "out"
+    work = cache.root / "work/thor-0.35.0"
 
     def build():
         result = kiln("build", *options, "--out", out, "--json")

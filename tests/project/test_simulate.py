@@ -3,28 +3,33 @@
 import csv
 import json
 import re
-import subprocess
 import sys
 
 import pytest
-from support import ROOT
+import simulate
+from support import write_files
 
-SCRIPTS = ROOT / "scripts"
-STOCK = list(csv.DictReader((SCRIPTS / "data/stock-thor-units.tsv").read_text().splitlines(), delimiter="\t"))
+STOCK = list(csv.DictReader(simulate.STOCK.read_text().splitlines(), delimiter="\t"))
 UNIT = STOCK[0]["source"]
 
 
-def simulate(folder, stock_seconds, manifest=("manifest.json",), units=None):
-    bench = {"units": units, "stock": {"unit_seconds": stock_seconds}, "kiln": {"unit_seconds": {UNIT: 5}}}
-    (folder / "bench.json").write_text(json.dumps(bench))
-    (folder / "manifest.json").write_text(json.dumps({"units": [{"source": UNIT, "cpu_seconds": 50, "peak_mib": 100}]}))
-    command = [sys.executable, SCRIPTS / "simulate.py", *manifest, "--bench", "bench.json", "--machine", "1x32"]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run(stock_seconds, manifest=("manifest.json",), units=None):
+        bench = {"units": units, "stock": {"unit_seconds": stock_seconds}, "kiln": {"unit_seconds": {UNIT: 5}}}
+        ours = {"units": [{"source": UNIT, "cpu_seconds": 50, "peak_mib": 100}]}
+        write_files(tmp_path, {"bench.json": json.dumps(bench), "manifest.json": json.dumps(ours)})
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["simulate.py", *manifest, "--bench", "bench.json", "--machine", "1x32"])
+        simulate.main()
+        return capsys.readouterr().out
+
+    return run
 
 
 @pytest.mark.parametrize("manifest", [["manifest.json"], []])
-def test_each_row_replays_the_seconds_that_it_names(tmp_path, manifest):
-    printed = simulate(tmp_path, {row["source"]: 2 for row in STOCK}, manifest).stdout
+def test_each_row_replays_the_seconds_that_it_names(run, manifest):
+    printed = run({row["source"]: 2 for row in STOCK}, manifest)
     rows = re.findall(r"(?m)^\| (.*build's.*?) \| 1 \| (\d+) \|.*\| (\d+) \| ([\d.]+) \|$", printed)
     assert {label: tuple(map(float, figures)) for label, *figures in rows} == {
         "The stock build's, for both": (2 * len(STOCK), 2, len(STOCK)),
@@ -33,12 +38,11 @@ def test_each_row_replays_the_seconds_that_it_names(tmp_path, manifest):
     }
 
 
-def test_a_bench_of_another_release_brings_its_own_units(tmp_path):
-    printed = simulate(tmp_path, {UNIT: 2, "csrc/new.cu": 7}).stdout
+def test_a_bench_of_another_release_brings_its_own_units(run):
+    printed = run({UNIT: 2, "csrc/new.cu": 7})
     assert "| Each build's own | 1 | 9 |" in printed
 
 
-def test_a_bench_of_some_units_is_refused(tmp_path):
-    done = simulate(tmp_path, {UNIT: 2}, units="spinloop")
-    assert done.returncode == 1
-    assert "Give a whole bench" in done.stderr
+def test_a_bench_of_some_units_is_refused(run):
+    with pytest.raises(SystemExit, match="Give a whole bench"):
+        run({UNIT: 2}, units="spinloop")

@@ -32,11 +32,11 @@ def choose_groups(source: Path, plan: Plan, flags: Mapping[str, Hashable], costs
     closures: dict[str, dict[Path, ScannedFile]] = {}
     groups: dict[Hashable, list[list[str]]] = {}
 
-    def has_room(name: str, group: list[str]) -> bool:
-        return sum(costs[member].cpu_seconds for member in (name, *group)) <= _GROUP_SECONDS and not any(
-            find_leaks(closures[name], closures[member]) or find_leaks(closures[member], closures[name])
-            for member in group
-        )
+    def is_open_to(name: str, group: list[str]) -> bool:
+        own = closures[name]
+        others = (closures[member] for member in group)
+        has_room = sum(costs[member].cpu_seconds for member in (name, *group)) <= _GROUP_SECONDS
+        return has_room and not any(find_leaks(own, other) or find_leaks(other, own) for other in others)
 
     for unit in sorted(plan.units, key=lambda unit: unit.source):
         name = unit.source
@@ -47,7 +47,7 @@ def choose_groups(source: Path, plan: Plan, flags: Mapping[str, Hashable], costs
         closures[name] = tree.find_closure(source / name)
         if any(_LARGE_HEADER.match(header) for file in closures[name].values() for header in file.includes):
             alike = groups.setdefault((unit.library, unit.family, flags[name]), [])
-            if home := next((group for group in alike if has_room(name, group)), None):
+            if home := next((group for group in alike if is_open_to(name, group)), None):
                 home.append(name)
             else:
                 alike.append([name])

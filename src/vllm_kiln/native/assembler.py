@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -19,7 +20,7 @@ from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.once import pin_once
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.kernels.fatbin import container_at
+from vllm_kiln.kernels.fatbin import ZSTD_SINCE, container_at
 from vllm_kiln.policy.arch import Arch
 from vllm_kiln.policy.compilers import NVCC, describe_faults, sound_versions
 from vllm_kiln.toolchain import pypi
@@ -60,7 +61,7 @@ def pin_exact_assembler(cache: Cache, version: str) -> Pins:
 
 
 def warn_of_ptxas(pins: Pins, gpus: Collection[Arch]) -> None:
-    """Only a stored lock, or a driver for CUDA 12, brings a ptxas with a known fault."""
+    """Warn of a ptxas with a known fault, which only a stored lock or a driver for CUDA 12 brings."""
     ptxas = max(pins, key=lambda package: package.name, default=None)
     if ptxas and (faults := describe_faults("ptxas", ptxas.version, gpus)):
         reporter().warn(faults)
@@ -70,10 +71,10 @@ def warn_of_ptxas(pins: Pins, gpus: Collection[Arch]) -> None:
 class Assembler:
     cache: Cache
     folder: Path
-    lz4: bool = False
+    lz4: bool
 
     def assemble(self, ptx: bytes, arch: Arch, options: list[str], tight: bool = False) -> bytes:
-        """A fatbin that holds the PTX as one compressed cubin: smaller, and slower to make, if `tight`."""
+        """Make a fatbin that holds the PTX as one compressed cubin: smaller, and slower to make, if `tight`."""
         options = [option for option in options if _CODE_OPTION.fullmatch(option)]
         recipe = (self.folder.name, arch.sm, options, "lz4" if self.lz4 else tight)
         key = hashlib.sha256(repr(recipe).encode() + ptx).hexdigest()
@@ -82,14 +83,14 @@ class Assembler:
             ptxas = max(self.folder.glob("nvidia/*/bin/ptxas"))  # cuda_nvcc, for CUDA 12, sorts after cu13.
             fatbinary = next(self.folder.glob("nvidia/*/bin/fatbinary"))
             remedy = "Build from source instead, with `vllm-kiln build`."
-            with replacing(path) as partial, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            with replacing(path) as unfinished, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 Path(scratch, "unit.ptx").write_bytes(ptx)
                 command: list[str | Path] = [ptxas, f"-arch={arch.sm}", *options, "unit.ptx", "-o", "unit.cubin"]
                 env = base_environment() | COMPILER_HEAP
                 run(command, f"ptxas could not assemble a unit for {arch.sm}", remedy, env, Path(scratch))
                 image = f"--image3=kind=elf,sm={arch.sm.removeprefix('sm_')},file=unit.cubin"
                 mode = f"--compress-mode={'speed' if self.lz4 else 'size' if tight else 'default'}"
-                command = [fatbinary, "--64", "--compress-all", mode, image, f"--create={partial}"]
+                command = [fatbinary, "--64", "--compress-all", mode, image, f"--create={unfinished}"]
                 run(command, "fatbinary could not pack a unit", remedy, cwd=Path(scratch))
             record_checksum(path)
         return path.read_bytes()
@@ -99,9 +100,7 @@ class Assembler:
         return container_at(stream, 0).images[0].code(stream)
 
 
-def provision_assembler(cache: Cache, pins: Pins) -> Assembler:
+def provision_assembler(cache: Cache, pins: Pins, driver: Minor = ZSTD_SINCE) -> Assembler:
     name = "-".join(package.version for package in pins)
-    folder = cache.folder(
-        f"assemblers/{name}", lambda folder: pypi.install_in_folder(cache, pins, _PYTHON, host_cpu(), folder)
-    )
-    return Assembler(cache, folder)
+    folder = cache.folder(f"assemblers/{name}", partial(pypi.install_in_folder, cache, pins, _PYTHON, host_cpu()))
+    return Assembler(cache, folder, lz4=driver < ZSTD_SINCE)

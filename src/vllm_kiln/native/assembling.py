@@ -1,10 +1,10 @@
 """Planning a rewrite of device code with an assembler of ours, and carrying it out."""
 
 import time
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import as_completed
 from contextlib import closing
-from dataclasses import replace
 from itertools import product
 
 from vllm_kiln.base.errors import BuildError
@@ -15,7 +15,7 @@ from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.kernels.elf import Library, refusing_damage
-from vllm_kiln.kernels.fatbin import ZSTD_SINCE, entries_of, pack
+from vllm_kiln.kernels.fatbin import entries_of, pack
 from vllm_kiln.kernels.stand_in import stand_in_ptx
 from vllm_kiln.native.assembler import Assembler, choose_assembler_series, pin_assembler, provision_assembler
 from vllm_kiln.native.relocate import relocate
@@ -43,9 +43,10 @@ def plan_rewrite(
     return Rewrite(rewrite.edits, pin_assembler(cache, series, rewrite.assembled_for), driver)
 
 
-def _assembled(edit: Edit, assembler: Assembler, in_place: bool) -> bytes:
+def _assemble_container(edit: Edit, assembler: Assembler, in_place: bool) -> bytes:
     with refusing_damage(edit.library.name), edit.library.file.open("rb") as stream:
-        ptx, options = edit.image.code(stream), edit.image.ptxas_options(stream)
+        ptx = edit.image.code(stream)
+        options = edit.image.ptxas_options(stream)
     ptx = stand_in_ptx(ptx) if edit.left_out else ptx
     for tight in (False,) if assembler.lz4 else (False, True):
         container = pack(entries_of(assembler.assemble(ptx.rstrip(b"\0"), edit.arch, options, tight)))
@@ -58,56 +59,52 @@ def _assembled(edit: Edit, assembler: Assembler, in_place: bool) -> bytes:
     )
 
 
-def _assembler(cache: Cache, rewrite: Rewrite) -> Assembler:
-    return replace(provision_assembler(cache, rewrite.assembler), lz4=rewrite.driver < ZSTD_SINCE)
-
-
 def assemble_ahead(cache: Cache, rewrite: Rewrite, edit: Edit) -> None:
-    """Into the cache, where `apply_rewrite` finds it."""
-    _assembled(edit, _assembler(cache, rewrite), rewrite.is_in_place)
+    """Assemble into the cache, where `apply_rewrite` finds it."""
+    _assemble_container(edit, provision_assembler(cache, rewrite.assembler, rewrite.driver), rewrite.is_in_place)
 
 
-def _containers(cache: Cache, rewrite: Rewrite, capacity: Capacity) -> Generator[tuple[Edit, bytes], None, None]:
-    """Each edit with the container that it makes, as soon as that is ready."""
-    yield from ((edit, edit.stored()) for edit in rewrite.edits if edit.action != "assemble")
+def _make_containers(cache: Cache, rewrite: Rewrite, capacity: Capacity) -> Generator[tuple[Edit, bytes], None, None]:
+    """Give each edit with the container that it makes, as soon as that is ready."""
+    yield from ((edit, edit.pack_unchanged()) for edit in rewrite.edits if edit.action != "assemble")
     if not (assemblies := rewrite.assemblies):
         return
-    assembler = _assembler(cache, rewrite)
+    assembler = provision_assembler(cache, rewrite.assembler, rewrite.driver)
     archs = " and ".join(arch.sm for arch in rewrite.assembled_for)
     stand_ins = sum(bool(edit.left_out) for edit in assemblies)
     others = f", and stand-ins for {stand_ins} that are left out" if stand_ins else ""
     reporter().step(f"Assembling {len(assemblies) - stand_ins} PTX units for {archs}{others}")
-    total, finished, started = sum(edit.ptx_bytes for edit in assemblies), 0, time.monotonic()
+    total = remaining = sum(edit.ptx_bytes for edit in assemblies)
+    started = time.monotonic()
     with Threads(max(1, min(capacity.cores, capacity.memory_mib // PTXAS_MIB))) as pool:
-        jobs = {pool.submit(_assembled, edit, assembler, rewrite.is_in_place): edit for edit in assemblies}
+        jobs = {pool.submit(_assemble_container, edit, assembler, rewrite.is_in_place): edit for edit in assemblies}
         for done, job in enumerate(as_completed(jobs), 1):
             yield jobs[job], job.result()
-            finished += jobs[job].ptx_bytes
-            left = (time.monotonic() - started) * (total - finished) / max(1, finished)
+            remaining -= jobs[job].ptx_bytes
+            left = (time.monotonic() - started) * remaining / max(1, total - remaining)
             reporter().advance("PTX units", done, len(assemblies), left)
 
 
 def _write_together(made: Iterable[tuple[Edit, bytes]]) -> None:
     """Join each container's images. Nothing is written before all are made, since the edits read what they replace."""
-    libraries: dict[str, dict[int, list[tuple[Edit, bytes]]]] = {}
-    for edit, container in made:
-        libraries.setdefault(edit.library.name, {}).setdefault(edit.container.offset, []).append((edit, container))
-    for containers in libraries.values():
-        joined = []
-        for parts in containers.values():
-            # Assemblies end in any order, and the wheel's bytes must not depend on it.
-            parts.sort(key=lambda part: (part[0].arch, part[0].image.offset))
-            joined.append((parts[0][0], pack([entry for _, part in parts for entry in entries_of(part)])))
-        if all(len(container) <= edit.room for edit, container in joined):
-            for edit, container in joined:
-                edit.write(container)
+    entries: dict[tuple[str, int], list[bytes]] = defaultdict(list)
+    libraries: dict[str, dict[int, Edit]] = defaultdict(dict)
+    # Assemblies end in any order, and the wheel's bytes must not depend on it.
+    for edit, container in sorted(made, key=lambda pair: (pair[0].arch, pair[0].image.offset)):
+        entries[edit.library.name, edit.container.offset] += entries_of(container)
+        libraries[edit.library.name][edit.container.offset] = edit
+    for name, edits in libraries.items():
+        joined = {offset: pack(entries[name, offset]) for offset in edits}
+        if all(len(joined[offset]) <= edit.room for offset, edit in edits.items()):
+            for offset, edit in edits.items():
+                edit.write(joined[offset])
         else:
-            relocate(joined[0][0].library, {edit.container.offset: container for edit, container in joined})
+            relocate(edits.popitem()[1].library, joined)
 
 
 def apply_rewrite(cache: Cache, rewrite: Rewrite, capacity: Capacity) -> None:
     """Change the libraries' files, which must be private copies."""
-    with closing(_containers(cache, rewrite, capacity)) as made:
+    with closing(_make_containers(cache, rewrite, capacity)) as made:
         if rewrite.is_in_place:
             for edit, container in made:
                 edit.write(container)

@@ -28,7 +28,7 @@ _PTX_BYTES_A_SECOND = 190_000
 
 @dataclass(frozen=True)
 class Edit:
-    """What one container becomes. A placeholder is an image left only so that the container is not empty."""
+    """This says what one container becomes. A placeholder is an image left only so that the container is not empty."""
 
     library: Library
     container: Container
@@ -44,15 +44,15 @@ class Edit:
 
     @property
     def ptx_bytes(self) -> int:
-        """What ptxas has to work through."""
+        """This is what ptxas has to work through."""
         return 0 if self.left_out else self.image.raw_size
 
     @property
     def cpu_seconds(self) -> float:
         return self.ptx_bytes / _PTX_BYTES_A_SECOND
 
-    def stored(self) -> bytes:
-        """A container with the image as it is."""
+    def pack_unchanged(self) -> bytes:
+        """Make a container with the image as it is."""
         with self.library.file.open("rb") as stream:
             return pack([self.image.entry(stream)])
 
@@ -91,12 +91,12 @@ class Rewrite:
 
 
 def is_wanted(library: Library, profile: Profile) -> bool:
-    """False for a whole library that is for other GPUs, such as FA3 off Hopper."""
+    """Say whether the GPU has a use for the library. Only Hopper has one for FA3, for example."""
     return profile.has_use_for(profile.catalogue.of_library(library.name))
 
 
-def _source_image(library: Library, container: Container, gpu: Arch, driver: Minor) -> Image | None:
-    """Orin is left with an earlier Ampere's code only where there is no PTX to make its own from."""
+def _choose_image(library: Library, container: Container, gpu: Arch, driver: Minor) -> Image | None:
+    """Choose the best. Orin is left with an earlier Ampere's code only where it has no PTX to make its own from."""
     if image := best_image(container, gpu):
         return image
     with refusing_damage(library.name), library.file.open("rb") as stream:
@@ -115,7 +115,9 @@ def _choose_archs(image: Image, families: Collection[str], profile: Profile, dri
     if image.arch.suffix:
         return [replace(sets.core, suffix=image.arch.suffix)]
     names = {profile.catalogue[family].arch_set for family in families}
-    return (sets.named(names.pop()) if len(names) == 1 else ()) or [sets.core]
+    archs = sets.named(names.pop()) if len(names) == 1 else ()
+    # ptxas refuses an arch that is older than the PTX's.
+    return [arch for arch in archs if arch.capability >= image.arch.capability] or [sets.core]
 
 
 def plan_edits(library: Library, profile: Profile, driver: Minor, left_out: LeftOut) -> Iterator[Edit]:
@@ -127,7 +129,7 @@ def plan_edits(library: Library, profile: Profile, driver: Minor, left_out: Left
     ends = [*(container.offset for container in library.containers[1:]), library.device_code_end]
     for container, end in zip(library.containers, ends, strict=False):
         edit = partial(Edit, library, container, end - container.offset)
-        image = _source_image(library, container, profile.gpu, driver)
+        image = _choose_image(library, container, profile.gpu, driver)
         inside = kernels.get(container.offset, [])
         held = frozenset(kernel.family for kernel in inside)
         if image and image.kind != "ptx":

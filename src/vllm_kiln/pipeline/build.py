@@ -1,6 +1,5 @@
 """The stages from a plan to the published wheel."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from vllm_kiln.pipeline.compare.units import drop_objects_without_ptx
 from vllm_kiln.pipeline.compile.run import MergeError, PieceError
 from vllm_kiln.pipeline.compile.stage import compile_stage, reuse_stage
 from vllm_kiln.pipeline.finish.deliver import require_writable
-from vllm_kiln.pipeline.finish.stage import Published, finish
+from vllm_kiln.pipeline.finish.stage import Built, Gate3, Published, finish
 from vllm_kiln.pipeline.finish.staging import complete_staging
 from vllm_kiln.pipeline.libraries.earlier_build import keep_libraries
 from vllm_kiln.pipeline.planned import Planned
@@ -27,7 +26,6 @@ from vllm_kiln.pipeline.workspace.emptied import find_emptied_sources
 from vllm_kiln.pipeline.workspace.folder import UNFINISHED
 from vllm_kiln.pipeline.workspace.journal import read_journal
 from vllm_kiln.records.manifest import UnitCost
-from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.simulator.gate3 import gate_3
 from vllm_kiln.simulator.run import Setting
 from vllm_kiln.wheels.pack import require_torch
@@ -54,22 +52,20 @@ def _compile(ready: Planned) -> tuple[Path, list[UnitCost]]:
     return compiled, sorted(units, key=lambda unit: -unit.cpu_seconds)
 
 
-def _publish(ready: Planned, out: Path, gate3: Callable[[Path], Rehearsal] | None) -> Published:
-    inputs = ready.inputs
+def _publish(ready: Planned, out: Path, gate3: Gate3 | None) -> Published:
     space = ready.workspace
+    request = ready.inputs.request
     if unknown := [unit.source for unit in ready.plan.units if unit.unknown]:
         reporter().step(f"Units that the policy does not know: {', '.join(sample(unknown, 10))}")
     compiled, units = _compile(ready)
-    files = complete_staging(space, compiled, ready.plan, inputs.source, inputs.externals, ready.supply)
+    files = complete_staging(ready, compiled)
     ready.seal.require_unchanged()
-    if inputs.request.own.python:
+    if request.own.python:
         # vLLM's own pin would make an installer replace the torch that the wheel was built against.
         require_torch(space.staging, Version(space.toolchain.pins.versions()["torch"]).public)
-    capacity = inputs.request.measure_capacity()
-    compare = partial(compare_wheel, space, ready.reference, capacity) if ready.reference else None
-    wheel = space.root / compiled.name
-    of_build = (ready.plan, units, ready.reused, gate3, files, compare)
-    published = finish(space.staging, wheel, ready.lock, ready.check, ready.supply, out, *of_build)
+    compare = partial(compare_wheel, space, ready.reference, request.measure_capacity()) if ready.reference else None
+    built = Built(ready.plan, files, units, ready.reused, compare)
+    published = finish(space.staging, compiled.name, ready.lock, ready.check, ready.supply, out, gate3, built)
     # What workers made is not kept, so that a later build's bytes rest on this machine alone.
     if not (ready.reused or space.cache.is_cold or any(unit.distributed for unit in units)):
         keep_libraries(space, ready.libraries_entry, compiled, published.manifest.wheel)

@@ -56,7 +56,7 @@ def _parse_python(value: object) -> Minor | Path:
     return user_path(str(value)) if is_path else Minor.parse(value)
 
 
-def _as_lock(lock: object) -> Lock:
+def _parse_lock(lock: object) -> Lock:
     return lock if isinstance(lock, Lock) else read_lock(user_path(_parse_text(lock)))
 
 
@@ -67,4 +67,4 @@ UserPaths = Annotated[tuple[UserPath, ...], ONE_OR_MANY]
 Words = Annotated[tuple[Word, ...], ONE_OR_MANY]
 PythonChoice = Annotated[Minor | Path, PlainValidator(_parse_python)]
 ProfileChoice = Annotated[Profile, PlainValidator(find_target)]
-LockChoice = Annotated[Lock, PlainValidator(_as_lock)]
+LockChoice = Annotated[Lock, PlainValidator(_parse_lock)]

@@ -49,10 +49,10 @@ class Planned:
         return schedule_pending(self.workspace, self.costs, self.inputs.request, self.supply.rewrite.assemblies)
 
     def estimate_seconds(self) -> float:
-        """An earlier build has also assembled the PTX, and a compile on this machine has it in its schedule."""
+        """Add the time for PTX, unless an earlier build has assembled it or a local compile has scheduled it."""
         request = self.inputs.request
-        is_apart = self.reused.origin == "release" if self.reused else request.distribute
-        assembling = self.supply.rewrite.cpu_seconds if is_apart else 0
+        is_unscheduled = self.reused.origin == "release" if self.reused else request.distribute
+        assembling = self.supply.rewrite.cpu_seconds if is_unscheduled else 0
         return self.schedule().seconds + assembling / request.measure_capacity().cores
 
     def describe_families(self) -> dict[str, FamilyPlan]:

@@ -16,7 +16,7 @@ from vllm_kiln.native.assembler import provision_assembler, warn_of_ptxas
 from vllm_kiln.pipeline.compare.reference import fetch_reference
 from vllm_kiln.pipeline.compile import costs
 from vllm_kiln.pipeline.inputs.gathering import Inputs, gather
-from vllm_kiln.pipeline.libraries.earlier_build import libraries_entry, take_libraries
+from vllm_kiln.pipeline.libraries.earlier_build import name_libraries_entry, take_libraries
 from vllm_kiln.pipeline.libraries.place import Supply
 from vllm_kiln.pipeline.merge.groups import choose_groups, wants_groups, write_groups
 from vllm_kiln.pipeline.plan.arch_sets import write_arch_sets
@@ -56,8 +56,7 @@ def _make_plan(space: Workspace, inputs: Inputs) -> Plan:
 def _pass_gate_1(space: Workspace, inputs: Inputs, plan: Plan, supply: Supply) -> tuple[Finding, ...]:
     """Stop if the plan does not meet the profile. Otherwise, give what is worth a note."""
     profile = space.target.profile
-    idle = idle_patches(space, [*inputs.user_patches, *inputs.our_patches])
-    notes = (*profile.omission_findings(space.target.vllm), *plan_notes(plan, idle))
+    notes = (*profile.omission_findings(space.target.vllm), *plan_notes(plan, idle_patches(space, inputs.patches)))
     external = [family.name for family in profile.catalogue.family if family.external]
     not_compiled = external if inputs.externals.route == "none" else list(supply.families)
     projects = [project.pin.name for project in inputs.externals.projects]
@@ -115,7 +114,7 @@ def planning(request: Request, cache: Cache) -> Iterator[Planned]:
         space = Workspace(root, cache, target, toolchain, inputs.cutlass.tree, *settings)
         seal = stack.enter_context(sealed(space))
         pinned_groups = "".join(map(str, inputs.repeated_lock.merged if inputs.repeated_lock else ()))
-        space.prepare(inputs.source, [*inputs.user_patches, *inputs.our_patches], compilation.digest() + pinned_groups)
+        space.prepare(inputs.source, inputs.patches, compilation.digest() + pinned_groups)
         plan = _make_plan(space, inputs)
         shutil.rmtree(space.staging, ignore_errors=True)
         supply = inputs.externals.stage_libraries(space, plan, check)
@@ -123,7 +122,7 @@ def planning(request: Request, cache: Cache) -> Iterator[Planned]:
         plan = _empty_left_out(space, plan)
         seal.settle()
 
-        entry = libraries_entry(space, compilation, plan)
+        entry = name_libraries_entry(space, compilation, plan)
         if reused := _reuse_libraries(space, inputs, entry):
             reporter().step(f"No compiled input has changed, so the libraries of {reused.wheel.name} are reused")
         if request.locked and request.locked.assembler:

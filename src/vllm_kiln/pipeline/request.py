@@ -35,12 +35,13 @@ from vllm_kiln.toolchain.own import Own
 
 _RULE = Trait.DECIDED_BY_LOCK | Trait.MATRIX
 _COMPILE_RULE = _RULE | Trait.SHAPES_COMPILE
+_LOCATION = Trait.REPRODUCE | Trait.MATRIX
 _MACHINE = Trait.REPRODUCE | Trait.BENCH
 
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid", defer_build=True))
 class Request:
-    """A build. Each field also goes by the name of its option, such as `patch` for `patches`."""
+    """This asks for a build. Each field also goes by the name of its option, such as `patch` for `patches`."""
 
     profile: ProfileChoice
     vllm: Annotated[
@@ -70,9 +71,7 @@ class Request:
     ] = None
     release_wheel: Annotated[
         UserPath | None,
-        Option(
-            "--release-wheel FILE", "The wheel to take externals from. Default: the index's.", _MACHINE | Trait.MATRIX
-        ),
+        Option("--release-wheel FILE", "The wheel to take externals from. Default: the index's.", _LOCATION | _MACHINE),
     ] = None
     cutlass: Annotated[
         Annotated[CutlassRoute, ANY_CASE] | None,
@@ -82,12 +81,10 @@ class Request:
             _COMPILE_RULE | Trait.BENCH,
         ),
     ] = None
-    cutlass_url: Annotated[
-        Text, Option("--cutlass-url URL", "Where to clone the pinned CUTLASS from.", Trait.REPRODUCE | Trait.MATRIX)
-    ] = UPSTREAM
-    patches: Annotated[
-        UserPaths, Option("--patch FILE", "A diff to apply to vLLM.", Trait.REPRODUCE | Trait.MATRIX)
-    ] = ()
+    cutlass_url: Annotated[Text, Option("--cutlass-url URL", "Where to clone the pinned CUTLASS from.", _LOCATION)] = (
+        UPSTREAM
+    )
+    patches: Annotated[UserPaths, Option("--patch FILE", "A diff to apply to vLLM.", _LOCATION)] = ()
     pr: Annotated[
         tuple[PositiveInt, ...], ONE_OR_MANY, Option("--pr N", "A pull request to apply.", Trait.DECIDED_BY_LOCK)
     ] = ()
@@ -119,8 +116,7 @@ class Request:
         UserPaths, Option("--for-model MODEL", "Build only the kernels that this model can launch.", _COMPILE_RULE)
     ] = ()
     debug_info: Annotated[
-        bool,
-        Option("--debug-info", "Keep symbols and debug information for host code.", _COMPILE_RULE ^ Trait.MATRIX),
+        bool, Option("--debug-info", "Keep symbols and debug information for host code.", _COMPILE_RULE & ~Trait.MATRIX)
     ] = False
     locked: Annotated[LockChoice | None, Option("--locked FILE", "Use exactly the inputs of this kiln.lock.")] = None
     reuse_release: Annotated[

@@ -25,7 +25,7 @@ from vllm_kiln.native.assembler import warn_of_ptxas
 from vllm_kiln.native.assembling import apply_rewrite
 from vllm_kiln.native.survey import survey_wheel
 from vllm_kiln.pipeline.finish.deliver import require_writable
-from vllm_kiln.pipeline.finish.stage import Published, finish
+from vllm_kiln.pipeline.finish.stage import Built, Published, finish
 from vllm_kiln.pipeline.libraries.place import Supply
 from vllm_kiln.records.lock import Pinned, RetargetLock
 from vllm_kiln.simulator.gate3 import gate_3
@@ -96,4 +96,4 @@ def retarget_wheel(
         )
         name = "-".join(["vllm", version, *wheel.name.split("-")[-3:]])
         supply = Supply(survey.find_origins(rewrite), dropped=survey.dropped)
-        return finish(tree, root / name, lock, survey.check, supply, out, gate3=gate3)
+        return finish(tree, name, lock, survey.check, supply, out, gate3, Built())

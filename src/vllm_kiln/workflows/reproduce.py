@@ -34,8 +34,7 @@ def reproduce_wheel(wheel: Path, lock: Lock, request: Request, cache: Cache, out
         )
     if out.resolve() == wheel.resolve().parent:
         raise InputError(f"The second wheel would replace {wheel}.", "Choose another --out.")
-    digest = sha256(wheel)[:16]
-    with cache.locked(f"reproduce/{digest}") as cold:
+    with cache.locked(f"reproduce/{sha256(wheel)[:16]}") as cold:
         # A run that was stopped goes on from its own objects. One that ended leaves none.
         cold.mkdir(exist_ok=True)
         again = _rebuild(lock, request, ColdCache(cache.root, cold), out)

@@ -22,51 +22,46 @@ _OPENINGS = {
 
 
 def is_our_record(path: Path) -> bool:
-    """A lock or a manifest, by the way in which it starts: one that was cut short or saved again is still ours."""
+    """Tell our lock or manifest by the way in which it starts, since it may have been cut short or saved again."""
     return holds(path, _OPENINGS[LOCK if path.name.endswith(LOCK) else MANIFEST])
 
 
-def _refusal(path: Path) -> InputError:
-    return InputError(f"{path} is not vllm-kiln's, and would be replaced.", "Move it away, or choose another --out.")
-
-
-def _require_our_records(out: Path, prefix: str = "") -> None:
-    for path in (out / f"{prefix}{name}" for name in (MANIFEST, LOCK)):
-        if os.path.lexists(path) and not is_our_record(path):
-            raise _refusal(path)
-
-
-def _wheel_named_in(manifest: Path) -> str | None:
+def _read_wheel_name(manifest: Path) -> str | None:
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         return Path(json.loads(manifest.read_bytes())["wheel"]["name"]).name
     return None
 
 
 def _is_our_wheel(wheel: Path) -> bool:
-    if wheel.name in (_wheel_named_in(wheel.with_name(name)) for name in (MANIFEST, f"{wheel.name}.{MANIFEST}")):
-        return True
+    named = [_read_wheel_name(wheel.with_name(name)) for name in (MANIFEST, f"{wheel.name}.{MANIFEST}")]
     with suppress(InputError):
-        return read_carried_lock(wheel) is not None
+        return wheel.name in named or read_carried_lock(wheel) is not None
     return False
 
 
+def _require_ours(out: Path, *names: str) -> None:
+    for path in (out / name for name in names):
+        is_ours = _is_our_wheel if path.suffix == ".whl" else is_our_record
+        if os.path.lexists(path) and not is_ours(path):
+            remedy = "Move it away, or choose another --out."
+            raise InputError(f"{path} is not vllm-kiln's, and would be replaced.", remedy)
+
+
 def require_writable(out: Path) -> None:
-    """Asked at the start, and without creating anything."""
+    """Check the folder before the work starts, without creating anything."""
     existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"Cannot write to {out}: {existing} is not a writable folder.", "Choose another --out.")
-    _require_our_records(out)
+    _require_ours(out, MANIFEST, LOCK)
     require_disk(existing, _DISK_GIB)
 
 
 def deliver(wheel: Path, lock: Lock, manifest: Manifest, out: Path) -> Path:
-    _require_our_records(out)
+    _require_ours(out, MANIFEST, LOCK, wheel.name)
     if os.path.lexists(out / wheel.name):
-        if not _is_our_wheel(out / wheel.name):
-            raise _refusal(out / wheel.name)
         reporter().step(f"Replacing {out / wheel.name} and its records")
-    if (earlier := _wheel_named_in(out / MANIFEST)) and earlier != wheel.name and (out / earlier).exists():
-        _require_our_records(out, f"{earlier}.")
+    if (earlier := _read_wheel_name(out / MANIFEST)) and earlier != wheel.name and (out / earlier).exists():
+        _require_ours(out, f"{earlier}.{MANIFEST}", f"{earlier}.{LOCK}")
         for record in (LOCK, MANIFEST):
             if (out / record).exists():
                 shutil.copyfile(out / record, out / f"{earlier}.{record}")

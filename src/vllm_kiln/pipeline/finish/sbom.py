@@ -15,87 +15,82 @@ from vllm_kiln.records.lock import Compilation, Lock, Pinned
 from vllm_kiln.records.pins import CondaPackage, OwnPin
 from vllm_kiln.wheels.package import PythonPackage
 
-SBOM = "sboms/vllm-kiln.cdx.json"
+_SBOM = "sboms/vllm-kiln.cdx.json"
 _GITHUB = re.compile(r"(?:git\+)?https://github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?/?(?:@.*)?", re.IGNORECASE)
 _Json = dict[str, Any]
 _Package = CondaPackage | PythonPackage | OwnPin
 
 
-def _purl(path: str, version: str, **qualifiers: str) -> str:
+def _make_purl(path: str, version: str, **qualifiers: str) -> str:
     query = "&".join(f"{key}={quote(value, safe=':')}" for key, value in sorted(qualifiers.items()))
     return f"pkg:{quote(path)}@{quote(version, safe=':')}" + (f"?{query}" if query else "")
 
 
-def _hashes(*digests: str) -> list[_Json]:
+def _list_hashes(*digests: str) -> list[_Json]:
     return [{"alg": "SHA-256", "content": digest} for digest in digests]
 
 
-def _properties(pairs: Iterable[tuple[str, object]]) -> list[_Json]:
-    return [{"name": f"vllm-kiln:{name}", "value": str(value)} for name, value in pairs]
+def _list_properties(*pairs: tuple[str, str]) -> list[_Json]:
+    return [{"name": f"vllm-kiln:{name}", "value": value} for name, value in pairs]
 
 
-def _included(reference: str, name: str, version: str, purl: str, origin: str) -> _Json:
+def _describe_content(reference: str, name: str, version: str, purl: str, origin: str) -> _Json:
     identity = {"bom-ref": reference, "type": "library", "scope": "required", "name": name, "version": version}
-    return identity | {"purl": purl, "properties": _properties([("origin", origin)])}
+    return identity | {"purl": purl, "properties": _list_properties(("origin", origin))}
 
 
-def _vllm(reference: str, pin: Pinned, version: str) -> _Json:
-    """A release's file, or else a checkout, which only its hash identifies."""
+def _describe_vllm(reference: str, pin: Pinned, version: str) -> _Json:
+    """Describe a release's file, or else a checkout, which only its hash identifies."""
     if pin.name.endswith((".whl", ".tar.gz")):
-        purl = _purl("pypi/vllm", version, file_name=pin.name)
+        purl = _make_purl("pypi/vllm", version, file_name=pin.name)
     else:
-        purl = _purl("generic/vllm", version, checksum=f"sha256:{pin.sha256}")
-    return _included(reference, "vllm", version, purl, pin.name) | {"hashes": _hashes(pin.sha256)}
+        purl = _make_purl("generic/vllm", version, checksum=f"sha256:{pin.sha256}")
+    return _describe_content(reference, "vllm", version, purl, pin.name) | {"hashes": _list_hashes(pin.sha256)}
 
 
-def _source(compilation: Compilation, version: str) -> _Json:
-    patches = [
-        {
-            "type": "unofficial",
-            "resolves": [{"type": "enhancement", "name": patch.name, "id": f"sha256:{patch.sha256}"}],
-        }
-        for patch in compilation.patches
-    ]
-    pedigree = {"ancestors": [_vllm("upstream-source", compilation.source, version)], "patches": patches}
-    return _vllm("source", compilation.source, version) | {"pedigree": pedigree}
+def _describe_source(compilation: Compilation, version: str) -> _Json:
+    changes = ({"type": "enhancement", "name": pin.name, "id": f"sha256:{pin.sha256}"} for pin in compilation.patches)
+    patches = [{"type": "unofficial", "resolves": [change]} for change in changes]
+    pedigree = {"ancestors": [_describe_vllm("upstream-source", compilation.source, version)], "patches": patches}
+    return _describe_vllm("source", compilation.source, version) | {"pedigree": pedigree}
 
 
-def _project(reference: str, name: str, origin: str, revision: str) -> _Json:
-    """`revision` is a commit, or the SHA-256 of the folder or archive that the code came from."""
+def _describe_project(reference: str, name: str, origin: str, revision: str) -> _Json:
+    """Describe code whose `revision` is a commit, or the SHA-256 of the folder or archive that it came from."""
     if len(revision) == 64:
-        purl = _purl(f"generic/{name}", revision, checksum=f"sha256:{revision}")
-        return _included(reference, name, revision, purl, origin) | {"hashes": _hashes(revision)}
+        purl = _make_purl(f"generic/{name}", revision, checksum=f"sha256:{revision}")
+        return _describe_content(reference, name, revision, purl, origin) | {"hashes": _list_hashes(revision)}
     github = _GITHUB.fullmatch(origin)
-    purl = _purl(f"github/{github[1].lower()}" if github else f"generic/{name}", revision)
-    return _included(reference, name, revision, purl, origin)
+    purl = _make_purl(f"github/{github[1].lower()}" if github else f"generic/{name}", revision)
+    return _describe_content(reference, name, revision, purl, origin)
 
 
-def _contents(lock: Lock) -> Iterator[_Json]:
+def _list_contents(lock: Lock) -> Iterator[_Json]:
     if compilation := lock.compilation:
-        yield _source(compilation, lock.vllm)
-        yield _project("cutlass", "cutlass", compilation.cutlass.origin, compilation.cutlass.revision)
+        yield _describe_source(compilation, lock.vllm)
+        yield _describe_project("cutlass", "cutlass", compilation.cutlass.origin, compilation.cutlass.revision)
         for external in compilation.externals:
-            yield _project(f"external:{external.name}", external.name, external.origin, external.revision)
+            yield _describe_project(f"external:{external.name}", external.name, external.origin, external.revision)
     if lock.release_wheel:
-        yield _vllm("release-wheel", lock.release_wheel, lock.vllm)
+        yield _describe_vllm("release-wheel", lock.release_wheel, lock.vllm)
 
 
-def _tool(package: _Package) -> _Json:
+def _describe_tool(package: _Package) -> _Json:
     if isinstance(package, CondaPackage):
-        purl = _purl(f"conda/{package.name}", package.version, build=package.build, subdir=package.subdir)
-        hashes = _hashes(package.sha256)
+        purl = _make_purl(f"conda/{package.name}", package.version, build=package.build, subdir=package.subdir)
     elif isinstance(package, OwnPin):
         # No index is known to hold it, and the hash is the lock's fingerprint of its files.
-        purl, hashes = _purl(f"generic/{package.name}", package.version), _hashes(package.sha256)
+        purl = _make_purl(f"generic/{package.name}", package.version)
     else:
-        # One hash for each file of the release that the installer may take.
-        purl, hashes = _purl(f"pypi/{canonicalize_name(package.name)}", package.version), _hashes(*package.sha256)
+        purl = _make_purl(f"pypi/{canonicalize_name(package.name)}", package.version)
+    # A Python package has one for each file of the release that the installer may take.
+    digests = package.sha256 if isinstance(package, PythonPackage) else [package.sha256]
     identity = {"bom-ref": purl, "type": "library", "scope": "excluded", "name": package.name}
-    return identity | {"version": package.version, "purl": purl, "hashes": hashes}
+    return identity | {"version": package.version, "purl": purl, "hashes": _list_hashes(*digests)}
 
 
-def _tools(lock: Lock) -> list[_Json]:
-    """Each package once, with every part that it played in the build."""
+def _list_tools(lock: Lock) -> list[_Json]:
+    """List each package once, with every part that it played in the build."""
     groups: dict[str, Iterable[_Package]] = {"assembler": lock.assembler}
     if lock.compilation:
         pins = lock.compilation.toolchain
@@ -108,17 +103,18 @@ def _tools(lock: Lock) -> list[_Json]:
         }
     tools: dict[str, _Json] = {}
     for role, packages in groups.items():
-        for tool in map(_tool, packages):
+        for tool in map(_describe_tool, packages):
             known = tools.setdefault(tool["purl"], tool | {"properties": []})
             known["hashes"] += [digest for digest in tool["hashes"] if digest not in known["hashes"]]
-            known["properties"] += _properties([("role", role)])
+            known["properties"] += _list_properties(("role", role))
     return [tools[purl] for purl in sorted(tools)]
 
 
 def write_sbom(lock: Lock, info: Path) -> None:
-    """`info` is the wheel's .dist-info folder, already under its final name. PEP 770 gives the place in it."""
+    """Write it where PEP 770 says in `info`, the wheel's .dist-info folder, which already has its final name."""
     name, _, version = info.name.removesuffix(".dist-info").partition("-")
-    purl, contents = _purl(f"pypi/{canonicalize_name(name)}", version), list(_contents(lock))
+    purl = _make_purl(f"pypi/{canonicalize_name(name)}", version)
+    contents = list(_list_contents(lock))
     lock_sha256 = text_sha256(lock.text())
     facts = [("profile", lock.profile.name), ("cpu", lock.profile.cpu), ("lock-sha256", lock_sha256)]
     facts += [("left-out", name) for name in lock.left_out.names]
@@ -133,10 +129,10 @@ def write_sbom(lock: Lock, info: Path) -> None:
         "metadata": {
             "lifecycles": [{"phase": "build"}],
             "tools": {"components": [{"type": "application", "name": "vllm-kiln", "version": lock.kiln}]},
-            "component": wheel | {"properties": _properties(facts)},
+            "component": wheel | {"properties": _list_properties(*facts)},
         },
-        "components": contents + _tools(lock),
+        "components": contents + _list_tools(lock),
         "dependencies": [{"ref": "wheel", "dependsOn": [component["bom-ref"] for component in contents]}],
     }
-    (info / SBOM).parent.mkdir(exist_ok=True)
-    (info / SBOM).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    (info / _SBOM).parent.mkdir(exist_ok=True)
+    (info / _SBOM).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")

@@ -9,9 +9,8 @@ from vllm_kiln.base.files import text_sha256
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.pipeline.finish.deliver import deliver
-from vllm_kiln.pipeline.finish.gate2 import check_wheel
+from vllm_kiln.pipeline.finish.gate2 import SourceFiles, check_wheel
 from vllm_kiln.pipeline.finish.sbom import write_sbom
-from vllm_kiln.pipeline.finish.source_files import SourceFiles
 from vllm_kiln.pipeline.libraries.place import Supply
 from vllm_kiln.records.comparison import Comparison
 from vllm_kiln.records.lock import LOCK, Lock, Pinned
@@ -21,38 +20,39 @@ from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.wheels.archive import is_binary
 from vllm_kiln.wheels.pack import info_folder, write_wheel
 
+Gate3 = Callable[[Path], Rehearsal]
+
 
 class Published(NamedTuple):
-    """A wheel that has passed gate 2. Its lock and its manifest lie beside it."""
+    """This wheel has passed gate 2. Its lock and its manifest lie beside it."""
 
     wheel: Path
     manifest: Manifest
 
 
+class Built(NamedTuple):
+    """This is what a build knows of its wheel. A retarget has none of it."""
+
+    plan: Plan | None = None
+    files: SourceFiles | None = None
+    units: Sequence[UnitCost] = ()
+    reused: Reused | None = None
+    compare: Callable[[Path], Comparison] | None = None
+
+
 def finish(
-    tree: Path,
-    wheel: Path,
-    lock: Lock,
-    check: Check,
-    supply: Supply,
-    out: Path,
-    plan: Plan | None = None,
-    units: Sequence[UnitCost] = (),
-    reused: Reused | None = None,
-    gate3: Callable[[Path], Rehearsal] | None = None,
-    files: SourceFiles | None = None,
-    compare: Callable[[Path], Comparison] | None = None,
+    tree: Path, name: str, lock: Lock, check: Check, supply: Supply, out: Path, gate3: Gate3 | None, built: Built
 ) -> Published:
-    """Pack `tree` as `wheel`, and publish it in `out` if it passes."""
+    """Pack `tree` as a wheel of this name beside it, and publish that in `out` if it passes."""
     reporter().step("Packing the wheel")
     (info_folder(tree) / LOCK).write_text(lock.text(), encoding="utf-8")
     write_sbom(lock, info_folder(tree))
-    own = Origin.EARLIER_BUILD if reused else Origin.COMPILED
+    own = Origin.EARLIER_BUILD if built.reused else Origin.COMPILED
     libraries = (file.relative_to(tree).as_posix() for file in sorted(tree.rglob("*")) if is_binary(file.name))
-    origins = {name: supply.origins.get(name, own) for name in libraries}
-    write_wheel(tree, wheel)
+    origins = {library: supply.origins.get(library, own) for library in libraries}
+    write_wheel(tree, wheel := tree.with_name(name))
     shutil.rmtree(tree)
-    report = check_wheel(wheel, check, plan, files)
+    report = check_wheel(wheel, check, built.plan, built.files)
     reporter().step(f"Gate 2 passed: {sum(family.kernels for family in report.families.values())} kernels")
     manifest = Manifest(
         wheel=Pinned.of(wheel),
@@ -63,9 +63,9 @@ def finish(
         origins=origins,
         left_out=supply.dropped,
         verification=report,
-        units=tuple(units),
-        reused=reused,
-        comparison=compare(wheel) if compare else None,
+        units=tuple(built.units),
+        reused=built.reused,
+        comparison=built.compare(wheel) if built.compare else None,
         rehearsal=gate3(wheel) if gate3 else None,
     )
     published = deliver(wheel, lock, manifest, out)

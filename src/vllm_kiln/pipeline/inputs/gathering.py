@@ -12,7 +12,7 @@ from vllm_kiln.gpus.target import Target, require_python
 from vllm_kiln.pipeline.inputs.locked import accept_lock, fill_request, find_locked_patches, require_as_locked
 from vllm_kiln.pipeline.inputs.opening import leave_out_families, leave_out_parts, open_request, read_user_patches
 from vllm_kiln.pipeline.libraries.choice import choose_place
-from vllm_kiln.pipeline.libraries.official import Changes, official_version, require_release_kernels
+from vllm_kiln.pipeline.libraries.official import fetch_official_wheel, require_release_kernels
 from vllm_kiln.pipeline.libraries.place import Place
 from vllm_kiln.pipeline.options import Trait
 from vllm_kiln.pipeline.request import Request
@@ -22,7 +22,6 @@ from vllm_kiln.records.code import hash_code
 from vllm_kiln.records.lock import BuildLock, Compilation, PatchPin, Pinned
 from vllm_kiln.records.pins import CutlassPin, CutlassRoute
 from vllm_kiln.sources.cutlass import Cutlass, fetch_cutlass
-from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.patches import Patch
 from vllm_kiln.sources.patching import patch_source
 from vllm_kiln.sources.shipped import ShippedPatch, choose_patches
@@ -38,7 +37,7 @@ class Inputs:
     target: Target
     source: Source
     # The user's are applied first, since they are written against upstream's files.
-    user_patches: Sequence[Patch]
+    patches: Sequence[Patch | ShippedPatch]
     our_patches: Sequence[ShippedPatch]
     cutlass: Cutlass
     externals: Place
@@ -63,9 +62,9 @@ def _require_useful_options(request: Request) -> None:
 
 
 def _fetch_cutlass(request: Request, cache: Cache, source: Source, target: Target, externals: Place) -> Cutlass:
-    def fetch_carrier() -> Path | None:
+    def fetch_official() -> Path | None:
         with suppress(InputError):
-            return Index(cache).wheel("vllm", official_version(cache, source, target), target.profile.cpu)
+            return fetch_official_wheel(cache, source, target)
         return None
 
     if request.reuse_release and externals.wheel:
@@ -75,16 +74,15 @@ def _fetch_cutlass(request: Request, cache: Cache, source: Source, target: Targe
     # A build that fell back to the bundled CUTLASS resumes with it, whatever the network does now.
     marker = cache.root / entry_name(target, cache) / UNFINISHED
     resumed: CutlassRoute | None = "bundled" if holds(marker, "bundled") else None
-    is_moved = (externals.changes or Changes.of_patches(source)).moves_cutlass
+    is_moved = source.cutlass_tag != externals.get_baseline(source).cutlass_tag
     route = request.cutlass or (None if is_moved else resumed)
-    wheel = externals.wheel or request.release_wheel or fetch_carrier
-    return fetch_cutlass(
-        cache, source, wheel, route, request.cutlass_url, "machete" in target.profile.families, is_moved
-    )
+    wheel = externals.wheel or request.release_wheel or fetch_official
+    has_machete = "machete" in target.profile.families
+    return fetch_cutlass(cache, source, wheel, route, request.cutlass_url, has_machete, is_moved)
 
 
 def _make_environment(target: Target, left_out: LeftOut, reuse_release: bool) -> dict[str, str]:
-    """A partial wheel, or one of official libraries, has its own version, so that it never passes for a whole build."""
+    """Give a partial wheel, or one of official libraries, its own version, so that it never passes for a whole one."""
     ending = f".partial{left_out.label}" if left_out else ".retargeted" if reuse_release else ""
     return target.environment() | {"VLLM_VERSION_OVERRIDE": target.wheel_version + ending}
 
@@ -105,11 +103,11 @@ def gather(request: Request, cache: Cache) -> Inputs:
     require_python(target.vllm, source.requires_python, target.python)
     if request.reuse_release:
         ours = [patch for patch in ours if patch.stated.packaging or patch.stated.opt_in]
+    if request.reuse_release and not lock:
+        require_release_kernels(request, cache, source, target, ours)
     if lock:
         pins = lock.compilation.toolchain
     else:
-        if request.reuse_release:
-            require_release_kernels(request, cache, source, target, ours)
         pins = pin_toolchain(cache, target, source.build_requires, request.own, request.cuda, source.text)
         target = target.model_copy(update={"cuda": pins.cuda})
     if not request.reuse_release:
@@ -122,12 +120,10 @@ def gather(request: Request, cache: Cache) -> Inputs:
     ours = [patch for patch in ours if patch.stated.when in circumstances]
     cutlass = _fetch_cutlass(request, cache, source, target, externals)
     wheel = Pinned.of(externals.wheel) if externals.wheel else None
+    patches: list[Patch | ShippedPatch] = [*user_patches, *ours]
     compilation = Compilation(
         source=Pinned(name=source.origin, sha256=source.sha256),
-        patches=(
-            *(PatchPin(name=patch.name, sha256=patch.sha256) for patch in user_patches),
-            *(PatchPin(name=patch.name, sha256=patch.sha256, shipped=True) for patch in ours),
-        ),
+        patches=tuple(PatchPin(name=patch.name, sha256=patch.sha256, shipped=patch in ours) for patch in patches),
         skipped_patches=tuple(sorted({*request.skip_patches})),
         cutlass=cutlass.pin,
         toolchain=pins,
@@ -144,4 +140,4 @@ def gather(request: Request, cache: Cache) -> Inputs:
         compilation = compilation.model_copy(update=named)
         wheel = lock.release_wheel
     repeated = lock if lock and lock.is_by_this_code else None
-    return Inputs(request, target, source, user_patches, ours, cutlass, externals, wheel, compilation, repeated)
+    return Inputs(request, target, source, patches, ours, cutlass, externals, wheel, compilation, repeated)

@@ -77,7 +77,7 @@ def fill_request(request: Request, lock: BuildLock) -> Request:
     )
 
 
-def _stop_if_any(differences: Sequence[str]) -> None:
+def _require_no_differences(differences: Sequence[str]) -> None:
     if differences:
         raise GateError(
             "An input differs from the lock. Nothing was compiled.",
@@ -92,19 +92,19 @@ def find_locked_patches(request: Request, lock: BuildLock, cache: Cache) -> list
     pins = [pin for pin in lock.compilation.patches if not pin.shipped]
     wanted = {pin.sha256 for pin in pins}
     known: dict[str, Patch] = {}
-    strangers = []
+    unwanted = []
     for patch in map(read_patch, request.patches):
         # A stored lock may have the hash of a patch with its BOM.
         forms = {form.sha256: form for form in (patch, replace(patch, content=BOM_UTF8 + patch.content))}
         known |= forms
         if wanted.isdisjoint(forms):
-            strangers.append(f"The patch '{patch.name}' ({patch.sha256}) is not in the lock.")
+            unwanted.append(f"The patch '{patch.name}' ({patch.sha256}) is not in the lock.")
     for pin in pins:
         if pin.sha256 not in known and (number := re.fullmatch(r"pr-(\d+)", pin.name)):
             pulled = fetch_pull_request(cache, request.pr_repo, int(number[1]))
             known[pulled.sha256] = pulled
     missing = [f"No patch at hand is '{pin.name}' ({pin.sha256})." for pin in pins if pin.sha256 not in known]
-    _stop_if_any([*missing, *strangers])
+    _require_no_differences([*missing, *unwanted])
     return [replace(known[pin.sha256], name=pin.name) for pin in pins]
 
 
@@ -125,6 +125,6 @@ def require_as_locked(lock: Lock, compilation: Compilation | None, wheel: Pinned
     pinned = _list_inputs(lock.compilation, lock.release_wheel, lock.is_by_this_code)
     found = _list_inputs(compilation, wheel, lock.is_by_this_code)
     changed = (name for name in pinned | found if found.get(name) != pinned.get(name))
-    _stop_if_any(
+    _require_no_differences(
         [f"{name} is {found.get(name, 'missing')}, and the lock has {pinned.get(name, 'none')}." for name in changed]
     )

@@ -27,7 +27,6 @@ _SOURCE_DISK_GIB = 1
 
 def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:
     """Refuse what is impossible before anything is downloaded, then fetch the source."""
-
     cuda, python = own_versions(request.own, request.cuda, request.python_version)
 
     def resolve_target(version: str) -> Target:
@@ -69,6 +68,7 @@ def leave_out_parts(request: Request, source: Source, left_out: LeftOut) -> Left
 
 
 def read_user_patches(request: Request, cache: Cache) -> list[Patch]:
-    for patch in (given := list(map(read_patch, request.patches))):
+    given = list(map(read_patch, request.patches))
+    for patch in given:
         require_diff(patch)
     return [*given, *(fetch_pull_request(cache, request.pr_repo, number) for number in request.pr)]

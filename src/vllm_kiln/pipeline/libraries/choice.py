@@ -10,7 +10,7 @@ from vllm_kiln.base.findings import sample
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target
-from vllm_kiln.pipeline.libraries.official import Changes, changes_since_release, release_wheel, wheel_release
+from vllm_kiln.pipeline.libraries.official import Changes, changes_since_release, read_wheel_release, release_wheel
 from vllm_kiln.pipeline.libraries.place import Place
 from vllm_kiln.pipeline.libraries.release import FromRelease
 from vllm_kiln.pipeline.libraries.source import fetch_projects
@@ -23,11 +23,11 @@ _RUST = "the Rust programs"
 _RUST_FILES = ("rust/", "rust-toolchain.toml")
 
 
-def _torch(source: Source) -> list[str]:
+def _list_torch_pins(source: Source) -> list[str]:
     return [str(requirement.specifier) for requirement in source.build_requires if requirement.name == "torch"]
 
 
-def _moved(changes: Changes, target: Target) -> list[str]:
+def _list_moved(changes: Changes, target: Target) -> list[str]:
     """Name what the official wheel has in another revision than this source asks for."""
     projects = {project.name: project for project in declared_externals(changes.source)}
     released = {project.name: project for project in declared_externals(changes.release)}
@@ -42,7 +42,7 @@ def _moved(changes: Changes, target: Target) -> list[str]:
 
 
 def _require_no_rust_edits(changes: Changes) -> None:
-    """A checkout that is only newer than its release is built without the optional Rust programs."""
+    """Refuse the user's own edits. A checkout that is only newer is built without the optional Rust programs."""
     edited = changes.files if changes.source.is_release else changes.source.edits
     if rust := sorted(name for name in edited if name.startswith(_RUST_FILES) and name in changes.files):
         raise InputError(
@@ -51,18 +51,21 @@ def _require_no_rust_edits(changes: Changes) -> None:
         )
 
 
-def _from_release(request: Request, cache: Cache, source: Source, target: Target, changes: Changes | None) -> Place:
+def _take_from_release(
+    request: Request, cache: Cache, source: Source, target: Target, changes: Changes | None
+) -> Place:
     wheel = release_wheel(cache, request.release_wheel, source, target)
-    if changes and (moved := _moved(changes, target)):
+    if changes and (moved := _list_moved(changes, target)):
         reporter().warn(f"As asked, {', '.join(moved)} will be those of {wheel.name}, and not this source's.")
     elif not source.is_release and not request.reuse_release and (not changes or changes.is_assumed):
-        reporter().warn(f"The externals come from release {wheel_release(wheel)}, and this source may pin others.")
+        reporter().warn(f"The externals come from release {read_wheel_release(wheel)}, and this source may pin others.")
     return FromRelease(wheel=wheel, changes=changes)
 
 
-def _unasked(request: Request, cache: Cache, source: Source, target: Target) -> Place:
+def _choose_unasked(request: Request, cache: Cache, source: Source, target: Target) -> Place:
     """Take the release's where they are this source's too, and compile them where they are not."""
-    changes, unreleased = None, ""
+    changes = None
+    unreleased = ""
     try:
         changes = changes_since_release(cache, request.release_wheel, source, target)
     except KilnError as error:
@@ -70,28 +73,26 @@ def _unasked(request: Request, cache: Cache, source: Source, target: Target) -> 
             release_wheel(cache, None, source, target)  # For its advice, if that is missing too.
             raise
         unreleased = error.message
-    moved = _moved(changes, target) if changes else []
+    moved = _list_moved(changes, target) if changes else []
     if changes:
         _require_no_rust_edits(changes)
         may_not_fit = not (source.is_release or changes.is_assumed) and (changes.files or request.own.python)
-        if not (moved or may_not_fit or _torch(source) != _torch(changes.release)):
-            return _from_release(request, cache, source, target, changes)
+        if not (moved or may_not_fit or _list_torch_pins(source) != _list_torch_pins(changes.release)):
+            return _take_from_release(request, cache, source, target, changes)
     try:
         return replace(fetch_projects(request, cache, source, target), changes=changes)
     except BuildError as error:
-        unfetched = error
-    if not changes:
-        remedy = f"{unfetched.remedy} Or give a wheel to take the externals from with --release-wheel."
-        raise BuildError(f"{unfetched.message}\nNo release can stand in: {unreleased}", remedy)
-    if moved:
-        raise BuildError(
-            f"{unfetched.message}\nRelease {changes.release.version} cannot stand in, since this source has another "
-            f"revision of {', '.join(moved)}.",
-            f"{unfetched.remedy} Or take that release's all the same, with --externals release.",
-        )
-    reason = unfetched.message.splitlines()[0].rstrip(":")
-    reporter().warn(f"{reason}. Using those of release {changes.release.version}, which has the same pins.")
-    return _from_release(request, cache, source, target, changes)
+        if not changes:
+            remedy = f"{error.remedy} Or give a wheel to take the externals from with --release-wheel."
+            raise BuildError(f"{error.message}\nNo release can stand in: {unreleased}", remedy) from None
+        release = changes.release.version
+        if moved:
+            cause = f"Release {release} cannot stand in, since this source has another revision of {', '.join(moved)}."
+            remedy = f"{error.remedy} Or take that release's all the same, with --externals release."
+            raise BuildError(f"{error.message}\n{cause}", remedy) from None
+        reason = error.message.splitlines()[0].rstrip(":")
+        reporter().warn(f"{reason}. Using those of release {release}, which has the same pins.")
+    return _take_from_release(request, cache, source, target, changes)
 
 
 def choose_place(request: Request, cache: Cache, source: Source, target: Target) -> Place:
@@ -100,13 +101,13 @@ def choose_place(request: Request, cache: Cache, source: Source, target: Target)
         raise InputError(f"--external has no use with --externals {route}.", "Leave one of the two out.")
     if route == "none":
         return Place()
-    if route == "source" or request.external:
+    is_unasked = route is None and not request.reuse_release
+    has_wheel = request.release_wheel or release_facts(Version(target.vllm)).cuda.major == target.cuda.major
+    if route == "source" or request.external or (is_unasked and not has_wheel):
         return fetch_projects(request, cache, source, target)
-    if route is None and not request.reuse_release:
-        if not request.release_wheel and release_facts(Version(target.vllm)).cuda.major != target.cuda.major:
-            return fetch_projects(request, cache, source, target)
-        return _unasked(request, cache, source, target)
+    if is_unasked:
+        return _choose_unasked(request, cache, source, target)
     changes = None
     with suppress(KilnError):  # The user has chosen, so what cannot be fetched only goes unchecked.
         changes = changes_since_release(cache, request.release_wheel, source, target)
-    return _from_release(request, cache, source, target, changes)
+    return _take_from_release(request, cache, source, target, changes)

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from vllm_kiln.base.files import text_sha256, write_atomically
+from vllm_kiln.base.files import sha256, text_sha256, write_atomically
 from vllm_kiln.base.progress import reporter
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.cache.kinds import is_ours
@@ -15,7 +15,8 @@ from vllm_kiln.wheels.archive import dist_info, open_wheel, unpack
 
 _KIND = "libraries"
 _KEPT_BUILDS = 8
-_RECORD, _WHEEL = "record.json", "compiled.whl"
+_RECORD = "record.json"
+_WHEEL = "compiled.whl"
 
 
 class _Record(Frozen):
@@ -25,37 +26,35 @@ class _Record(Frozen):
     installed: tuple[str, ...]
 
 
-def libraries_entry(space: Workspace, compilation: Compilation, plan: Plan) -> str:
-    """All that decides the libraries' bytes. The source and its patches count through the files that they leave."""
+def name_libraries_entry(space: Workspace, compilation: Compilation, plan: Plan) -> str:
+    """Hash all that decides the libraries' bytes. The source and its patches count by the files that they leave."""
     parts = (
         space.compiled_digest(plan.targets),
         plan.digest(),
         compilation.toolchain.digest(),
         compilation.cutlass.revision,
-        [(it.name, it.revision) for it in compilation.externals],
+        [(pin.name, pin.revision) for pin in compilation.externals],
         {name: value for name, value in compilation.environment.items() if name != "VLLM_VERSION_OVERRIDE"},
     )
     return f"{_KIND}/{text_sha256(repr(parts))[:16]}"
 
 
-def _installed(space: Workspace, compiled: Path) -> tuple[str, ...]:
+def _list_installed(space: Workspace, compiled: Path) -> tuple[str, ...]:
     with open_wheel(compiled) as wheel:
-        names = (name for name in wheel.namelist() if not name.startswith(dist_info(wheel)))
-        files = ((name, space.source / name) for name in names)
+        files = ((name, space.source / name) for name in wheel.namelist() if not name.startswith(dist_info(wheel)))
         return tuple(name for name, file in files if not file.is_file() or file.read_bytes() != wheel.read(name))
 
 
 def keep_libraries(space: Workspace, entry: str, compiled: Path, published: Pinned) -> None:
-    """For a build that has passed gate 2. Only the builds that were made or reused last stay."""
-    cache = space.cache
-    record = _Record(published=published, sha256=Pinned.of(compiled).sha256, installed=_installed(space, compiled))
-    with cache.locked(entry) as folder:
+    """Keep those of a build that has passed gate 2. Only the builds that were made or reused last stay."""
+    record = _Record(published=published, sha256=sha256(compiled), installed=_list_installed(space, compiled))
+    with space.cache.locked(entry) as folder:
         folder.mkdir(exist_ok=True)
         shutil.copyfile(compiled, folder / _WHEEL)
         write_atomically(folder / _RECORD, record.model_dump_json())
     ours = (file for file in folder.parent.glob(f"{'[0-9a-f]' * 16}/{_RECORD}") if is_ours(_KIND, file.parent))
     for old in sorted(ours, key=lambda file: -file.stat().st_mtime)[_KEPT_BUILDS:]:
-        with cache.locked(f"{_KIND}/{old.parent.name}") as folder:
+        with space.cache.locked(f"{_KIND}/{old.parent.name}") as folder:
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -66,7 +65,7 @@ def take_libraries(space: Workspace, entry: str) -> Reused | None:
     with space.cache.locked(entry) as folder:
         try:
             record = _Record.model_validate_json((folder / _RECORD).read_bytes())
-            if Pinned.of(folder / _WHEEL).sha256 != record.sha256:
+            if sha256(folder / _WHEEL) != record.sha256:
                 raise ValueError
         except (OSError, ValueError):
             reporter().warn(f"The libraries kept in {folder} are damaged, so they are built again.")

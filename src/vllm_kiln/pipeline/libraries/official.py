@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import sha256
@@ -20,48 +19,45 @@ from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.wheels.archive import open_wheel, read_headers
 
 
-def official_version(cache: Cache, source: Source, target: Target) -> str:
-    """The release whose wheel goes with this source. A checkout's newest tag is often a candidate that has none."""
+def _find_release(cache: Cache, source: Source, target: Target) -> str:
+    """Find the release whose wheel goes with a source. A checkout's newest tag is often a candidate that has none."""
     return target.vllm if source.is_release else Index(cache).newest_wheel("vllm", target.vllm, target.profile.cpu)
 
 
-def wheel_release(path: Path) -> str:
+def fetch_official_wheel(cache: Cache, source: Source, target: Target) -> Path:
+    return Index(cache).wheel("vllm", _find_release(cache, source, target), target.profile.cpu)
+
+
+def read_wheel_release(path: Path) -> str:
     with open_wheel(path) as wheel:
         return str(read_headers(wheel, "METADATA")["Version"]).partition("+")[0]
 
 
 def release_wheel(cache: Cache, given: Path | None, source: Source, target: Target) -> Path:
     try:
-        path = given or Index(cache).wheel("vllm", official_version(cache, source, target), target.profile.cpu)
+        path = given or fetch_official_wheel(cache, source, target)
     except InputError as error:
-        raise InputError(
-            error.message, "Pass --externals source, or a wheel to take them from with --release-wheel."
-        ) from None
-    version = wheel_release(path)
+        remedy = "Pass --externals source, or a wheel to take them from with --release-wheel."
+        raise InputError(error.message, remedy) from None
+    version = read_wheel_release(path)
     if source.is_release and version != target.vllm.partition("+")[0]:
-        raise InputError(
-            f"{path.name} is vLLM {version}, and the source is {target.vllm}.",
-            "Give the wheel of the same release to --release-wheel.",
-        )
+        remedy = "Give the wheel of the same release to --release-wheel."
+        raise InputError(f"{path.name} is vLLM {version}, and the source is {target.vllm}.", remedy)
     return path
 
 
 @dataclass(frozen=True)
 class Changes:
-    """How a patched source differs from that of the official wheel."""
+    """This says how a patched source differs from that of the official wheel."""
 
     source: Source
     release: Source
     # If the user names the wheel, `release` is only our own source without its patches.
     is_assumed: bool
 
-    @classmethod
-    def of_patches(cls, source: Source) -> Self:
-        return cls(source, source.unpatched, is_assumed=True)
-
     @cached_property
     def files(self) -> frozenset[str]:
-        """The compiled inputs that differ."""
+        """These are the compiled inputs that differ."""
         return frozenset(changed_inputs(self.source, self.release))
 
     @property
@@ -69,16 +65,12 @@ class Changes:
         """An archive of a release is taken for the source of the wheel that comes with it. A folder may be edited."""
         return not self.is_assumed or (self.source.is_release and not self.source.is_folder)
 
-    @property
-    def moves_cutlass(self) -> bool:
-        return self.source.cutlass_tag != self.release.cutlass_tag
-
 
 def changes_since_release(cache: Cache, given: Path | None, source: Source, target: Target) -> Changes:
     """Hold the source against the newest release up to it that has a wheel, unless a wheel is `given`."""
     if given:
-        return Changes.of_patches(source)
-    sdist = Index(cache).sdist("vllm", official_version(cache, source, target))
+        return Changes(source, source.unpatched, is_assumed=True)
+    sdist = Index(cache).sdist("vllm", _find_release(cache, source, target))
     release = source.unpatched if sha256(sdist) == source.sha256 else open_source(sdist, cache)
     return Changes(source, release, is_assumed=False)
 
@@ -86,15 +78,13 @@ def changes_since_release(cache: Cache, given: Path | None, source: Source, targ
 def require_release_kernels(
     request: Request, cache: Cache, source: Source, target: Target, patches: Sequence[ShippedPatch]
 ) -> None:
-    """For `--reuse-release`: the official libraries must be the ones that this source and these patches describe."""
+    """Refuse `--reuse-release` unless the official libraries are those that the source and patches describe."""
     changes = changes_since_release(cache, request.release_wheel, source, target)
     ours = {name for patch in patches if patch.stated.opt_in for name in patch.find_edited_inputs()}
     wheel = request.release_wheel.name if request.release_wheel else f"the official wheel of {changes.release.version}"
     if changed := changes.files | ours:
-        raise InputError(
-            f"The libraries of {wheel} cannot be reused, since compiled inputs differ: "
-            f"{', '.join(sample(sorted(changed)))}.",
-            "Leave --reuse-release out, so that they are compiled.",
-        )
+        names = ", ".join(sample(sorted(changed)))
+        message = f"The libraries of {wheel} cannot be reused, since compiled inputs differ: {names}."
+        raise InputError(message, "Leave --reuse-release out, so that they are compiled.")
     if changes.is_assumed:
         reporter().warn(f"{wheel} is taken to be built from this source. Only the patches could be checked.")

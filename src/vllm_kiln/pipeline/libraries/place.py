@@ -15,11 +15,12 @@ from vllm_kiln.records.pins import ExternalsRoute
 from vllm_kiln.records.plan import Plan
 from vllm_kiln.sources.externals import External
 from vllm_kiln.sources.shipped import Circumstance
+from vllm_kiln.sources.vllm import Source
 
 
 @dataclass(frozen=True)
 class Supply:
-    """The libraries that a place has put in the staging folder, and that are not compiled."""
+    """These are the libraries that a place has put in the staging folder, and that are not compiled."""
 
     origins: Mapping[str, Origin] = field(default_factory=dict)
     # Their families, and the work that makes them native.
@@ -44,6 +45,10 @@ class Place(Layout):
     # What the lock pins: an official wheel, and the projects that are compiled.
     wheel: Path | None = None
     projects: tuple[External, ...] = ()
+
+    def get_baseline(self, source: Source) -> Source:
+        """Give the release's source if it was looked at, or else this one without its patches."""
+        return self.changes.release if self.changes else source.unpatched
 
     def stage_libraries(self, space: Workspace, plan: Plan, check: Check) -> Supply:
         """Put the libraries that the plan does not compile in the staging folder, and judge them."""

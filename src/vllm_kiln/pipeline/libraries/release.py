@@ -26,7 +26,7 @@ class FromRelease(Place):
     wheel: Path = field()
 
     def _find_headers(self, space: Workspace) -> Path | None:
-        """One of vLLM's units for 10.x includes DeepGEMM's headers. With no clone, they are the wheel's."""
+        """Find a folder for the wheel's copy of DeepGEMM's headers, which one of vLLM's units for 10.x includes."""
         return space.root / "headers" / self.wheel.stem if "sm100_fused" in space.target.profile.families else None
 
     def lay_out(self, space: Workspace) -> None:

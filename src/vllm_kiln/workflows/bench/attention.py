@@ -5,9 +5,9 @@ A stock build compiles FA2 and FA3, whatever the GPU. Ours assembles the officia
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.progress import reporter
@@ -17,23 +17,21 @@ from vllm_kiln.pipeline.libraries.official import release_wheel
 from vllm_kiln.pipeline.libraries.release import FromRelease
 from vllm_kiln.pipeline.planned import Planned
 from vllm_kiln.sources.externals import declared_externals, fetch_external, parse_overrides
-from vllm_kiln.workflows.bench.sides import Side, children_cpu_seconds, configure_stock
+from vllm_kiln.workflows.bench.sides import Side, configure_stock, measure_children
 
 Item = TypeVar("Item")
 # By library: its `units`, how many were `sampled`, and the `cpu_seconds` of all.
 Estimate = dict[str, dict[str, int]]
 
 
-@dataclass(frozen=True)
-class Attention:
-    # By side.
-    estimates: dict[str, Estimate]
+class Attention(NamedTuple):
+    by_side: dict[str, Estimate]
     # Without a library that stock compiles, a total would understate its time.
-    is_whole: bool
+    is_whole: bool = False
 
 
-def spread(items: Sequence[Item], count: int) -> list[Item]:
-    """The middle one of each of `count` equal stretches."""
+def _pick_evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """Pick the middle one of each of `count` equal stretches."""
     count = min(count, len(items))
     return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
 
@@ -42,51 +40,52 @@ def _warn(what: str, error: BuildError) -> None:
     reporter().warn(f"{what} not estimated. {error.message}\n{error.remedy}")
 
 
-def _stock(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> tuple[Estimate, bool]:
-    """The libraries whose samples compile, and whether those are all."""
+def _estimate_stock(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> tuple[Estimate, bool]:
+    """Estimate the libraries whose samples compile, and say whether those are all."""
     declared = declared_externals(ready.inputs.source)
-    overrides, wanted = parse_overrides(external, declared), (it for it in declared if "flash_attn" in it.name)
-    stock, _ = configure_stock(ready, folder, *(fetch_external(ready.workspace.cache, it, overrides) for it in wanted))
+    fetch = partial(fetch_external, ready.workspace.cache, overrides=parse_overrides(external, declared))
+    stock, _ = configure_stock(ready, folder, *(fetch(project) for project in declared if "flash_attn" in project.name))
     # From ninja's file, since a plan has only what the GPU can use.
-    statements, estimate, is_whole = (stock.build / "build.ninja").read_text(), {}, True
+    statements = (stock.build / "build.ninja").read_text()
+    estimate = {}
+    is_whole = True
     for name in ("fa2", "fa3"):
         if objects := sorted(re.findall(rf"(?m)^build (\S*/_vllm_{name}_C\.dir/\S+\.cu\.o):", statements)):
-            side, sample = Side(stock, 1, {}), spread(objects, samples)
+            sample = _pick_evenly(objects, samples)
             reporter().step(f"Compiling {len(sample)} of {len(objects)} {name.upper()} units; the log is {stock.log}")
             try:
-                side.make(sample)
+                seconds = Side(stock, 1, {}).make(sample) / len(sample) * len(objects)
+                estimate[name] = {"units": len(objects), "sampled": len(sample), "cpu_seconds": round(seconds)}
             except BuildError as error:
                 _warn(f"{name.upper()} and the whole wheel are", error)
                 is_whole = False
-                continue
-            seconds = side.cpu_seconds / len(sample) * len(objects)
-            estimate[name] = {"units": len(objects), "sampled": len(sample), "cpu_seconds": round(seconds)}
     if not estimate:
         raise BuildError("No unit of FlashAttention was compiled.", f"The log is {stock.log}")
     return estimate, is_whole
 
 
-def _ours(ready: Planned, samples: int) -> Estimate:
+def _estimate_ours(ready: Planned, samples: int) -> Estimate:
     space = ready.workspace
     wheel = release_wheel(space.cache, ready.inputs.request.release_wheel, ready.inputs.source, space.target)
     rewrite = FromRelease(wheel=wheel).stage_libraries(space, ready.plan, ready.check).rewrite
     if not (edits := [edit for edit in rewrite.assemblies if "fa2" in edit.families]):
         return {}
     provision_assembler(space.cache, rewrite.assembler)
-    sample, before = spread(edits, samples), children_cpu_seconds()
+    sample = _pick_evenly(edits, samples)
     reporter().step(f"Assembling {len(sample)} of {len(edits)} FA2 units")
+    before = measure_children()
     for edit in sample:
         assemble_ahead(space.cache, rewrite, edit)
     scale = sum(edit.ptx_bytes for edit in edits) / sum(edit.ptx_bytes for edit in sample)
-    seconds = (children_cpu_seconds() - before) * scale
+    seconds = (measure_children() - before) * scale
     return {"fa2": {"units": len(edits), "sampled": len(sample), "cpu_seconds": round(seconds)}}
 
 
-def estimate_attention(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> Attention | None:
-    """None, with a warning, if nothing of FlashAttention can be fetched and compiled."""
+def estimate_attention(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> Attention:
+    """Estimate both sides, or warn if nothing of FlashAttention can be fetched and compiled."""
     try:
-        stock, is_whole = _stock(ready, folder, samples, external)
-        return Attention({"stock": stock, "kiln": _ours(ready, samples)}, is_whole)
+        stock, is_whole = _estimate_stock(ready, folder, samples, external)
+        return Attention({"stock": stock, "kiln": _estimate_ours(ready, samples)}, is_whole)
     except BuildError as error:
         _warn("The whole wheel is", error)
-        return None
+        return Attention({})

@@ -21,11 +21,12 @@ from vllm_kiln.pipeline.planned import Planned
 from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.records.plan import Plan, Unit
-from vllm_kiln.workflows.bench.attention import Estimate, estimate_attention
+from vllm_kiln.workflows.bench.attention import Attention, Estimate, estimate_attention
 from vllm_kiln.workflows.bench.sides import Side, SideResult, configure_stock, count_safe_jobs, kernels_by_fate
 
 # The sides take turns, so that a change in the machine's speed falls on both.
-ROUNDS = 6
+_ROUNDS = 6
+_Pattern = re.Pattern[str] | None
 
 
 class Benchmark(Frozen):
@@ -41,44 +42,33 @@ class Benchmark(Frozen):
     whole_wheel_estimate: dict[str, int] | None
 
 
-def matching(plan: Plan, units: re.Pattern[str]) -> list[Unit]:
-    return [unit for unit in plan.units if any(map(units.search, (unit.source, *unit.merges)))]
-
-
-def chosen_units(plan: Plan, units: re.Pattern[str] | None, ours: Plan) -> list[Unit]:
-    """Where our side merges a chosen source with others, the stock side compiles those too."""
-    if units is None:
+def chosen_units(plan: Plan, pattern: _Pattern, ours: Plan) -> list[Unit]:
+    """Choose those that match. Where our side merges a chosen source with others, the stock side compiles those too."""
+    if pattern is None:
         return list(plan.units)
-    merged = {source for unit in matching(ours, units) for source in unit.merges}
-    if not (chosen := [*matching(plan, units), *(unit for unit in plan.units if unit.source in merged)]):
-        raise InputError(f"No unit matches '{units.pattern}'.", "`vllm-kiln plan --json` lists them.")
-    return list(dict.fromkeys(chosen))
+    matching = [unit for unit in (*plan.units, *ours.units) if any(map(pattern.search, (unit.source, *unit.merges)))]
+    sources = {source for unit in matching for source in (unit.source, *unit.merges)}
+    if not (chosen := [unit for unit in plan.units if unit.source in sources]):
+        raise InputError(f"No unit matches '{pattern.pattern}'.", "`vllm-kiln plan --json` lists them.")
+    return chosen
 
 
 def rounds(ours: list[Unit], stock: list[Unit], seconds: Mapping[str, float]) -> list[tuple[list[str], list[str]]]:
-    """The sources of each side, round by round. Units of like length share a round, so that its jobs end together."""
-    longest_first = sorted((unit.source for unit in ours), key=lambda source: -seconds[source])
-    total, done, place = sum(seconds[source] for source in longest_first), 0.0, {}
-    for source in longest_first:
-        place[source] = int(done / total * ROUNDS)
-        done += seconds[source]
-    place |= {source: place[unit.source] for unit in ours for source in unit.merges}
+    """List each side's sources, round by round. Units of like length share a round, so that its jobs end together."""
+    total = sum(seconds[unit.source] for unit in ours)
+    done = 0.0
+    numbers: dict[str, int] = {}
+    for unit in sorted(ours, key=lambda unit: -seconds[unit.source]):
+        numbers |= dict.fromkeys((unit.source, *unit.merges), int(done / total * _ROUNDS))
+        done += seconds[unit.source]
 
-    def share(units: list[Unit], number: int) -> list[str]:
-        return [unit.source for unit in units if place.get(unit.source, 0) == number]
+    def list_sources(units: list[Unit], number: int) -> list[str]:
+        return [unit.source for unit in units if numbers.get(unit.source, 0) == number]
 
-    return [(share(ours, number), share(stock, number)) for number in sorted({*place.values()})]
-
-
-def remove_all_but(folder: Path, file: Path | None) -> None:
-    kept = {file: file.read_bytes()} if file and file.exists() else {}
-    shutil.rmtree(folder)
-    for path, content in kept.items():
-        path.parent.mkdir(parents=True)
-        path.write_bytes(content)
+    return [(list_sources(ours, number), list_sources(stock, number)) for number in sorted({*numbers.values()})]
 
 
-def _compile_both(ready: Planned, folder: Path, units: re.Pattern[str] | None) -> tuple[Side, Side]:
+def _compile_both(ready: Planned, folder: Path, units: list[Unit], pattern: _Pattern) -> tuple[Side, Side]:
     """Give the stock side and ours, each with what it took."""
     ours = ready.workspace
     schedule = ready.schedule()
@@ -86,51 +76,56 @@ def _compile_both(ready: Planned, folder: Path, units: re.Pattern[str] | None) -
     stock_costs = costs.estimate(stock_plan.units, ready.lock.profile, ours.cache, "stock", ready.lock.vllm)
     theirs = Side(stock, count_safe_jobs(stock_costs, schedule.budget.here), {})
     seconds = {unit: cost.cpu_seconds for unit, cost in ready.costs.items()}
-    shares = rounds(chosen_units(ready.plan, units, ready.plan), chosen_units(stock_plan, units, ready.plan), seconds)
+    shares = rounds(units, chosen_units(stock_plan, pattern, ready.plan), seconds)
     order_units(ours.build / "build.ninja", ours.source, ready.costs)
     with keeping_turns(ready.costs, schedule.budget) as keeper:
         caching = {"CCACHE_DIR": str(ours.cache.root / "ccache"), "CCACHE_RECACHE": "1"}
         kiln = Side(ours, schedule.jobs, {**caching, **keeper.variables})
-        for number, sources in enumerate(shares, 1):
+        for number, (our_sources, their_sources) in enumerate(shares, 1):
             reporter().step(f"Round {number} of {len(shares)}; the logs are {ours.log} and {stock.log}")
-            for side, share in list(zip((kiln, theirs), sources, strict=True))[:: 1 if number % 2 else -1]:
-                side.compile(share)
-        if units is None:
+            turns = [(kiln, our_sources), (theirs, their_sources)]
+            for side, sources in turns if number % 2 else reversed(turns):
+                if sources:
+                    side.make(f"{side.space.source / source}^" for source in sources)
+        if pattern is None:
             kiln.make(ready.plan.targets)
             theirs.make(stock_plan.targets)
     return theirs, kiln
 
 
-def run_benchmark(request: Request, cache: Cache, units: re.Pattern[str] | None, samples: int = 0) -> Benchmark:
+def run_benchmark(request: Request, cache: Cache, pattern: _Pattern, samples: int = 0) -> Benchmark:
+    attention = Attention({})
     with cache.locked(f"bench/{request.profile.name}") as folder:
         shutil.rmtree(folder, ignore_errors=True)
         own_sources = replace(request, externals="none", external=())
         with planning(own_sources, ColdCache(cache.root, folder)) as ready, cache.locked("work/compile"):
             try:
-                chosen_units(ready.plan, units, ready.plan)  # To refuse a wrong pattern before the samples.
-                attention = (
-                    estimate_attention(ready, folder / "attention", samples, request.external) if samples else None
-                )
-                stock, kiln = _compile_both(ready, folder / "stock", units)
+                units = chosen_units(ready.plan, pattern, ready.plan)
+                if samples:
+                    attention = estimate_attention(ready, folder / "attention", samples, request.external)
+                stock, kiln = _compile_both(ready, folder / "stock", units, pattern)
                 sides = {"stock": stock.sum_up(), "kiln": kiln.sum_up()}
-                fates = kernels_by_fate(stock.kernels(), kiln.kernels())
+                fates = kernels_by_fate({*stock.read_kernels()}, {*kiln.read_kernels()})
             finally:
                 ready.workspace.forget()
         # An estimate that failed has sent the user to its log.
-        remove_all_but(folder, None if attention and attention.is_whole else folder / "attention/build.log")
-    whole = None
-    if attention and attention.is_whole and units is None:
-        extra = {
-            side: sum(part["cpu_seconds"] for part in parts.values()) for side, parts in attention.estimates.items()
-        }
-        whole = {side: round(result.cpu_seconds + extra[side]) for side, result in sides.items()}
+        log = folder / "attention/build.log"
+        logged = log.read_bytes() if log.exists() and not attention.is_whole else None
+        shutil.rmtree(folder)
+        if logged is not None:
+            log.parent.mkdir(parents=True)
+            log.write_bytes(logged)
+    whole = {
+        side: round(sides[side].cpu_seconds + sum(library["cpu_seconds"] for library in estimate.values()))
+        for side, estimate in attention.by_side.items()
+    }
     return Benchmark(
         profile=request.profile.name,
         vllm=ready.lock.vllm,
         toolchain=ready.lock.compilation.toolchain.versions(),
-        units=units.pattern if units else None,
+        units=pattern.pattern if pattern else None,
         **sides,
         kernels=fates,
-        attention_estimate=attention.estimates if attention else None,
-        whole_wheel_estimate=whole,
+        attention_estimate=attention.by_side or None,
+        whole_wheel_estimate=whole if attention.is_whole and pattern is None else None,
     )

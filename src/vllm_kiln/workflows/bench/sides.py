@@ -19,7 +19,7 @@ from vllm_kiln.base.values import Frozen, unset
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.kernels.code import comparable_name
 from vllm_kiln.kernels.cubin import cubin_kernels
-from vllm_kiln.kernels.elf import Library, read_library
+from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.pipeline.compile.budgets import add_largest
 from vllm_kiln.pipeline.compile.costs import Cost
 from vllm_kiln.pipeline.libraries.place import Place
@@ -31,26 +31,23 @@ from vllm_kiln.pipeline.workspace.journal import read_journal
 from vllm_kiln.records.plan import Plan
 from vllm_kiln.sources.externals import DECLARATIONS, External
 
+# Its start and end in milliseconds, and its source.
+_COMPILE_IN_NINJA_LOG = re.compile(r"(?m)^(\d+)\t(\d+)\t\d+\t\S+?\.dir/(\S+)\.o\t")
+
 
 class KernelDigest(NamedTuple):
     name: str
     arch: str
-    code: str
-
-
-def kernels(library: Library) -> Iterator[KernelDigest]:
-    with library.file.open("rb") as stream:
-        for image in (it for container in library.containers for it in container.images if it.kind == "cubin"):
-            for name, code in cubin_kernels(image.code(stream)):
-                yield KernelDigest(comparable_name(name), image.arch.sm, hashlib.sha256(code).hexdigest()[:16])
+    code: bytes
 
 
 def kernels_by_fate(stock: set[KernelDigest], ours: set[KernelDigest]) -> dict[str, list[str]]:
-    """Names. Code can be compared only where both sides compile a kernel for the same arch."""
-    stock_names, our_names = {it.name for it in stock}, {it.name for it in ours}
-    stock_archs = {(it.name, it.arch) for it in stock}
-    changed = {it.name for it in ours - stock if (it.name, it.arch) in stock_archs}
-    same = {it.name for it in ours & stock} - changed
+    """Sort the kernels' names by fate. Code can be compared only where both sides compile for the same arch."""
+    stock_names = {kernel.name for kernel in stock}
+    our_names = {kernel.name for kernel in ours}
+    stock_archs = {(kernel.name, kernel.arch) for kernel in stock}
+    changed = {kernel.name for kernel in ours - stock if (kernel.name, kernel.arch) in stock_archs}
+    same = {kernel.name for kernel in ours & stock} - changed
     fates = {
         "same": same,
         "changed": changed,
@@ -62,7 +59,7 @@ def kernels_by_fate(stock: set[KernelDigest], ours: set[KernelDigest]) -> dict[s
 
 
 class Stock(Workspace):
-    """vLLM with its own flags and no compiler cache. CMake is told only where its inputs are."""
+    """This builds vLLM with its own flags and no compiler cache. CMake is told only where its inputs are."""
 
     def cmake_settings(self) -> dict[str, object]:
         copies = self.externals.locate_copies(self) if isinstance(self.externals, FromSource) else {}
@@ -92,17 +89,10 @@ def count_safe_jobs(costs: Mapping[str, Cost], capacity: Capacity) -> int:
     return max((jobs for jobs in counts if add_largest(peaks, jobs) <= capacity.memory_mib), default=1)
 
 
-def children_cpu_seconds() -> float:
+def measure_children() -> float:
+    """Give the CPU seconds of all child processes that have ended."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
-
-
-def unit_seconds(space: Workspace) -> dict[str, float]:
-    """Each unit's wall time, from ninja's log."""
-    edges = re.findall(
-        r"^(\d+)\t(\d+)\t\d+\t\S+?\.dir/(\S+)\.o\t", (space.build / ".ninja_log").read_text(), re.MULTILINE
-    )
-    return {source: round((int(end) - int(start)) / 1000, 1) for start, end, source in edges}
 
 
 class SideResult(Frozen):
@@ -132,32 +122,35 @@ class Side:
                 resident += process.memory_info().rss
         self.peak = max(self.peak, resident)
 
-    def make(self, goals: Iterable[str]) -> None:
-        space, cpu, started = self.space, children_cpu_seconds(), time.monotonic()
-        env = {**space.environment(), "MAX_JOBS": str(self.jobs), **self.variables}
-        command = ["ninja", f"-j{env['MAX_JOBS']}", *goals]
-        with space.log.open("ab") as log:
-            if supervise(command, log, log, env, space.build, self._sample):
-                raise BuildError(f"The build failed:\n{tail(space.log)}", f"The full log is {space.log}")
-        self.cpu_seconds += children_cpu_seconds() - cpu
+    def make(self, goals: Iterable[str]) -> float:
+        """Run ninja, and give the CPU seconds of this side so far."""
+        env = {**self.space.environment(), "MAX_JOBS": str(self.jobs), **self.variables}
+        cpu_before = measure_children()
+        started = time.monotonic()
+        with self.space.log.open("ab") as log:
+            if supervise(["ninja", f"-j{env['MAX_JOBS']}", *goals], log, log, env, self.space.build, self._sample):
+                raise BuildError(f"The build failed:\n{tail(self.space.log)}", f"The full log is {self.space.log}")
+        self.cpu_seconds += measure_children() - cpu_before
         self.wall_seconds += time.monotonic() - started
+        return self.cpu_seconds
 
-    def compile(self, sources: list[str]) -> None:
-        if sources:
-            self.make(f"{self.space.source / source}^" for source in sources)
-
-    def kernels(self) -> set[KernelDigest]:
-        objects = self.space.build.glob("CMakeFiles/*.dir/**/*.cu.o")
-        return {kernel for file in objects for kernel in kernels(read_library(file.name, file))}
+    def read_kernels(self) -> Iterator[KernelDigest]:
+        for file in self.space.build.glob("CMakeFiles/*.dir/**/*.cu.o"):
+            images = (image for container in read_library(file.name, file).containers for image in container.images)
+            with file.open("rb") as stream:
+                for cubin in (image for image in images if image.kind == "cubin"):
+                    for name, code in cubin_kernels(cubin.code(stream)):
+                        yield KernelDigest(comparable_name(name), cubin.arch.sm, hashlib.sha256(code).digest())
 
     def sum_up(self) -> SideResult:
         events = read_journal(self.space.journal)
+        spans = _COMPILE_IN_NINJA_LOG.findall((self.space.build / ".ninja_log").read_text())
         return SideResult(
             cpu_seconds=round(self.cpu_seconds, 1),
             wall_seconds=round(self.wall_seconds, 1),
             peak_mib=self.peak >> 20,
             jobs=self.jobs,
-            unit_seconds=unit_seconds(self.space),
+            unit_seconds={source: round((int(end) - int(start)) / 1000, 1) for start, end, source in spans},
             unit_peak_mib={unit: event.peak_mib for unit, event in events.items()},
             unit_cpu_seconds={unit: event.cpu_seconds for unit, event in events.items()},
         )

@@ -6,16 +6,19 @@ import re
 import shutil
 import subprocess
 import zipfile
+from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from conftest import KEPT, private_cache
-from support import CUTLASS_FILES, ROOT, TOY, dumped_images, git, kiln, write_files
+from support import CUTLASS_FILES, ROOT, TOY, Warnings, commit, dumped_images, git, kiln, make_wheel, write_files
 from uv import find_uv_bin
 
-from vllm_kiln.base.errors import GateError
+from vllm_kiln.base.errors import BuildError, GateError
 from vllm_kiln.base.files import sha256
 from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.progress import reporting_to
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.host.trees import tree_digest
@@ -23,14 +26,19 @@ from vllm_kiln.kernels.fatbin import pack
 from vllm_kiln.kernels.subject import read_wheel
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.pipeline.finish.gate2 import check_wheel
+from vllm_kiln.pipeline.inputs.gathering import gather
 from vllm_kiln.pipeline.plan.cmake import read_plan
+from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.probe import providers
-from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.code import hash_code
+from vllm_kiln.records.lock import LAST_COMMIT_OF_0_1
 from vllm_kiln.records.manifest import Manifest
-from vllm_kiln.sources.patches import read_patch
+from vllm_kiln.records.stored import read_lock
 from vllm_kiln.wheels.pack import write_wheel
 
 WHEEL = "vllm-0.35.0+thor.cu130-cp311-abi3-manylinux_2_28_aarch64.whl"
+OPT_IN = "thor-cutlass-moe"
+SKIPPED = "split-large-gemms"
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +71,7 @@ def built(thor, cache, tmp_path_factory):
 def test_publishes_wheel_lock_and_manifest(built):
     assert sorted(path.name for path in built.dist.iterdir()) == ["kiln.lock", "manifest.json", WHEEL]
     manifest = Manifest.model_validate_json((built.dist / "manifest.json").read_text())
-    lock = Lock.model_validate_json((built.dist / "kiln.lock").read_text())
+    lock = read_lock(built.dist / "kiln.lock")
     assert manifest.wheel.sha256 == sha256(built.dist / WHEEL)
     assert manifest.lock_sha256 == sha256(built.dist / "kiln.lock")
     assert manifest.origins == {
@@ -72,6 +80,7 @@ def test_publishes_wheel_lock_and_manifest(built):
         "vllm/vllm-rs": "release",
         "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so": "release, assembled",
     }
+    assert (lock.kind, lock.externals_route, lock.code.sha256) == ("build", "release", hash_code())
     assert lock.compilation.source.sha256 == tree_digest(TOY)
     assert (
         zipfile.ZipFile(built.dist / WHEEL).read("vllm-0.35.0+thor.cu130.dist-info/kiln.lock").decode() == lock.text()
@@ -118,7 +127,22 @@ def test_writes_a_timeline_with_the_longest_expected_unit_first(built):
         assert all(one["ts"] + one["dur"] <= other["ts"] + 1 for one, other in pairwise(row))
 
 
-def test_reproduces_in_another_folder_umask_locale_and_job_count(built, arm_wheel, tmp_path):
+@pytest.fixture(scope="module")
+def with_debug_info(built, thor, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("debug")
+    result = kiln("build", *thor, "--vllm", TOY, "--debug-info", "--out", folder, env=built.remote)
+    assert result.code == 0, result.err
+    return folder / WHEEL
+
+
+def test_debug_info_is_kept_on_request_and_names_no_folder(built, with_debug_info):
+    plain, debug = (zipfile.ZipFile(wheel).read("vllm/_C.abi3.so") for wheel in (built.dist / WHEEL, with_debug_info))
+    assert (b".debug_info" in plain, b".debug_info" in debug) == (False, True)
+    assert re.findall(re.escape(bytes(KEPT.resolve())) + rb"[^\0]*", debug) == []
+
+
+def test_reproduces_in_another_folder_umask_locale_and_job_count(built, with_debug_info, arm_wheel, tmp_path):
+    """Debug information is the hardest case. The test of `bench` makes a plain wheel again in another cache."""
     elsewhere = tmp_path / "a-cache-folder-of-quite-another-length"
     elsewhere.mkdir()
     umask = os.umask(0o077)
@@ -126,25 +150,14 @@ def test_reproduces_in_another_folder_umask_locale_and_job_count(built, arm_whee
         source = shutil.copytree(TOY, tmp_path / "moved", copy_function=shutil.copyfile)
         options = ["--vllm", source, "--release-wheel", arm_wheel, "--jobs", 1, "--cache-dir", private_cache(elsewhere)]
         env = built.remote | {"LC_ALL": "C", "TZ": "Asia/Tokyo", "USER": "another", "SOURCE_DATE_EPOCH": "1"}
-        result = kiln("reproduce", built.dist / WHEEL, *options, "--json", env=env, cwd=tmp_path)
+        result = kiln("reproduce", with_debug_info, *options, "--json", env=env, cwd=tmp_path)
     finally:
         os.umask(umask)
     assert (result.code, result.json["findings"]) == (0, []), result.err
     again = tmp_path / "dist/thor-reproduced"
-    assert sha256(again / WHEEL) == sha256(built.dist / WHEEL)
+    assert sha256(again / WHEEL) == sha256(with_debug_info)
     assert {unit["cached"] for unit in json.loads((again / "manifest.json").read_text())["units"]} == {False}
     assert "vllm-0.35.0+thor.cu130.dist-info/sboms/" in " ".join(zipfile.ZipFile(again / WHEEL).namelist())
-
-
-def test_debug_info_is_kept_on_request_and_reproduces_in_another_folder(built, thor, arm_wheel, tmp_path):
-    assert kiln("build", *thor, "--vllm", TOY, "--debug-info", "--out", tmp_path).code == 0
-    plain, debug = (zipfile.ZipFile(folder / WHEEL).read("vllm/_C.abi3.so") for folder in (built.dist, tmp_path))
-    assert (b".debug_info" in plain, b".debug_info" in debug) == (False, True)
-    assert re.findall(re.escape(bytes(KEPT.resolve())) + rb"[^\0]*", debug) == []
-    (tmp_path / "cache").mkdir()
-    options = ["--vllm", TOY, "--release-wheel", arm_wheel, "--cache-dir", private_cache(tmp_path / "cache")]
-    result = kiln("reproduce", tmp_path / WHEEL, *options, "--json", cwd=tmp_path)
-    assert (result.code, result.json["findings"]) == (0, []), result.err
 
 
 def test_a_locked_build_stops_at_an_input_that_differs(built, arm_wheel, unseen_toy, tmp_path):
@@ -158,23 +171,128 @@ def test_a_locked_build_stops_at_an_input_that_differs(built, arm_wheel, unseen_
     for result, cause in (
         (locked(), "--vllm"),
         (locked("--vllm", TOY, "--families", "none"), "The lock decides --families"),
+        (locked("--vllm", TOY, "--skip-patch", "lean-cub"), "The lock decides --skip-patch"),
         (locked(lock=built.dist / "manifest.json"), "is not a lock"),
     ):
         assert (result.code, cause in result.err) == (2, True)
     assert not (tmp_path / "dist").exists()
 
 
-@pytest.mark.parametrize("folders", [["superseded"], [".", "superseded/2"]], ids=["first", "second"])
-def test_a_lock_that_names_superseded_patches_still_builds(built, arm_wheel, tmp_path, folders):
-    lock = json.loads((built.dist / "kiln.lock").read_text())
-    files = (file for folder in folders for file in (ROOT / "patches" / folder).glob("*.patch"))
-    earlier = {patch.name: patch.sha256 for patch in map(read_patch, files)}
-    pins = [pin for pin in lock["compilation"]["patches"] if pin["name"] in earlier]
-    lock["compilation"]["patches"] = [pin | {"sha256": earlier[pin["name"]]} for pin in pins]
-    (tmp_path / "old.lock").write_text(json.dumps(lock))
-    result = kiln("build", "--locked", "old.lock", "--vllm", TOY, "--release-wheel", arm_wheel, "--json", cwd=tmp_path)
+def write_files_that_a_patch_edits(source, name):
+    """Give the toy the lines that one of our diffs looks for."""
+    for part in re.split(r"(?m)^--- a/", (ROOT / "patches" / name / "upstream.diff").read_text())[1:]:
+        path, *lines = part.splitlines(keepends=True)
+        write_files(source, {path.strip(): "".join(line[1:] for line in lines if line[0] in " -")})
+
+
+@pytest.fixture(scope="module")
+def patched(thor, arm_wheel, tmp_path_factory):
+    """A build with a pinned CUTLASS, a user's patch saved with CRLF, an opt-in patch and a skipped one."""
+    folder = tmp_path_factory.mktemp("patched")
+    revision = commit(folder / "cutlass", CUTLASS_FILES | {"CMakeLists.txt": "message(FATAL_ERROR slow)\n"})
+    git(folder / "cutlass", "tag", "v1.0")
+    source = shutil.copytree(TOY, folder / "toy")
+    write_files_that_a_patch_edits(source, OPT_IN)
+    hunk = '@@ -5 +5,2 @@\n __all__ = ["LLM", "SamplingParams"]\n+FIXED = 1\n'
+    diff = "--- a/vllm/__init__.py\n+++ b/vllm/__init__.py\n" + hunk
+    (patch := folder / "my fix.patch").write_bytes(diff.replace("\n", "\r\n").encode())
+    inputs = ["--vllm", source, "--patch", patch, "--release-wheel", arm_wheel]
+    cutlass = ["--cutlass", "pinned", "--cutlass-url", (folder / "cutlass").as_uri()]
+    result = kiln("build", *thor, *inputs, *cutlass, "--with-patch", OPT_IN, "--skip-patch", SKIPPED, "--out", folder)
     assert result.code == 0, result.err
-    assert result.json["manifest"]["verification"] == built.json["manifest"]["verification"]
+    return SimpleNamespace(wheel=folder / WHEEL, lock=folder / "kiln.lock", inputs=inputs, cutlass=revision)
+
+
+def test_pinned_cutlass_and_a_patch_saved_with_crlf(patched):
+    compilation = read_lock(patched.lock).compilation
+    assert (compilation.cutlass.route, compilation.cutlass.revision) == ("pinned", patched.cutlass)
+    assert zipfile.ZipFile(patched.wheel).read("vllm/__init__.py").endswith(b"\nFIXED = 1\n")
+    users, *ours = compilation.patches
+    assert (users.name, users.shipped, {pin.shipped for pin in ours}) == ("my fix", False, {True})
+    assert ({pin.name for pin in ours} & {OPT_IN, SKIPPED}, compilation.skipped_patches) == ({OPT_IN}, (SKIPPED,))
+
+
+def test_a_lock_of_this_code_gives_the_same_bytes(patched, tmp_path):
+    result = kiln("build", "--locked", patched.lock, *patched.inputs, "--out", tmp_path, "--json")
+    assert result.code == 0, result.err
+    assert (len(result.json["manifest"]["units"]), "may differ" in result.err) == (6, False)
+    assert sha256(tmp_path / WHEEL) == sha256(patched.wheel)
+
+
+def test_a_lock_of_this_code_holds_our_patches_to_their_hashes(patched, tmp_path):
+    lock = json.loads(patched.lock.read_text())
+    lock["compilation"]["patches"][1]["sha256"] = "0" * 64
+    (tmp_path / "kiln.lock").write_text(json.dumps(lock))
+    [refusal] = kiln("plan", "--locked", tmp_path / "kiln.lock", *patched.inputs, "--json").errors("differs-from-lock")
+    assert refusal["message"].startswith(f"The patch {lock['compilation']['patches'][1]['name']} is ")
+
+
+def as_written_by_0_1(path):
+    """Take out of a lock what that version did not write. Its patches had other hashes, and one was yet to come."""
+    lock = json.loads(path.read_text()) | {"kiln": "0.1.0"}
+    compilation = lock["compilation"]
+    del lock["code"], lock["kind"], lock["externals_route"], compilation["skipped_patches"]
+    lock["profile"] = {key: value for key, value in lock["profile"].items() if key not in ("cards", "costs")}
+    compilation["patches"] = [pin for pin in compilation["patches"] if pin["name"] != "profile-arch-sets"]
+    for pin in compilation["patches"]:
+        if pin.pop("shipped", False):
+            pin["sha256"] = pin["sha256"][::-1]
+    compilation["flags"]["compile"] = "-O3"
+    return lock
+
+
+@pytest.fixture
+def old_lock(patched, tmp_path):
+    (path := tmp_path / "old.lock").write_text(json.dumps(as_written_by_0_1(patched.lock)))
+    return path
+
+
+def test_a_lock_of_0_1_builds_by_todays_rules_and_gets_a_new_lock(patched, old_lock, tmp_path):
+    result = kiln("build", "--locked", old_lock, *patched.inputs, "--skip-patch", SKIPPED, "--out", tmp_path, "--json")
+    assert result.code == 0, result.err
+    warning = " ".join(result.err.split())
+    assert f"written by vllm-kiln 0.1.0 (its last commit is {LAST_COMMIT_OF_0_1})" in warning
+    assert "built with today's rules, so the bytes may differ" in warning
+    # The profile stays the old lock's.
+    expected = json.loads(patched.lock.read_text()) | {"profile": json.loads(old_lock.read_text())["profile"]}
+    assert json.loads((tmp_path / "kiln.lock").read_text()) == expected
+    wheels = [zipfile.ZipFile(wheel) for wheel in (patched.wheel, tmp_path / WHEEL)]
+    first, second = ({name: wheel.read(name) for name in wheel.namelist() if "-info/" not in name} for wheel in wheels)
+    assert first == second
+
+
+def test_a_lock_of_0_1_recorded_no_skipped_patch_and_still_pins_the_users_inputs(patched, old_lock, arm_wheel, cache):
+    _, source, _, patch, *_ = patched.inputs
+    request = Request("thor", locked=old_lock, vllm=source, patches=patch, release_wheel=arm_wheel)
+    assert {"my fix", OPT_IN, SKIPPED} <= {pin.name for pin in gather(request, cache).compilation.patches}
+    with pytest.raises(GateError) as raised:
+        gather(replace(request, patches=()), cache)
+    assert raised.value.findings[0].message.startswith("No patch at hand is 'my fix'")
+    (edited := shutil.copytree(source, old_lock.parent / "edited")).joinpath("README.md").write_text("Edited")
+    with pytest.raises(GateError) as raised:
+        gather(replace(request, vllm=edited), cache)
+    assert raised.value.findings[0].message.startswith("The source is")
+
+
+@pytest.mark.parametrize(
+    ("code", "writer"),
+    [
+        (None, f"0.1.0 (its last commit is {LAST_COMMIT_OF_0_1})"),
+        ({"sha256": "a" * 64}, f"0.2.7 (with code {'a' * 12})"),
+        ({"sha256": "a" * 64, "commit": "b" * 40}, f"0.2.7 (commit {'b' * 12})"),
+        ({"sha256": "a" * 64, "commit": "b" * 40, "edited": True}, f"0.2.7 (commit {'b' * 12}, with edits"),
+    ],
+    ids=["0.1.0", "installed", "checkout", "edited"],
+)
+def test_reproduce_names_the_code_that_would_give_the_same_bytes(patched, tmp_path, code, writer):
+    newer = json.loads(patched.lock.read_text()) | {"kiln": "0.2.7", "code": code}
+    lock = newer if code else as_written_by_0_1(patched.lock)
+    wheel = make_wheel(tmp_path, "aarch64", {"vllm-0.35.0.dist-info/kiln.lock": json.dumps(lock)})
+    result = kiln("reproduce", wheel, *patched.inputs, "--json", cwd=tmp_path)
+    [refusal] = result.errors()
+    assert (result.code, f"was made by vllm-kiln {writer}" in refusal["message"]) == (2, True)
+    assert "build --locked" in refusal["remedy"]
+    assert not (tmp_path / "dist").exists()
 
 
 def test_another_release_in_another_cache_compiles_only_the_edited_unit(built, thor, tmp_path):
@@ -213,29 +331,20 @@ def test_bench_measures_both_ways_and_warms_the_cache(thor, built, tmp_path):
     assert manifest["wheel"]["sha256"] == sha256(built.dist / WHEEL)
 
 
-@pytest.mark.parametrize(
-    ("patch", "named", "evidence"),
-    [
-        ("marlin-native", "Marlin (marlin)", "marlin.cu: sm_80, sm_80 PTX"),
-        ("no-foreign-images", "Core kernels (core)", "layernorm.cu: sm_103a, sm_110"),
-    ],
-)
-def test_gate_1_stops_before_any_unit(thor, cache, tmp_path, patch, named, evidence):
-    result = kiln("build", *thor, "--vllm", TOY, "--skip-patch", patch, "--out", tmp_path / "out")
-    assert result.code == 1
-    assert any(named in it["message"] and evidence in it["evidence"][0] for it in result.errors("wrong-arch"))
-    assert not list((cache.root / "work/thor-0.35.0/build").rglob("csrc/**/*.o"))
-    assert not (tmp_path / "out").exists()
-
-
-def test_gate_1_sees_a_dropped_family(thor, toy):
+def test_gate_1_names_each_wrong_arch_and_dropped_family_before_any_unit(thor, toy, cache, tmp_path):
     lists = toy / "CMakeLists.txt"
     lists.write_text(lists.read_text().replace('"11.0f"', '"10.0f"'))
-    result = kiln("plan", *thor, "--vllm", toy)
+    skipped = ["--skip-patch", "marlin-native", "--skip-patch", "no-foreign-images"]
+    result = kiln("build", *thor, "--vllm", toy, *skipped, "--out", tmp_path / "out")
     assert result.code == 1
-    assert [it["message"] for it in result.errors("family-dropped")] == [
+    wrong = {finding["message"].partition(":")[0]: finding["evidence"][0] for finding in result.errors("wrong-arch")}
+    assert "marlin.cu: sm_80, sm_80 PTX" in wrong["Marlin (marlin)"]
+    assert "layernorm.cu: sm_103a, sm_110" in wrong["Core kernels (core)"]
+    assert [finding["message"] for finding in result.errors("family-dropped")] == [
         "CUTLASS FP8 GEMM (cutlass_fp8_sm100): CMake would compile none of it for sm_110."
     ]
+    assert not list((cache.root / "work/thor-0.35.0/build").rglob("csrc/**/*.o"))
+    assert not (tmp_path / "out").exists()
 
 
 def test_gate_2_names_the_family_of_a_missing_image(built, thor, arm, tmp_path):
@@ -250,7 +359,7 @@ def test_gate_2_names_the_family_of_a_missing_image(built, thor, arm, tmp_path):
     assert check_wheel(built.dist / WHEEL, check, built.plan).ok
     with pytest.raises(GateError) as raised:
         check_wheel(tmp_path / WHEEL, check, built.plan)
-    assert {(it.id, it.message.partition(":")[0]) for it in raised.value.findings} == {
+    assert {(finding.id, finding.message.partition(":")[0]) for finding in raised.value.findings} == {
         ("container-lost", "Host code registers device code that is not there."),
         ("kernels-absent", "Marlin (marlin)"),
         ("differs-from-plan", "Marlin (marlin)"),
@@ -264,9 +373,14 @@ def test_a_wheel_that_fails_gate_2_is_not_published(thor, tmp_path):
     unit.write_text(text + "void gated_out();\nvoid caller() { gated_out(); }\n")
     lists = source / "CMakeLists.txt"
     lists.write_text(lists.read_text() + "target_link_options(_moe_C PRIVATE -Wl,-rpath,/build/lib)\n")
+    install = '        self.cmake("--install"'
+    spoil = '        Path(self.build_lib, "vllm/tuning.json").write_text("[]")\n'
+    (source / "setup.py").write_text((TOY / "setup.py").read_text().replace(install, spoil + install))
     result = kiln("build", *thor, "--vllm", source, "--out", tmp_path / "out")
     assert result.code == 1
-    assert {it["id"] for it in result.errors()} == {"kernels-hollow", "undefined-symbol", "rpath", "gate-failed"}
+    found = {finding["id"] for finding in result.errors()}
+    assert found == {"kernels-hollow", "undefined-symbol", "rpath", "differs-from-source", "gate-failed"}
+    assert [finding["evidence"] for finding in result.errors("differs-from-source")] == [["vllm/tuning.json"]]
     assert not (tmp_path / "out").exists()
 
 
@@ -282,31 +396,13 @@ def test_a_compile_error_shows_the_unit_the_error_and_the_log(thor, cache, tmp_p
     assert "undeclared" in log.read_text()
 
 
-def test_pinned_cutlass_and_a_patch_saved_with_crlf(thor, tmp_path):
-    repository = tmp_path / "cutlass"
-    write_files(repository, CUTLASS_FILES | {"CMakeLists.txt": "message(FATAL_ERROR slow)\n"})
-    for command in (["init"], ["add", "."], ["commit", "-m", "CUTLASS"], ["tag", "v1.0"]):
-        git(repository, *command)
-    patch = tmp_path / "my fix.patch"
-    hunk = '@@ -5 +5,2 @@\n __all__ = ["LLM", "SamplingParams"]\n+FIXED = 1\n'
-    diff = "--- a/vllm/__init__.py\n+++ b/vllm/__init__.py\n" + hunk
-    patch.write_bytes(diff.replace("\n", "\r\n").encode())
-    options = ["--cutlass", "pinned", "--cutlass-url", repository.as_uri(), "--patch", patch, "--out", tmp_path]
-    result = kiln("build", *thor, "--vllm", TOY, *options)
-    assert result.code == 0, result.err
-    compilation = json.loads((tmp_path / "kiln.lock").read_text())["compilation"]
-    assert compilation["cutlass"]["route"] == "pinned"
-    assert compilation["cutlass"]["revision"] == git(repository, "rev-parse", "HEAD")
-    assert compilation["patches"][0]["name"] == "my fix"
-    assert zipfile.ZipFile(tmp_path / WHEEL).read("vllm/__init__.py").endswith(b"\nFIXED = 1\n")
-
-
-def test_unreachable_cutlass_falls_back_with_a_warning(profiles, arm_wheel, tmp_path):
-    options = ["--profile", profiles["spark"], "--vllm", TOY, "--release-wheel", arm_wheel, "--json"]
-    result = kiln("plan", *options, "--cutlass-url", tmp_path / "none")
-    assert result.json["cutlass"]["route"] == "bundled"
-    assert "git cannot fetch CUTLASS v1.0" in result.err
-    assert kiln("plan", *options, "--cutlass-url", tmp_path / "none", "--cutlass", "pinned").code == 1
+def test_unreachable_cutlass_falls_back_with_a_warning(profiles, arm_wheel, cache, tmp_path):
+    request = Request(profiles["spark"], vllm=TOY, release_wheel=arm_wheel, cutlass_url=tmp_path / "none")
+    with reporting_to(heard := Warnings()):
+        assert gather(request, cache).cutlass.pin.route == "bundled"
+    assert "git cannot fetch CUTLASS v1.0" in " ".join(heard.said)
+    with pytest.raises(BuildError, match="CUTLASS"):
+        gather(replace(request, cutlass="pinned"), cache)
 
 
 @pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
@@ -316,11 +412,11 @@ def test_a_native_build_is_loaded_and_its_ops_are_checked(profiles, x86_wheel, t
     good = kiln("build", *options, "--json", "--out", tmp_path / "good")
     assert good.code == 0, good.err
     # FlashAttention's sm_80 code is kept as the official wheel has it.
-    assert [(it["id"], it["severity"], it["evidence"]) for it in good.json["findings"]] == [
+    assert [(note["id"], note["severity"], note["evidence"]) for note in good.json["findings"]] == [
         ("compiler-fault", "note", ["fa2"])
     ]
     assert good.json["manifest"]["verification"]["libraries"]["vllm/_C.abi3.so"]["cubin"] == {"sm_86": 4}
     marlin = source / "csrc/quantization/marlin/marlin.cu"
     marlin.write_text(marlin.read_text().replace("gptq_marlin_repack", "renamed"))
     bad = kiln("build", *options, "--json", "--out", tmp_path / "bad")
-    assert [it["evidence"] for it in bad.errors("op-missing")] == [["_C::gptq_marlin_repack"]]
+    assert [finding["evidence"] for finding in bad.errors("op-missing")] == [["_C::gptq_marlin_repack"]]

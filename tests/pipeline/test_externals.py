@@ -15,15 +15,16 @@ from vllm_kiln.base.process import host_cpu
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.kernels.elf import read_library
+from vllm_kiln.kernels.portability import check_portability
 from vllm_kiln.pipeline.compile.costs import Cost
-from vllm_kiln.pipeline.compile.schedule import Schedule, write_schedule
-from vllm_kiln.pipeline.finish.gate2 import portability_findings
+from vllm_kiln.pipeline.compile.schedule import order_units
 from vllm_kiln.pipeline.plan.gate1 import plan_findings
 from vllm_kiln.records.plan import Plan
 from vllm_kiln.sources.externals import declared_externals
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import open_source
 
+FAMILIES = ["core", "moe", "fa2"]
 # Like the real project, it picks its own archs and always defines FA3.
 FLASH_ATTENTION = {
     "CMakeLists.txt": """
@@ -45,8 +46,8 @@ FLASH_ATTENTION = {
 
 
 @pytest.fixture(scope="module")
-def project(profiles, arm_wheel, tmp_path_factory):
-    """The toy, pinned to a commit of a mirror that has since moved on."""
+def project(arm_wheel, tmp_path_factory):
+    """The toy with only its core and MoE kernels, pinned to a commit of a mirror that has since moved on."""
     folder = tmp_path_factory.mktemp("externals")
     (folder / ".gitconfig").write_text('[protocol "file"]\nallow = always\n')
     commit(folder / "shared", {"from_submodule.h": "#pragma once\n"})
@@ -68,9 +69,19 @@ def project(profiles, arm_wheel, tmp_path_factory):
     """
     unwanted = dict.fromkeys(("flashmla.cmake", "fmha_sm100.cmake"), "message(FATAL_ERROR)\n")
     write_files(source / "cmake/external_projects", {"flash_attn.cmake": declaration, **unwanted})
-    with (source / "CMakeLists.txt").open("a") as lists:
-        lists.writelines(f"include(cmake/external_projects/{name})\n" for name in unwanted)
-    common = ["--profile", profiles["thor"], "--vllm", source, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
+    lists = re.sub(r"add_units.*quantization.*| csrc/entry.cu", "", (source / "CMakeLists.txt").read_text())
+    includes = (f"include(cmake/external_projects/{name})\n" for name in unwanted)
+    (source / "CMakeLists.txt").write_text(lists.replace("ENABLE_SCALED_MM_C2X", "UNUSED") + "".join(includes))
+    common = [
+        "--profile",
+        small_profile(folder, "thor", FAMILIES),
+        "--vllm",
+        source,
+        "--release-wheel",
+        arm_wheel,
+        "--cutlass",
+        "bundled",
+    ]
     return folder, pin, [*common, "--externals", "source", "--json"]
 
 
@@ -85,9 +96,9 @@ def test_the_bench_estimates_the_whole_wheel_from_a_sample_of_flash_attention(pr
     result = kiln("bench", *options[:8], *sampling, cwd=tmp_path)
     assert result.code == 0, result.err
     found = result.json["attention_estimate"]
-    counts = {(side, name): (it["sampled"], it["units"]) for side in found for name, it in found[side].items()}
+    counts = {(side, name): (part["sampled"], part["units"]) for side in found for name, part in found[side].items()}
     assert counts == {("stock", "fa2"): (1, 1), ("stock", "fa3"): (1, 3), ("kiln", "fa2"): (1, 1)}
-    added = sum(it["cpu_seconds"] for it in found["stock"].values())
+    added = sum(part["cpu_seconds"] for part in found["stock"].values())
     assert result.json["whole_wheel_estimate"]["stock"] == round(result.json["stock"]["cpu_seconds"] + added)
     assert added > 0
 
@@ -98,7 +109,7 @@ def test_a_sample_that_fails_leaves_the_other_estimates_and_the_log_that_the_ben
     result = kiln("bench", *options[:8], *sampling, cwd=tmp_path)
     log = cache.root / "bench/thor/attention/build.log"
     assert (result.code, result.json["whole_wheel_estimate"]) == (0, None)
-    assert {side: [*it] for side, it in result.json["attention_estimate"].items()} == {
+    assert {side: [*libraries] for side, libraries in result.json["attention_estimate"].items()} == {
         "stock": ["fa2"],
         "kiln": ["fa2"],
     }
@@ -132,12 +143,12 @@ def test_builds_fa2_native_at_the_pin_and_no_fa3(project, cuobjdump, tmp_path):
     assert "vllm/tuning.json" in wheel.namelist()
     lock = json.loads((tmp_path / "kiln.lock").read_text())
     assert lock["release_wheel"] is None
-    assert [(it["name"], it["revision"]) for it in lock["compilation"]["externals"]] == [("flash_attn", pin)]
+    assert [(entry["name"], entry["revision"]) for entry in lock["compilation"]["externals"]] == [("flash_attn", pin)]
 
     # A folder is pinned by its files, and so is not what this lock asks for.
     again = ["plan", "--locked", tmp_path / "kiln.lock", *options[2:6], "--json"]
     other = kiln(*again, "--external", f"flash_attn={folder / 'checkout'}")
-    assert ["The external flash_attn" in it["message"] for it in other.errors("differs-from-lock")] == [True]
+    assert ["The external flash_attn" in finding["message"] for finding in other.errors("differs-from-lock")] == [True]
 
 
 def test_an_unreachable_or_misspelt_external_names_the_way_out(project):
@@ -186,7 +197,7 @@ def with_deepgemm(project, x86_wheel, tmp_path):
     with (source / "CMakeLists.txt").open("a") as lists:
         lists.write("include(cmake/external_projects/deepgemm.cmake)\n")
     write_files(tmp_path / "deepgemm", DEEPGEMM)
-    profile = small_profile(tmp_path, "rtx-blackwell", ["core", "moe", "marlin", "fa2"])
+    profile = small_profile(tmp_path, "rtx-blackwell", FAMILIES)
     externals = ["--external", f"flash_attn={folder / 'checkout'}", "--external", f"deepgemm={tmp_path / 'deepgemm'}"]
 
     def options(cmake):
@@ -204,15 +215,16 @@ def test_deepgemms_own_script_is_a_scheduled_unit_and_its_library_is_portable(wi
     result = kiln("build", *options, "--out", tmp_path, "--json")
     assert result.code == 0, result.err
     unit = "kiln-externals/deepgemm/csrc/python_api.cpp"
-    assert unit in [it["source"] for it in result.json["manifest"]["units"] if it["peak_mib"]]
-    # As a cluster has it, where no turns are taken.
+    assert unit in [cost["source"] for cost in result.json["manifest"]["units"] if cost["peak_mib"]]
+    # The schedule finds the script's statement, and puts it before that of a shorter unit.
     work = cache.root / "work/rtx-blackwell-0.35.0"
     ninja = shutil.copy(work / "build/build.ninja", tmp_path / "build.ninja")
-    write_schedule(ninja, work / "src", {unit: Cost(100, 3000)}, Schedule(2, 1, 0, 0))
-    assert re.search(r"(?m)^build deepgemm_C/.built .*\n(  .*\n)*  pool = kiln_heavy$", ninja.read_text())
+    order_units(ninja, work / "src", {"csrc/moe/topk.cu": Cost(1, 100), unit: Cost(100, 3000)})
+    script, shorter = re.findall(r"(?m)^build (\S+?):? ", ninja.read_text())[-2:]
+    assert (script, Path(shorter).name) == ("deepgemm_C/.built", "topk.cu.o")
     file = zipfile.ZipFile(result.json["wheel"]).extract("vllm/third_party/deep_gemm/_C.abi3.so", tmp_path)
     library = read_library("DeepGEMM", Path(file))
-    assert (library.rpath, list(portability_findings([library]))) == ((), [])
+    assert (library.rpath, list(check_portability([library]))) == ((), [])
     call = f"import ctypes; ctypes.CDLL({file!r}).describe(ctypes.c_double(1.005e3))"
     assert subprocess.run([sys.executable, "-c", call], capture_output=True, text=True).stdout == "1005.00\n"
 
@@ -220,7 +232,7 @@ def test_deepgemms_own_script_is_a_scheduled_unit_and_its_library_is_portable(wi
 @pytest.mark.skipif(host_cpu() != "x86_64", reason="DeepGEMM is not cross-compiled")
 def test_gate_1_stops_where_cmake_would_not_build_deepgemm(with_deepgemm):
     result = kiln("plan", *with_deepgemm("add_custom_target(_deep_gemm_C)\n"), "--json")
-    assert [it["message"] for it in result.errors("family-dropped")] == [
+    assert [finding["message"] for finding in result.errors("family-dropped")] == [
         "DeepGEMM (deepgemm): CMake would compile none of it for sm_120."
     ]
 
@@ -251,8 +263,14 @@ def test_a_project_that_an_old_lock_pins_and_the_gpu_does_not_use_is_not_require
 
 @pytest.mark.release
 def test_reads_the_pins_of_a_real_release(cache):
-    declared = {it.name: it for it in declared_externals(open_source(Index(cache).sdist("vllm", "0.35.0"), cache))}
-    assert all(it.url.startswith("https://github.com/") and it.ref and it.cmake_variable for it in declared.values())
+    declared = {
+        project.name: project
+        for project in declared_externals(open_source(Index(cache).sdist("vllm", "0.35.0"), cache))
+    }
+    assert all(
+        project.url.startswith("https://github.com/") and project.ref and project.cmake_variable
+        for project in declared.values()
+    )
     assert declared["vllm_flash_attn"].ref == "1b32c5caf71f5183248bdeda0855d4669b1d8744"
     assert declared["vllm_flash_attn"].cmake_variable == "FETCHCONTENT_SOURCE_DIR_VLLM-FLASH-ATTN"
     triton = declared["triton_kernels"]

@@ -12,8 +12,9 @@ from vllm_kiln.base.process import base_environment, host_cpu
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.subject import Subject, read_wheel
-from vllm_kiln.models.config import read_needs
+from vllm_kiln.models.config import needs_of, read_model_files
 from vllm_kiln.models.selection import left_out_families
+from vllm_kiln.policy.parts import LeftOut
 from vllm_kiln.smoke.host import Host, TorchGpu
 from vllm_kiln.smoke.suite import Suite
 
@@ -25,6 +26,10 @@ FP4 = {"num_bits": 4, "type": "float", "group_size": 16}
 def kept(profile, names=(), models=()):
     profile = find_profile(profile)
     return {*left_out_families(profile, ["none"], ())} - {*left_out_families(profile, names, models)}
+
+
+def read_needs(path):
+    return needs_of(read_model_files(path), str(path))
 
 
 def method(name):
@@ -89,11 +94,6 @@ def test_families_are_named_by_family_or_format():
     assert "Did you mean 'marlin'" in result.err
 
 
-def moe_containers(wheel):
-    (library,) = (it for it in read_wheel(wheel, wheel.parent / "tree").libraries if "_moe_C" in it.name)
-    return len(library.containers)
-
-
 @pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
 def test_a_partial_wheel_loads_and_says_what_it_lacks(profiles, x86, x86_wheel, toy, tmp_path):
     with (toy / "csrc/entry.cu").open("a") as entry:
@@ -133,18 +133,14 @@ def test_a_partial_wheel_loads_and_says_what_it_lacks(profiles, x86, x86_wheel, 
     assert "was built without cutlass_int8_sm80" in said.stdout, said.stderr
     assert "RuntimeError: This vLLM wheel was built without cutlass_int8_sm80 and the kernels of" in said.stderr
 
-    # A left-out unit is compiled as plain C++, unless the lock is from before that and must give its old bytes.
-    lock = json.loads((tmp_path / "kiln.lock").read_text())
-    del lock["compilation"]["flags"]["language_left_out"]
-    (tmp_path / "old.lock").write_text(json.dumps(lock))
-    again = kiln("build", *options[2:6], "--locked", tmp_path / "old.lock", "--out", tmp_path / "old")
-    assert again.code == 0, again.err
-    assert [moe_containers(it) for it in (wheel, tmp_path / "old" / wheel.name)] == [0, 1]
+    # A left-out unit is compiled as plain C++.
+    libraries = read_wheel(wheel, tmp_path / "tree").libraries
+    assert [len(library.containers) for library in libraries if "_moe_C" in library.name] == [0]
 
 
 def test_smoke_does_not_fail_a_family_that_was_left_out(tmp_path):
     gpu = TorchGpu(name="Thor", capability="11.0", torch="2.14.0", torch_cuda="13.0")
     host = Host(python=tmp_path / "never-run", gpu=gpu, vllm_site=None)
-    suite = Suite(Subject("partial", (), "0.35.0", left_out=("marlin",)), host, find_profile("thor"), False, 1)
+    suite = Suite(Subject("partial", (), "0.35.0", left_out=LeftOut(("marlin",))), host, find_profile("thor"), False, 1)
     outcome = suite.run(["marlin"], Reporter()).families["marlin"]
     assert (outcome.status, outcome.unused) == ("not-run", True)

@@ -62,7 +62,9 @@ def test_thor_plan(cache, request, source):
     )
     assert result.code == 0, result.err
     assert result.json["vllm"] == ("0.35.0" if source == "renamed" else "0.36.0")
-    assert [it["message"] for it in result.json["findings"]] == ["The patch 'exact-arch' applied and changed nothing."]
+    assert [finding["message"] for finding in result.json["findings"]] == [
+        "The patch 'exact-arch' applied and changed nothing."
+    ]
     planned = archs(result)
     assert planned["marlin"] == planned["marlin_moe"] == planned["hadacore"] == planned["fa2"] == ["sm_110"]
     assert planned["cutlass_fp8_sm100"] == planned["cutlass_mla"] == planned["nvfp4_sm100"] == ["sm_110f"]
@@ -126,7 +128,10 @@ def test_official_0_35_0(cache):
     assert kernels == {"moe": 1725, "marlin": 484, "marlin_moe": 480, "fa2": 2040}
     code, thor, _ = official(cache, "0.35.0", "--driver-cuda", "13.2")
     assert code == 0
-    assert {it["id"] for it in thor["findings"] if it["severity"] == "warning"} == {"ptx-jit", "compiler-fault"}
+    assert {finding["id"] for finding in thor["findings"] if finding["severity"] == "warning"} == {
+        "ptx-jit",
+        "compiler-fault",
+    }
 
 
 def test_official_0_35_0_for_x86_64(cache):
@@ -145,7 +150,7 @@ def test_official_0_36_0(cache):
         assert failing(report) == {"fa2", "marlin", "marlin_moe", "hadacore"}
         assert (report["features"]["MoE"]["verdict"], "unknown" in report["families"]) == ("works", False)
     reports = verdicts("x86_64", "rtx-blackwell,hopper", "13.2")
-    assert [(it["ok"], "unknown" in it["families"]) for it in reports.values()] == [(True, False)] * 2
+    assert [(report["ok"], "unknown" in report["families"]) for report in reports.values()] == [(True, False)] * 2
     assert reports["hopper"]["families"]["multicast"]["status"] == "native"
 
 
@@ -153,7 +158,8 @@ def test_orin_runs_the_official_ampere_code_from_a_13_2_driver_on(cache):
     def orin(driver):
         return kiln("verify", "vllm==0.36.0", "-p", "orin", "--driver-cuda", driver, "--json")
 
-    new, old = orin("13.2"), orin("13.0")
+    new = orin("13.2")
+    old = orin("13.0")
     assert (new.code, new.statuses()["gdn_decode"], new.statuses()["fa2"]) == (0, "compatible", "compatible")
     assert (old.code, old.statuses()["gdn_decode"], old.statuses()["fa2"]) == (1, "absent", "jit")
     planned = archs(plan("orin", "--reuse-release"))
@@ -205,6 +211,6 @@ def test_an_rtx_4090_is_judged_on_the_gemms_that_vllm_calls_there(cache, tmp_pat
 def test_a_b200_profile_without_its_families_is_told_so_and_judged_on_them(cache, tmp_path):
     profile = ampere_changed_to("10.0", tmp_path)
     report = kiln("verify", "vllm==0.36.0", "-p", profile, "--driver-cuda", "13.2", "--json").json
-    [told] = [it for it in report["findings"] if it["id"] == "profile-incomplete"]
+    [told] = [finding for finding in report["findings"] if finding["id"] == "profile-incomplete"]
     assert (told["severity"], "cutlass_fp8_sm100" in told["message"]) == ("warning", True)
     assert report["families"]["cutlass_fp8_sm100"]["status"] == "native"

@@ -1,6 +1,7 @@
 """`retarget` on small real wheels."""
 
 import json
+import re
 import shutil
 import subprocess
 import zipfile
@@ -8,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import dumped_images, kiln, make_wheel, small_profile, write_files
+from support import TOY, dumped_images, kiln, make_wheel, small_profile, write_files
 
 from vllm_kiln.base.files import sha256
 from vllm_kiln.base.values import Minor
@@ -17,8 +18,10 @@ from vllm_kiln.host.machine import capacity
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.fatbin import ZSTD_SINCE
 from vllm_kiln.native.assembling import apply_rewrite, plan_rewrite
+from vllm_kiln.wheels.archive import open_wheel
+from vllm_kiln.wheels.contents import Files
 from vllm_kiln.wheels.pack import write_wheel
-from vllm_kiln.wheels.record import record_faults
+from vllm_kiln.wheels.record import file_faults
 
 NAME = "vllm-0.35.0+spark.retargeted-cp38-abi3-manylinux_2_28_aarch64.whl"
 
@@ -62,7 +65,8 @@ def test_it_is_a_valid_wheel_with_a_local_version(spark):
     assert "\nVersion: 0.35.0+spark.retargeted\n" in (info / "METADATA").read_text()
     assert "0.35.0+spark.retargeted" in (spark / "tree/vllm/_version.py").read_text()
     assert (info / "kiln.lock").read_text() == (spark / "kiln.lock").read_text()
-    assert list(record_faults(spark / NAME)) == []
+    with open_wheel(spark / NAME) as wheel:
+        assert list(file_faults(Files.packed(wheel))) == []
 
 
 def test_a_second_run_assembles_nothing_and_gives_the_same_bytes(spark, arm_wheel, profiles, cache, tmp_path):
@@ -82,7 +86,67 @@ def test_reproduce_names_the_file_and_section_that_differ(spark, arm_wheel, tmp_
     result = kiln("reproduce", tmp_path / NAME, "--release-wheel", arm_wheel, "--json", cwd=tmp_path)
     assert result.code == 1
     assert result.json["sha256"]["reproduced"] == sha256(spark / NAME)
-    assert any("vllm/_moe_C.abi3.so" in str(it) and ".nv_fatbin" in str(it) for it in result.errors("differs"))
+    assert any(
+        "vllm/_moe_C.abi3.so" in str(finding) and ".nv_fatbin" in str(finding) for finding in result.errors("differs")
+    )
+
+
+def test_reproduce_sends_a_retarget_of_version_0_1_to_that_version(spark, tmp_path):
+    lock = json.loads((spark / "kiln.lock").read_text()) | {"kiln": "0.1.0"}
+    del lock["code"], lock["kind"]
+    wheel = make_wheel(tmp_path, "aarch64", {"vllm-0.35.0.dist-info/kiln.lock": json.dumps(lock)})
+    result = kiln("reproduce", wheel, "--json", cwd=tmp_path)
+    [refusal] = result.errors()
+    assert (result.code, "was made by vllm-kiln 0.1.0 (its last commit is" in refusal["message"]) == (2, True)
+    assert "use `retarget`" in refusal["remedy"]
+
+
+def spark_with_sets(folder, **sets):
+    path = small_profile(folder, "spark", ["core", "moe", "marlin", "fa2"])
+    for name, archs in sets.items():
+        path.write_text(re.sub(rf"(?m)^{name} = .*", f"{name} = {json.dumps(archs)}", path.read_text()))
+    return path
+
+
+def read_archs(wheel, cuobjdump, folder):
+    """List the archs of FA2's and of Marlin's container. NVIDIA's tool must find as many images in FA2."""
+    zipfile.ZipFile(wheel).extractall(folder)
+    attention = folder / "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so"
+    found = {}
+    for name, file, symbol in (("fa2", attention, b"flash"), ("marlin", folder / "vllm/_C.abi3.so", b"Marlin")):
+        with file.open("rb") as stream:
+            [container] = (box for box in read_library("", file).containers if symbol in box.images[0].code(stream))
+        assert {image.kind for image in container.images} == {"cubin"}
+        found[name] = sorted(str(image.arch) for image in container.images)
+    assert sum(dumped_images(cuobjdump, attention)["cubin"].values()) == len(found["fa2"])
+    return found
+
+
+@pytest.mark.parametrize(
+    ("command", "sets"),
+    [
+        ("retarget", {"fa2": ["12.0"], "marlin": ["12.1"]}),
+        ("retarget", {"fa2": ["12.1a"], "marlin": ["12.0f"]}),
+        ("retarget", {"fa2": ["12.0", "12.1"], "marlin": ["12.0", "12.1"]}),
+        ("build --reuse-release", {"fa2": ["12.0"], "marlin": ["12.0", "12.1"]}),
+        # Here Marlin is compiled, and only FA2 is assembled.
+        ("build --cutlass bundled", {"fa2": ["12.0", "12.1"], "marlin": ["12.0"]}),
+    ],
+    ids=["retarget", "retarget-suffixes", "retarget-two", "reuse-release", "release"],
+)
+def test_the_arch_sets_decide_what_ptx_is_assembled_for(arm_wheel, cuobjdump, tmp_path, command, sets):
+    inputs = [arm_wheel] if command == "retarget" else ["--vllm", TOY, "--release-wheel", arm_wheel]
+    result = kiln(*command.split(), *inputs, "-p", spark_with_sets(tmp_path, **sets), "--out", tmp_path, "--json")
+    assert result.code == 0, result.err
+    assert read_archs(result.json["wheel"], cuobjdump, tmp_path / "tree") == sets
+
+
+def test_ptx_that_is_newer_than_its_arch_set_is_assembled_for_the_gpu(arm, cache, tmp_path):
+    unit = arm.unit("csrc/quantization/marlin/marlin.cu", "compute_121")
+    library = read_library("vllm/_C.abi3.so", arm.library(tmp_path / "_C.abi3.so", unit))
+    profile = find_profile(str(spark_with_sets(tmp_path, marlin=["12.0"])))
+    [edit] = plan_rewrite(cache, [library], profile, Minor(13, 0)).assemblies
+    assert (edit.families, edit.arch.sm) == ({"marlin"}, "sm_121")
 
 
 def test_for_one_model_the_other_instances_become_stand_ins_that_assert(arm, cuobjdump, tmp_path):
@@ -102,7 +166,8 @@ def test_for_one_model_the_other_instances_become_stand_ins_that_assert(arm, cuo
         '{"architectures": ["LlamaForCausalLM"], "head_dim": 64, "dtype": "bfloat16"}'
     )
     (tmp_path / "model.safetensors").touch()
-    profile, out = small_profile(tmp_path, "spark", ["core", "fa2"]), tmp_path / "out"
+    profile = small_profile(tmp_path, "spark", ["core", "fa2"])
+    out = tmp_path / "out"
     result = kiln("retarget", wheel, "-p", profile, "--for-model", tmp_path, "--out", out, "--json")
     assert result.code == 0, result.err
     (made,) = out.glob("vllm-0.35.0+spark.retargeted.partial.k*.whl")

@@ -15,7 +15,7 @@ from vllm_kiln.cache.checksums import record_checksum
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
-from vllm_kiln.pipeline.libraries.choice import supply_externals
+from vllm_kiln.pipeline.libraries.choice import choose_place
 from vllm_kiln.pipeline.libraries.official import require_release_kernels
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.sources.compiled import is_compiled_input
@@ -80,21 +80,21 @@ def test_a_patch_to_a_header_or_to_cmake_takes_neither_route(first, thor, tmp_pa
     assert (refused.code, f"compiled inputs differ: {name}." in refused.err) == (2, True)
 
 
-def test_an_edit_in_the_work_folder_never_passes_for_the_source(first, thor, cache):
+def test_other_flags_are_not_reused(first, thor):
+    assert kiln("plan", *thor, "--vllm", TOY, "--debug-info").json["reused"] is None
+
+
+def test_an_edited_work_folder_and_damaged_libraries_never_pass_for_sound_ones(first, thor, cache):
     assert kiln("plan", *thor, "--vllm", TOY).json["reused"]
     header = cache.root / "work/thor-0.35.0/src/csrc/ops.h"
     header.write_text("// Mended in place\n")
-    assert "so it is made again" in kiln("plan", *thor, "--vllm", TOY).err
-    assert header.read_text() == (TOY / "csrc/ops.h").read_text()
-
-
-def test_other_flags_and_damaged_libraries_are_not_reused(first, thor, cache):
-    assert kiln("plan", *thor, "--vllm", TOY, "--debug-info").json["reused"] is None
     [kept] = cache.root.glob("libraries/*/compiled.whl")
     sound = kept.read_bytes()
     kept.write_bytes(sound[:-1])
     result = kiln("plan", *thor, "--vllm", TOY)
     kept.write_bytes(sound)
+    assert "so it is made again" in result.err
+    assert header.read_text() == (TOY / "csrc/ops.h").read_text()
     assert (result.json["reused"], "are damaged" in result.err) == (None, True)
 
 
@@ -107,7 +107,7 @@ def test_reuse_release_compiles_nothing_and_is_made_again_from_its_lock(thor, ar
     assert (manifest["reused"]["origin"], manifest["reused"]["wheel"]["name"]) == ("release", arm_wheel.name)
     assert (manifest["units"], list((cache.root / "work/thor-0.35.0/build").iterdir())) == ([], [])
     assert manifest["origins"]["vllm/_C.abi3.so"] == "release, assembled"
-    assert {it["status"] for it in manifest["verification"]["families"].values()} == {"native"}
+    assert {family["status"] for family in manifest["verification"]["families"].values()} == {"native"}
     assert zipfile.ZipFile(result.json["wheel"]).read("vllm/__init__.py").endswith(b"\nFIXED = 1\n")
     assert json.loads((tmp_path / "kiln.lock").read_text())["compilation"]["reuse_release"]
     again = kiln("reproduce", result.json["wheel"], *inputs, "--release-wheel", arm_wheel, "--json", cwd=tmp_path)
@@ -150,14 +150,16 @@ def test_a_renamed_file_is_touched_under_both_names():
 @pytest.fixture
 def released(tmp_path, warnings_offline):
     """An offline cache that has the toy as release 0.35.0, and a later wheel."""
-    downloads = tmp_path / "cache/downloads"
+    cache = Cache(tmp_path / "cache")
+    downloads = cache.root / "downloads"
     for version in ("0.35.0", "0.36.0"):
-        make_wheel(downloads / f"vllm-{version}", "aarch64", {}, version)
+        with cache.locked(f"downloads/vllm-{version}") as folder:
+            make_wheel(folder, "aarch64", {}, version)
     with tarfile.open(downloads / "vllm-0.35.0/vllm-0.35.0.tar.gz", "w:gz") as tar:
         tar.add(TOY, "vllm-0.35.0")
     for file in list(downloads.glob("*/vllm-*.*")):
         record_checksum(file)
-    return Cache(tmp_path / "cache")
+    return cache
 
 
 def candidate(cache, files, tag="v0.35.1rc0"):
@@ -166,13 +168,14 @@ def candidate(cache, files, tag="v0.35.1rc0"):
     (checkout / "PKG-INFO").unlink()
     commit(checkout, files)
     git(checkout, "tag", tag)
-    source, profile = open_source(checkout, cache), find_profile("thor")
+    source = open_source(checkout, cache)
+    profile = find_profile("thor")
     return Request(profile), cache, source, resolve(profile, source.version)
 
 
 def test_a_checkout_with_the_kernels_of_its_release_takes_that_releases_externals(released, warnings_offline):
     arguments = candidate(released, {"vllm/new.py": ""})
-    assert supply_externals(*arguments).wheel == Index(released).wheel("vllm", "0.35.0", "aarch64")
+    assert choose_place(*arguments).wheel == Index(released).wheel("vllm", "0.35.0", "aarch64")
     require_release_kernels(*arguments, [])
     assert warnings_offline == []
 
@@ -201,8 +204,8 @@ def changed(way, cache, files, tmp_path):
 def test_a_project_whose_pin_has_moved_is_built_or_the_build_stops(released, warnings_offline, tmp_path, way):
     request, *rest = changed(way, released, MOVED, tmp_path)
     with pytest.raises(BuildError, match=r"(?s)Could not fetch flash_attn at 1234.*another revision of flash_attn"):
-        supply_externals(request, *rest)
-    assert supply_externals(replace(request, externals="release"), *rest).wheel
+        choose_place(request, *rest)
+    assert choose_place(replace(request, externals="release"), *rest).wheel
     assert warnings_offline[-1].startswith("As asked, flash_attn will be those of vllm-0.35.0-")
 
 
@@ -211,25 +214,25 @@ def test_a_moved_pin_that_can_be_fetched_is_what_the_build_gets(released, tmp_pa
     files = {FLASH_ATTENTION: f"FetchContent_Declare(fa GIT_REPOSITORY {mirror.as_uri()} GIT_TAG {pin})\n"}
     arguments = changed("patch", released, files, tmp_path)
     with using_network(True):
-        supply = supply_externals(*arguments)
-    assert (supply.route, [project.pin.revision for project in supply.projects]) == ("source", [pin])
+        place = choose_place(*arguments)
+    assert (place.route, [project.pin.revision for project in place.projects]) == ("source", [pin])
 
 
 def test_a_patch_to_an_externals_cmake_is_not_lost(released, tmp_path):
     files = {FLASH_ATTENTION: (TOY / FLASH_ATTENTION).read_text() + "# A comment\n"}
     with pytest.raises(BuildError, match="another revision of flash_attn"):
-        supply_externals(*changed("patch", released, files, tmp_path))
+        choose_place(*changed("patch", released, files, tmp_path))
 
 
 @pytest.mark.parametrize("way", ["patch", "unpacked"])
 def test_a_change_to_the_rust_programs_stops_the_build(released, tmp_path, way):
     with pytest.raises(InputError, match=r"changes rust/src/main\.rs, and vllm-kiln does not build the Rust"):
-        supply_externals(*changed(way, released, {"rust/src/main.rs": "fn main() {}\n", "README.md": ""}, tmp_path))
+        choose_place(*changed(way, released, {"rust/src/main.rs": "fn main() {}\n", "README.md": ""}, tmp_path))
 
 
 def test_a_candidate_whose_externals_cannot_be_fetched_falls_back_to_the_release_before_it(released, warnings_offline):
     arguments = candidate(released, {"csrc/new.cu": ""})
-    assert supply_externals(*arguments).wheel.name.startswith("vllm-0.35.0-")
+    assert choose_place(*arguments).wheel.name.startswith("vllm-0.35.0-")
     assert warnings_offline[0].endswith("Using those of release 0.35.0, which has the same pins.")
     with pytest.raises(InputError, match=r"wheel of 0\.35\.0 cannot be reused.*differ: csrc/new\.cu\."):
         require_release_kernels(*arguments, [])
@@ -237,7 +240,7 @@ def test_a_candidate_whose_externals_cannot_be_fetched_falls_back_to_the_release
 
 def test_with_no_release_to_fall_back_to_both_causes_are_named(released):
     with pytest.raises(BuildError, match=r"(?s)flash_attn\.cmake names no repository.*No release can") as raised:
-        supply_externals(*candidate(released, {}, "v0.34.1rc0"))
+        choose_place(*candidate(released, {}, "v0.34.1rc0"))
     assert ("--release-wheel" in raised.value.remedy, "--externals source" in raised.value.remedy) == (True, False)
 
 

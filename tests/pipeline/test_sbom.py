@@ -9,7 +9,8 @@ from packageurl import PackageURL
 from support import ROOT
 
 from vllm_kiln.pipeline.finish.sbom import write_sbom
-from vllm_kiln.records.lock import Lock
+from vllm_kiln.records.lock import BuildLock, RetargetLock
+from vllm_kiln.records.stored import read_lock
 
 VERSION = "0.35.0+thor.cu130"
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
@@ -17,12 +18,12 @@ COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
 @pytest.fixture
 def lock():
-    return json.loads((ROOT / "tests/data/formats/1/kiln.lock").read_text())
+    return json.loads(read_lock(ROOT / "tests/data/formats/1/kiln.lock").text())
 
 
 def sbom_text(lock, folder, version=VERSION):
     (info := folder / f"vllm-{version}.dist-info").mkdir(parents=True)
-    write_sbom(Lock.model_validate(lock), info)
+    write_sbom((BuildLock if lock["kind"] == "build" else RetargetLock).model_validate(lock), info)
     (file,) = (info / "sboms").iterdir()
     return file.read_text()
 
@@ -56,8 +57,8 @@ def test_contents_are_told_from_tools_and_every_pin_is_there(lock, tmp_path):
     }
     patches = [patch["resolves"][0] for patch in inside["source"]["pedigree"]["patches"]]
     assert patches
-    assert [(it["name"], it["id"]) for it in patches] == [
-        (it["name"], f"sha256:{it['sha256']}") for it in compilation["patches"]
+    assert [(patch["name"], patch["id"]) for patch in patches] == [
+        (pin["name"], f"sha256:{pin['sha256']}") for pin in compilation["patches"]
     ]
     groups = [lock["assembler"], *(group for group in compilation["toolchain"].values() if isinstance(group, list))]
     assert {(tool["name"], tool["version"], digest) for tool in tools.values() for digest in digests(tool)} == {
@@ -69,7 +70,8 @@ def test_contents_are_told_from_tools_and_every_pin_is_there(lock, tmp_path):
 
 
 def test_a_retargeted_wheel_has_the_release_and_the_assembler_alone(lock, tmp_path):
-    inside, tools = components(lock | {"compilation": None}, tmp_path)
+    shared = {key: value for key, value in lock.items() if key in RetargetLock.model_fields}
+    inside, tools = components(shared | {"kind": "retarget", "compilation": None}, tmp_path)
     assert list(inside) == ["release-wheel"]
     assert [tool["name"] for tool in tools.values()] == [pin["name"] for pin in lock["assembler"]]
 
@@ -102,4 +104,4 @@ def test_the_bytes_follow_the_lock_and_the_version_alone(lock, tmp_path):
     assert sbom_text(lock, tmp_path / "another/folder") == text
     assert "timestamp" not in text
     others = [sbom_text(lock | {"driver_cuda": "13.2"}, tmp_path / "two"), sbom_text(lock, tmp_path, "0.35.0+x")]
-    assert len({json.loads(it)["serialNumber"] for it in (text, *others)}) == 3
+    assert len({json.loads(document)["serialNumber"] for document in (text, *others)}) == 3

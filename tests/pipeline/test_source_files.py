@@ -4,69 +4,62 @@ import os
 import shutil
 import tarfile
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 from support import TOY, commit, git, kiln, make_wheel, write_files
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.pipeline.finish.source_files import SourceFiles, source_findings
+from vllm_kiln.pipeline.finish.gate2 import SourceFiles, check_source_files
 from vllm_kiln.sources.remote import fetch_source
 from vllm_kiln.sources.vllm import open_source
 
 
-@pytest.fixture
-def thor(profiles, arm_wheel):
-    return ["--profile", profiles["thor"], "--release-wheel", arm_wheel, "--cutlass", "bundled", "--json"]
-
-
-def test_added_renamed_deleted_and_linked_files_are_as_the_source_has_them(thor, toy, tmp_path):
-    commit(checkout := shutil.copytree(toy, tmp_path / "checkout"))
+@pytest.fixture(scope="module")
+def built(profiles, arm_wheel, tmp_path_factory):
+    """A build of a toy with added, renamed and linked files, whose setup.py reads its build type from vllm/envs.py."""
+    folder = tmp_path_factory.mktemp("files")
+    toy = shutil.copytree(TOY, folder / "toy")
+    commit(checkout := shutil.copytree(toy, folder / "checkout"))
     write_files(checkout, {"vllm/configs/E=8.json": "{}\n"})
     git(checkout, "mv", "vllm/tuning.json", "vllm/tuned.json")
     git(checkout, "add", ".")
-    git(checkout, "diff", "--cached", f"--output={tmp_path / 'data.patch'}")
-    write_files(tmp_path / "elsewhere", {"__init__.py": "LINKED = 1\n"})
-    (toy / "vllm/plugin").symlink_to(tmp_path / "elsewhere")
+    git(checkout, "diff", "--cached", f"--output={folder / 'data.patch'}")
+    write_files(folder / "elsewhere", {"__init__.py": "LINKED = 1\n"})
+    (toy / "vllm/plugin").symlink_to(folder / "elsewhere")
     (toy / "vllm/loop").symlink_to("..")
     (toy / "vllm/engine.py").rename(toy / "vllm/core.py")
     (toy / "vllm/__init__.py").write_text((TOY / "vllm/__init__.py").read_text().replace("engine", "core"))
-    result = kiln("build", *thor, "--vllm", toy, "--patch", tmp_path / "data.patch", "--out", tmp_path)
+    read = '"-DCMAKE_BUILD_TYPE=" + (Path(__file__).parent / "vllm/envs.py").read_text().split()[1]'
+    setup = (TOY / "setup.py").read_text().replace('"-DCMAKE_BUILD_TYPE=RelWithDebInfo"', read)
+    write_files(toy, {"setup.py": setup, "vllm/envs.py": "# RelWithDebInfo\n"})
+    options = ["-p", profiles["thor"], "--release-wheel", arm_wheel, "--cutlass", "bundled", "--json"]
+    options += ["--vllm", toy, "--patch", folder / "data.patch"]
+    result = kiln("build", *options, "--out", folder)
     assert result.code == 0, result.err
-    names = zipfile.ZipFile(result.json["wheel"]).namelist()
+    return SimpleNamespace(wheel=result.json["wheel"], toy=toy, options=options)
+
+
+def test_added_renamed_deleted_and_linked_files_are_as_the_source_has_them(built):
+    names = zipfile.ZipFile(built.wheel).namelist()
     assert {name for name in names if name.startswith("vllm/") and name.endswith((".py", ".json"))} == {
         *("vllm/__init__.py", "vllm/core.py", "vllm/plugin/__init__.py", "vllm/tuned.json", "vllm/configs/E=8.json"),
-        "vllm/third_party/triton_kernels/__init__.py",
+        *("vllm/envs.py", "vllm/third_party/triton_kernels/__init__.py"),
     }
-
-
-def test_gate_2_stops_a_wheel_whose_file_is_not_the_sources(thor, toy, tmp_path):
-    spoiling = '        Path(self.build_lib, "vllm/tuning.json").write_text("[]")\n'
-    setup = toy / "setup.py"
-    setup.write_text(
-        setup.read_text().replace('        self.cmake("--install"', spoiling + '        self.cmake("--install"')
-    )
-    result = kiln("build", *thor, "--vllm", toy, "--out", tmp_path / "out")
-    assert [finding["evidence"] for finding in result.errors("differs-from-source")] == [["vllm/tuning.json"]]
-    assert not (tmp_path / "out").exists()
 
 
 def test_gate_2_names_what_is_lost_and_what_has_come_back(tmp_path):
     wheel = make_wheel(tmp_path, "aarch64", {"vllm/old.py": ""})
     files = SourceFiles({"vllm/engine.py": TOY / "vllm/engine.py"}, frozenset(["vllm/old.py"]))
-    assert [finding.evidence for finding in source_findings(wheel, files)] == [("vllm/engine.py",), ("vllm/old.py",)]
+    assert [finding.evidence for finding in check_source_files(wheel, files)] == [("vllm/engine.py",), ("vllm/old.py",)]
 
 
-def test_a_python_file_that_sets_the_build_type_has_the_libraries_compiled_again(thor, toy, tmp_path):
-    setup = toy / "setup.py"
-    read = '"-DCMAKE_BUILD_TYPE=" + (Path(__file__).parent / "vllm/envs.py").read_text().split()[1]'
-    setup.write_text(setup.read_text().replace('"-DCMAKE_BUILD_TYPE=RelWithDebInfo"', read))
-    write_files(toy, {"vllm/envs.py": "# RelWithDebInfo\n"})
-    assert kiln("build", *thor, "--vllm", toy, "--out", tmp_path).code == 0
+def test_a_python_file_that_sets_the_build_type_has_the_libraries_compiled_again(built):
     reused = []
     for text in ("# RelWithDebInfo\nOTHER = 1\n", "# Release\n"):
-        write_files(toy, {"vllm/envs.py": text})
-        reused.append(kiln("plan", *thor, "--vllm", toy).json["reused"] is not None)
+        write_files(built.toy, {"vllm/envs.py": text})
+        reused.append(kiln("plan", *built.options).json["reused"] is not None)
     assert reused == [True, False]
 
 

@@ -105,7 +105,7 @@ def run_benchmark(request: Request, cache: Cache, pattern: _Pattern, samples: in
                     attention = estimate_attention(ready, folder / "attention", samples, request.external)
                 stock, kiln = _compile_both(ready, folder / "stock", units, pattern)
                 sides = {"stock": stock.sum_up(), "kiln": kiln.sum_up()}
-                fates = kernels_by_fate({*stock.read_kernels()}, {*kiln.read_kernels()})
+                fates = kernels_by_fate(stock.read_kernels(), kiln.read_kernels())
             finally:
                 ready.workspace.forget()
         # An estimate that failed has sent the user to its log.

@@ -19,7 +19,7 @@ from vllm_kiln.base.values import Frozen, unset
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.kernels.code import comparable_name
 from vllm_kiln.kernels.cubin import cubin_kernels
-from vllm_kiln.kernels.elf import read_library
+from vllm_kiln.kernels.elf import Library, read_library
 from vllm_kiln.pipeline.compile.budgets import add_largest
 from vllm_kiln.pipeline.compile.costs import Cost
 from vllm_kiln.pipeline.libraries.place import Place
@@ -38,7 +38,15 @@ _COMPILE_IN_NINJA_LOG = re.compile(r"(?m)^(\d+)\t(\d+)\t\d+\t\S+?\.dir/(\S+)\.o\
 class KernelDigest(NamedTuple):
     name: str
     arch: str
-    code: bytes
+    code: str
+
+
+def kernels(library: Library) -> Iterator[KernelDigest]:
+    cubins = (image for container in library.containers for image in container.images if image.kind == "cubin")
+    with library.file.open("rb") as stream:
+        for cubin in cubins:
+            for name, code in cubin_kernels(cubin.code(stream)):
+                yield KernelDigest(comparable_name(name), cubin.arch.sm, hashlib.sha256(code).hexdigest()[:16])
 
 
 def kernels_by_fate(stock: set[KernelDigest], ours: set[KernelDigest]) -> dict[str, list[str]]:
@@ -134,13 +142,9 @@ class Side:
         self.wall_seconds += time.monotonic() - started
         return self.cpu_seconds
 
-    def read_kernels(self) -> Iterator[KernelDigest]:
-        for file in self.space.build.glob("CMakeFiles/*.dir/**/*.cu.o"):
-            images = (image for container in read_library(file.name, file).containers for image in container.images)
-            with file.open("rb") as stream:
-                for cubin in (image for image in images if image.kind == "cubin"):
-                    for name, code in cubin_kernels(cubin.code(stream)):
-                        yield KernelDigest(comparable_name(name), cubin.arch.sm, hashlib.sha256(code).digest())
+    def read_kernels(self) -> set[KernelDigest]:
+        objects = self.space.build.glob("CMakeFiles/*.dir/**/*.cu.o")
+        return {kernel for file in objects for kernel in kernels(read_library(file.name, file))}
 
     def sum_up(self) -> SideResult:
         events = read_journal(self.space.journal)

@@ -1,7 +1,6 @@
 """Write docs/commands.md from the command line's own definitions: `write_commands.py [OUTPUT]`."""
 
 import re
-import runpy
 import sys
 from pathlib import Path
 
@@ -44,7 +43,6 @@ def section(name: str, command) -> str:
 
 def page() -> str:
     commands = dict(get_command(application()).commands)
-    commands["bench"] = get_command(runpy.run_path(str(Path(__file__).with_name("bench.py")))["app"])
     plan = commands.pop("plan")
     sections = {name: section(name, command) for name, command in commands.items()}
     sections["plan"] = f"## `plan`\n\n{plan.help} It takes the options of [`build`](#build).\n"

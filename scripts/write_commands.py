@@ -48,7 +48,7 @@ def make_section(name: str, command) -> str:
     if name == "plan":
         return f"## `plan`\n\n{command.help} It takes the options of [`build`](#build).\n"
     shared = " and ".join(f"`{parameter.opts[0]}`" for parameter in command.params if parameter.opts[0] in SHARED)
-    note = f" It takes {shared}." if shared else ""
+    note = f" It accepts {shared}." if shared else ""
     return f"## `{name}`\n\n{command.help}{note}\n{make_table(command, shared=False)}"
 
 

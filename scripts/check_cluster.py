@@ -14,15 +14,15 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.process import run, supervise
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.output import reporting
 from vllm_kiln.distribute.config import Address, Cluster, write_cluster
-from vllm_kiln.distribute.trial import tried_workers
+from vllm_kiln.distribute.trial import using_workers
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.kernels.cubin import cubin_kernels
+from vllm_kiln.kernels.cubin import read_cubin_kernels
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
@@ -79,14 +79,14 @@ def compile_on_workers(space: Workspace, objects: list[str], folder: Path, worke
         done = sum(event.status == 0 for event in read_journal(space.journal, started).values())
         if done >= len(objects) // 2 and worker.poll() is None:
             worker.kill()
-            reporter().step(f"Killed a worker after {done} of {len(objects)} units")
+            get_reporter().step(f"Killed a worker after {done} of {len(objects)} units")
 
-    with tried_workers(space, folder, JOBS) as daemon, space.log.open("ab") as log:
+    with using_workers(space, folder, JOBS) as daemon, space.log.open("ab") as log:
         # RECACHE, so that an earlier run's objects are not taken from ccache.
         env = space.environment() | {DISTRIBUTOR: str(daemon.distributor), "CCACHE_RECACHE": "1"}
         if supervise(["ninja", f"-j{JOBS}", *objects], log, log, env, space.build, kill_midway):
             sys.exit(f"ninja failed; see {space.log}")
-        statistics = daemon.statistics()
+        statistics = daemon.read_statistics()
     # A unit has four steps, so this many prove that ten units' worth ran on the workers.
     return len(statistics.dist_compiles) == 2 and statistics.on_workers >= 4 * 10 and worker.poll() is not None
 
@@ -96,7 +96,7 @@ def has_its_kernels(unit: str, path: Path) -> bool:
     images = [image for container in made.containers for image in container.images]
     with path.open("rb") as stream:
         cubins = [image.code(stream) for image in images if image.kind == "cubin"]
-    kernels = [name for cubin in cubins for name, _ in cubin_kernels(cubin)]
+    kernels = [name for cubin in cubins for name, _ in read_cubin_kernels(cubin)]
     named = sum(UNITS[unit] in name for name in kernels)
     found = sorted({f"{image.kind} {image.arch.sm}" for image in images})
     print(f"{unit}: {made.cpu}, {', '.join(found)}, {len(kernels)} kernels, {named} with {UNITS[unit]}")
@@ -106,7 +106,7 @@ def has_its_kernels(unit: str, path: Path) -> bool:
 def link_and_hash(space: Workspace, objects: list[str], library: Path) -> str:
     env = space.environment()
     run([env["CXX"], "-shared", "-s", *objects, "-o", library], "Linking failed", "", env, space.build)
-    return sha256(library)
+    return hash_file(library)
 
 
 def main() -> int:

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.gpus.profile import Profile, builtin_profiles
-from vllm_kiln.host.variables import flashinfer_arch
+from vllm_kiln.gpus.profile import Profile, read_profiles
+from vllm_kiln.host.variables import choose_flashinfer_arch
 from vllm_kiln.kernels.elf import read_library
 
 FLASHINFER = """\
@@ -58,7 +58,7 @@ def check_flashinfer(venv: Path, name: str, module: str, home: Path) -> str:
     path = Path(run_served(venv, name, home, FLASHINFER, module))
     library = read_library(path.name, path)
     archs = {image.arch.sm for container in library.containers for image in container.images if image.kind == "cubin"}
-    wanted = flashinfer_arch(profile.gpu, profile.platform.driver_cuda).sm
+    wanted = choose_flashinfer_arch(profile.gpu, profile.platform.driver_cuda).sm
     if not path.is_relative_to(home) or archs != {wanted}:
         sys.exit(f"FAILED: {path} holds {sorted(archs)}; a new library for {wanted} alone was expected.")
     return f"FlashInfer compiled and linked {path.name} for {wanted} ({path.stat().st_size:,} bytes)"
@@ -83,7 +83,7 @@ def main() -> None:
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder).resolve()
-        for profile in builtin_profiles() if options.only != "flashinfer" else ():
+        for profile in read_profiles() if options.only != "flashinfer" else ():
             print(check_triton(venv, profile, home), flush=True)
         if options.only != "triton":
             print(check_flashinfer(venv, options.profile, options.module, home))

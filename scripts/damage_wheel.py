@@ -25,12 +25,12 @@ import zstandard
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.profile import Profile
-from vllm_kiln.kernels.coverage import library_kernels
-from vllm_kiln.kernels.cubin import cubin_kernels
+from vllm_kiln.kernels.coverage import list_kernels
+from vllm_kiln.kernels.cubin import read_cubin_kernels
 from vllm_kiln.kernels.fatbin import pack
 from vllm_kiln.kernels.subject import open_subject, read_wheel
 from vllm_kiln.kernels.verify import Check, verify
-from vllm_kiln.wheels.record import record_hash
+from vllm_kiln.wheels.record import hash_for_record
 
 START = ("vllm", "vllm.platforms.cuda", "vllm.v1.worker.gpu_worker", "vllm.vllm_flash_attn")
 OTHER_CPU = {"x86_64": "aarch64", "aarch64": "x86_64"}
@@ -61,8 +61,8 @@ class Victim:
         self.names = [name for name in self.zip.namelist() if not name.endswith("/")]
         self.info = next(name for name in self.names if name.endswith(".dist-info/RECORD")).removesuffix("/RECORD")
         subject = read_wheel(path, scratch)
-        needed = {family.name for family in profile.needs(subject.vllm)}
-        found = (kernel for library in subject.libraries for kernel in library_kernels(library, profile))
+        needed = {family.name for family in profile.list_needed(subject.vllm)}
+        found = (kernel for library in subject.libraries for kernel in list_kernels(library, profile))
         self.kernels = [kernel for kernel in found if kernel.family in needed and kernel.image]
         self.files = {library.name: library.file for library in subject.libraries}
 
@@ -124,7 +124,9 @@ class Victim:
         record = f"{self.info}/RECORD"
         if damage.rewrite_record:
             rows = [row for row in self.zip.read(record).decode().splitlines() if row.split(",")[0] not in members]
-            rows += [f"{name},{record_hash([data])},{len(data)}" for name, data in members.items() if data is not None]
+            rows += [
+                f"{name},{hash_for_record([data])},{len(data)}" for name, data in members.items() if data is not None
+            ]
             members[record] = "\n".join(rows).encode()
         with zipfile.ZipFile(path, "a") as wheel:
             wheel.filelist = [member for member in wheel.filelist if member.filename not in members]
@@ -270,7 +272,7 @@ def kernel_renamed(victim):
 @kind
 def kernel_blanked(victim):
     def blank(cubin, name):
-        code = bytes(dict(cubin_kernels(cubin))[name])
+        code = bytes(dict(read_cubin_kernels(cubin))[name])
         length = victim.random.randint(32, len(code))
         return cubin.replace(code, bytes(length) + code[length:])
 

@@ -15,7 +15,7 @@ from vllm_kiln.base.errors import KilnError
 from vllm_kiln.distribute.client import Offer
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.pipeline.compile.budgets import LocalBudget
-from vllm_kiln.pipeline.compile.costs import REFERENCE, UNKNOWN, Cost, read_costs, unit_key
+from vllm_kiln.pipeline.compile.costs import REFERENCE, UNKNOWN, Cost, name_unit, read_costs
 from vllm_kiln.pipeline.compile.schedule import Schedule, replay_turns, schedule_on_cluster
 from vllm_kiln.workflows.bench.sides import count_safe_jobs
 
@@ -35,7 +35,7 @@ def list_stock_costs(known: dict[str, Cost], measured: dict[str, float]) -> dict
 
 
 def rename_units(figures: dict[str, float]) -> dict[str, float]:
-    return {unit_key(source): value for source, value in figures.items()}
+    return {name_unit(source): value for source, value in figures.items()}
 
 
 def parse_size(text: str) -> Capacity:
@@ -105,12 +105,12 @@ def main() -> None:
         units = json.loads(arguments.manifest.read_bytes())["units"]
         if not units or any(unit.get("cached") or unit.get("distributed") for unit in units):
             parser.error("the manifest is not of a cold, local build, so it lacks the units' costs")
-        ours = {unit_key(unit["source"]): Cost(unit["cpu_seconds"], unit["peak_mib"]) for unit in units}
+        ours = {name_unit(unit["source"]): Cost(unit["cpu_seconds"], unit["peak_mib"]) for unit in units}
     elif bench:
         measured = bench["kiln"].get("unit_peak_mib", {})
         ours = {}
-        known = read_costs(REFERENCE) | {unit_key(unit): Cost(0, peak) for unit, peak in measured.items()}
-        for unit in map(unit_key, bench["kiln"]["unit_seconds"]):
+        known = read_costs(REFERENCE) | {name_unit(unit): Cost(0, peak) for unit, peak in measured.items()}
+        for unit in map(name_unit, bench["kiln"]["unit_seconds"]):
             ours[unit] = known.get(unit) or parser.error(f"{unit} is not in the shipped table; give a manifest too")
     else:
         parser.error("give a manifest, --bench, or both")

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.gpus.profile import builtin_profiles
+from vllm_kiln.gpus.profile import read_profiles
 from vllm_kiln.kernels.subject import open_subject
 from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.records.report import Report
@@ -31,7 +31,7 @@ def main(wheels: list[str]) -> None:
     print("| vLLM | Profile | Result |\n|---|---|---|")
     for wheel in wheels:
         with open_subject(Path(wheel), Cache.at(None).root / "scratch") as subject:
-            for profile in builtin_profiles():
+            for profile in read_profiles():
                 if profile.cpu == subject.libraries[0].cpu:
                     report = verify(subject, Check(profile, profile.platform.driver_cuda))
                     print(f"| {subject.vllm} | {profile.name} | {summarise(report)} |", flush=True)

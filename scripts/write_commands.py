@@ -6,7 +6,7 @@ from pathlib import Path
 
 from typer.main import get_command
 
-from vllm_kiln.cli.main import application
+from vllm_kiln.cli.main import make_application
 
 PAGE = Path(__file__).parent.parent / "docs/commands.md"
 VALUES = {"str": "TEXT", "int": "N"}
@@ -53,7 +53,7 @@ def make_section(name: str, command) -> str:
 
 
 def make_page() -> str:
-    commands = get_command(application()).commands
+    commands = get_command(make_application()).commands
     sections = (make_section(name, commands[name]) for name in sorted(commands))
     return "\n".join([HEAD + make_table(commands["build"], shared=True), *sections])
 

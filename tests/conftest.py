@@ -13,13 +13,13 @@ from packaging.requirements import Requirement
 from support import CUTLASS_FILES, TOY, Compiler, Warnings, official_wheel, small_profile, write_files
 
 from vllm_kiln.base.network import using_network
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.progress import reporting_to
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
-from vllm_kiln.host.machine import capacity
+from vllm_kiln.host.machine import measure_capacity
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.toolchain.pins import pin_toolchain
 from vllm_kiln.toolchain.provision import provision
@@ -51,7 +51,7 @@ def pytest_configure(config):
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """One more than there are cores, since a test often waits for a download or a process."""
-    return capacity().cores + 1
+    return measure_capacity().cores + 1
 
 
 def pytest_collection_modifyitems(items):
@@ -135,6 +135,6 @@ def unseen_toy(toy):
 def cuobjdump(cache):
     def install(folder):
         python, wanted = Minor(3, 12), ["nvidia-cuda-cuobjdump==13.2.*", "nvidia-cuda-nvdisasm==13.2.*"]
-        pypi.install_in_folder(cache, pypi.pin(cache, wanted, python, host_cpu()), python, host_cpu(), folder)
+        pypi.install_in_folder(cache, pypi.pin(cache, wanted, python, get_host_cpu()), python, get_host_cpu(), folder)
 
     return cache.folder("tools/cuobjdump", install) / "nvidia/cu13/bin/cuobjdump"

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from vllm_kiln.base.process import base_environment
+from vllm_kiln.base.process import make_environment
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.wheels.pack import write_wheel
 
@@ -163,7 +163,7 @@ class Compiler:
     folder: Path
 
     def run(self, *command):
-        env = base_environment() | self.toolchain.environment()
+        env = make_environment() | self.toolchain.environment()
         done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
 
@@ -182,7 +182,7 @@ class Compiler:
 
     def library(self, path, *objects_and_flags):
         path.parent.mkdir(parents=True, exist_ok=True)
-        folders = [f"-L{folder}" for folder in self.toolchain.library_folders()[:2]]
+        folders = [f"-L{folder}" for folder in self.toolchain.list_library_folders()[:2]]
         link = ["-shared", "-Wl,--as-needed", *objects_and_flags, self.toolchain.compat_object, *folders]
         self.run(self.toolchain.gnu("g++"), *link, "-ltorch", "-ltorch_cpu", "-lcudart", "-o", path)
         return path

@@ -166,7 +166,7 @@ def test_an_error_survives_the_way_to_another_process():
         Request("thorr")
     for error in (raised.value, KilnError("It failed.", "Try again.", [vllm_kiln.Finding.error("id", "The cause.")])):
         copy = pickle.loads(pickle.dumps(error))
-        assert (type(copy), str(copy), copy.as_findings()) == (type(error), str(error), error.as_findings())
+        assert (type(copy), str(copy), copy.list_findings()) == (type(error), str(error), error.list_findings())
 
 
 def test_every_exported_name_is_a_real_function_or_class():

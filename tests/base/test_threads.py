@@ -12,7 +12,7 @@ from support import PATIENCE_SECONDS, wait_for
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.network import require_network, using_network
 from vllm_kiln.base.process import capture
-from vllm_kiln.base.threads import side_by_side
+from vllm_kiln.base.threads import run_concurrently
 
 FOREVER = ["sleep", str(10 * PATIENCE_SECONDS)]
 
@@ -29,13 +29,13 @@ def is_under(process, pid):
 def test_all_run_at_once():
     barrier = Barrier(3, timeout=PATIENCE_SECONDS)
     places = []
-    side_by_side(*[lambda: places.append(barrier.wait())] * 3)
+    run_concurrently(*[lambda: places.append(barrier.wait())] * 3)
     assert sorted(places) == [0, 1, 2]
 
 
 def test_offline_holds_in_every_thread():
     with using_network(False), pytest.raises(BuildError, match="--offline was given, and the cache lacks torch"):
-        side_by_side(lambda: None, lambda: require_network("torch"))
+        run_concurrently(lambda: None, lambda: require_network("torch"))
 
 
 @pytest.mark.parametrize("place", range(3))
@@ -48,7 +48,7 @@ def test_an_error_kills_the_tools_beside_it(place):
     works = [lambda: ended.append(capture(FOREVER))] * 2
     works.insert(place, fail)
     with pytest.raises(BuildError, match="No compiler"):
-        side_by_side(*works)
+        run_concurrently(*works)
     assert not ended
     assert not sleepers()
 

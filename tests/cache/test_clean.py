@@ -15,7 +15,7 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.cache import prune
 from vllm_kiln.cache.ownership import TAG
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.cli.main import application
+from vllm_kiln.cli.main import make_application
 
 MIB = 1 << 20
 CUBIN = f"cubins/{'0' * 64}.fatbin"
@@ -38,7 +38,7 @@ def small(tmp_path):
 def printed(root, *options):
     """In this process, since starting another costs more than all the rest."""
     result = CliRunner().invoke(
-        application("clean"), ["clean", "--cache-dir", str(root), *map(str, options)], catch_exceptions=False
+        make_application("clean"), ["clean", "--cache-dir", str(root), *map(str, options)], catch_exceptions=False
     )
     assert result.exit_code == 0, result.output
     return result.stdout
@@ -58,7 +58,7 @@ def listing(folder):
 
 def removable(root):
     entries, _ = prune.survey(root)
-    kept = prune.in_use(root, entries)
+    kept = prune.find_in_use(root, entries)
     return {str(entry.path.relative_to(root)) for entry in entries if entry.path not in kept}
 
 

@@ -12,16 +12,16 @@ from pydantic import TypeAdapter
 from support import CUTLASS_FILES, TOY, commit, git, make_wheel, write_files
 
 from vllm_kiln.base.errors import BuildError, InputError
-from vllm_kiln.base.files import sha256, text_sha256
+from vllm_kiln.base.files import hash_file, hash_text
 from vllm_kiln.base.network import using_network
-from vllm_kiln.cache.checksums import checksum_file, fingerprints
+from vllm_kiln.cache.checksums import fingerprint_tree, locate_checksum
 from vllm_kiln.cache.once import pin_once
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.pipeline.compile import costs
 from vllm_kiln.records.plan import Unit
 from vllm_kiln.sources.cutlass import fetch_cutlass
-from vllm_kiln.sources.externals import Declared, fetch_external
+from vllm_kiln.sources.externals import Declaration, fetch_external
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.remote import fetch_source
 from vllm_kiln.sources.vllm import open_source
@@ -70,13 +70,13 @@ def fetch_tree(request, empty, tmp_path):
         "ref": lambda: fetch_source(empty, url, "v1.0").tree,
         "bundled": lambda: fetch_cutlass(empty, source, wheel, "bundled", url, False).tree,
         "pinned": lambda: fetch_cutlass(empty, source, wheel, "pinned", url, False).tree,
-        "external": lambda: fetch_external(empty, Declared("fa", url, "v1.0", (".",), None), {}).tree,
+        "external": lambda: fetch_external(empty, Declaration("fa", url, "v1.0", (".",), None), {}).tree,
     }[request.param]
 
 
 def test_a_damaged_tree_is_made_again(fetch_tree, empty, request):
     def files():
-        return fingerprints(fetch_tree(), lambda name: name not in (".git", ".complete"))
+        return fingerprint_tree(fetch_tree(), lambda name: name not in (".git", ".complete"))
 
     sound = files()
     victim = next(fetch_tree() / name for name in sound if name.endswith(("__init__.py", "cutlass.h")))
@@ -99,12 +99,12 @@ def test_a_toolchain_is_checked_by_sizes_and_times_in_the_form_that_stored_check
         for name in ("bin/gcc", "bin-old", "cc"):
             os.utime(folder / name, (1, 1000.5), follow_symlinks=False)
 
-    folder = empty.checked_folder("toolchains/a", fill, read=False)
-    checksum = text_sha256("{'bin-old': '0 1000', 'bin/gcc': '3 1000', 'cc': '3 1000'}")
+    folder = empty.ensure_checked("toolchains/a", fill, read=False)
+    checksum = hash_text("{'bin-old': '0 1000', 'bin/gcc': '3 1000', 'cc': '3 1000'}")
     assert (folder / ".complete").read_text() == f"vllm-kiln {checksum}\n"
-    empty.checked_folder("toolchains/a", pytest.fail, read=False)
+    empty.ensure_checked("toolchains/a", pytest.fail, read=False)
     (folder / "bin/gcc").write_text("g++")
-    assert (empty.checked_folder("toolchains/a", fill, read=False) / "bin/gcc").read_text() == "gcc"
+    assert (empty.ensure_checked("toolchains/a", fill, read=False) / "bin/gcc").read_text() == "gcc"
 
 
 def test_a_damaged_clone_is_made_again(empty, toy):
@@ -122,7 +122,7 @@ def releases(tmp_path, monkeypatch):
     folder = tmp_path / "index/vllm"
     wheel = make_wheel(folder, "x86_64", {"vllm/a.py": "a"})
     files = [wheel, archive_of(TOY, folder / "vllm-0.35.0.tar.gz")]
-    links = (f'<a href="{file.name}#sha256={sha256(file)}">{file.name}</a>' for file in files)
+    links = (f'<a href="{file.name}#sha256={hash_file(file)}">{file.name}</a>' for file in files)
     write_files(folder, {"index.html": "".join(links)})
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=folder.parent)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
@@ -136,12 +136,12 @@ def releases(tmp_path, monkeypatch):
 def test_a_damaged_or_swapped_download_is_fetched_again(releases, empty, tmp_path):
     index = Index(empty)
     other = make_wheel(tmp_path / "other", "x86_64", {}, "0.34.0")
-    for fetch in (partial(index.wheel, "vllm", "0.35.0", "x86_64"), partial(index.sdist, "vllm", "0.35.0")):
+    for fetch in (partial(index.fetch_wheel, "vllm", "0.35.0", "x86_64"), partial(index.fetch_sdist, "vllm", "0.35.0")):
         path = fetch()
         for recorded in (True, False):
             for damage in (*DAMAGES, lambda path: shutil.copy(other, path)):
                 if not recorded:
-                    checksum_file(path).unlink()
+                    locate_checksum(path).unlink()
                 damage(path)
                 assert fetch().read_bytes() == (releases / path.name).read_bytes()
         shutil.copy(other, path.with_name(other.name.replace("0.34", "0.99")))
@@ -160,7 +160,7 @@ def test_a_pin_is_kept_and_a_damaged_one_is_chosen_again(empty):
         damage(path := empty.root / "pins/ptxas-13.0.json")
         assert pin(lambda: first) == first
     assert pin(pytest.fail) == first
-    checksum_file(path).unlink()
+    locate_checksum(path).unlink()
     assert pin(lambda: ["13.0.99"]) == ["13.0.99"]
 
 

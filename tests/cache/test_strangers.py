@@ -22,8 +22,8 @@ from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import Cluster, write_cluster
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
-from vllm_kiln.host.cuda_packages import STUB, Mend
-from vllm_kiln.pipeline.workspace.folder import entry_name
+from vllm_kiln.host.cuda_packages import STUB, MendPlan
+from vllm_kiln.pipeline.workspace.folder import name_work_folder
 from vllm_kiln.serve.mend import apply_mend
 from vllm_kiln.workflows.index.publish import publish_index
 from vllm_kiln.workflows.matrix.outcome import CellOutcome
@@ -81,8 +81,8 @@ def new_folder():
 
 def use(cache):
     """What a build leaves."""
-    cache.checked_folder(f"sources/{'a' * 16}", lambda folder: write_files(folder, {"setup.py": ""}))
-    with cache.locked(entry_name(THOR, cache)) as work:
+    cache.ensure_checked(f"sources/{'a' * 16}", lambda folder: write_files(folder, {"setup.py": ""}))
+    with cache.locked(name_work_folder(THOR, cache)) as work:
         write_files(work, {"build.log": f"# vllm-kiln, in {work}/src\n", "timeline.json": '{"traceEvents": []}'})
     for name in BORROWED:
         write_files(cache.place(name), {"0/entry": ""})
@@ -211,7 +211,7 @@ def test_no_command_touches_a_stranger_among_its_results(results, data):
             lambda: publish_index(results.new, root / "index", keep=1, grace_minutes=0),
             lambda: write_cluster(root / "cluster", cluster_of(2), force=True),
             lambda: write_cluster(root / "fresh", cluster_of(2), force=True),
-            lambda: apply_mend(cache, Mend(None, root / "cuda", {}), {}),
+            lambda: apply_mend(cache, MendPlan(None, root / "cuda", {}), {}),
         ):
             with suppress(InputError):
                 command()
@@ -237,7 +237,7 @@ def test_what_is_removed_is_listed(results, tmp_path):
 
 def test_doctor_removes_only_a_stale_link_that_it_lists(results, tmp_path):
     home = shutil.copytree(results.root / "cuda", tmp_path / "cuda", symlinks=True)
-    mend = Mend(None, home, {})
+    mend = MendPlan(None, home, {})
     link = home / "lib/libcudart.so"
     (home / "lib/libmine.so").symlink_to("libmine.so.1")
     link.symlink_to("/mnt/away/libcudart.so")
@@ -245,7 +245,7 @@ def test_doctor_removes_only_a_stale_link_that_it_lists(results, tmp_path):
         apply_mend(None, mend, {})
     link.unlink()
     link.symlink_to("libcudart.so.12")
-    assert [step for step in mend.steps() if step.startswith("remove")] == [
+    assert [step for step in mend.list_steps() if step.startswith("remove")] == [
         f"remove {link}, a link to the missing libcudart.so.12"
     ]
     apply_mend(None, mend, {})

@@ -7,14 +7,14 @@ import pytest
 from support import kiln
 from typer.main import get_command
 
-from vllm_kiln.cli.main import application
+from vllm_kiln.cli.main import make_application
 from vllm_kiln.pipeline.options import Trait
 from vllm_kiln.pipeline.request import OPTIONS
 
 
 @pytest.fixture(scope="module")
 def commands():
-    return get_command(application()).commands
+    return get_command(make_application()).commands
 
 
 def test_version():

@@ -10,11 +10,11 @@ import pytest
 from support import KILN, ROOT, TOY
 from test_index import built
 
-from vllm_kiln.base.errors import InputError, as_kiln_error
+from vllm_kiln.base.errors import InputError, convert_error
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.profile import read_profile
-from vllm_kiln.host.machine import requested_jobs
-from vllm_kiln.models.config import needs_of, read_model_files
+from vllm_kiln.host.machine import read_requested_jobs
+from vllm_kiln.models.config import find_needs, read_model_files
 from vllm_kiln.pipeline.inputs.locked import find_locked_patches
 from vllm_kiln.pipeline.inputs.opening import read_user_patches
 from vllm_kiln.pipeline.request import Request
@@ -61,7 +61,7 @@ def test_a_models_bit_width_is_read_from_text_too_and_never_guessed(tmp_path):
         groups = {"a": {"weights": {"num_bits": bits}, "input_activations": {"num_bits": 8}}}
         config = {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}}
         (tmp_path / "config.json").write_bytes(from_notepad(json.dumps(config)))
-        return needs_of(read_model_files(tmp_path), "model").formats
+        return find_needs(read_model_files(tmp_path), "model").formats
 
     assert formats(8) == formats("8") == {"int8"}
     for bits in (None, "n/a", float("nan"), float("inf")):
@@ -137,7 +137,7 @@ def test_numbers_of_thousands_of_digits(tmp_path, monkeypatch):
         parse_release(HUGE)
     monkeypatch.setenv("MAX_JOBS", HUGE)
     with pytest.raises(InputError, match="MAX_JOBS"):
-        requested_jobs(None)
+        read_requested_jobs(None)
 
 
 @pytest.mark.parametrize(
@@ -166,11 +166,11 @@ def test_a_link_loop_and_a_url_that_is_not_text_are_bad_input(tmp_path):
     for work in (lambda: Cache.at(tmp_path / "loop").root.stat(), lambda: fetch_source(None, "a", "\udcff")):
         with pytest.raises((RuntimeError, OSError, UnicodeError)) as raised:
             work()
-        assert as_kiln_error(raised.value).id != "internal-error"
+        assert convert_error(raised.value).id != "internal-error"
 
 
 def test_an_unforeseen_failure_says_where_it_was_met():
     with pytest.raises(AttributeError) as raised:
         parse_release(1)
-    [finding] = as_kiln_error(raised.value).as_findings()
+    [finding] = convert_error(raised.value).list_findings()
     assert (finding.id, "policy/releases.py:" in finding.remedy) == ("internal-error", True)

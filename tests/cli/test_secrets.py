@@ -9,8 +9,8 @@ from support import ROOT, Warnings, kiln
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.findings import Finding, sample
-from vllm_kiln.base.progress import reporter, reporting_to
-from vllm_kiln.base.redaction import redact, with_quoted_login
+from vllm_kiln.base.progress import get_reporter, reporting_to
+from vllm_kiln.base.redaction import quote_login, redact
 from vllm_kiln.records.lock import BuildLock
 from vllm_kiln.records.stored import read_lock
 from vllm_kiln.sources.remote import split_url
@@ -64,15 +64,15 @@ def test_any_password_is_hidden_and_reaches_git_whole(start, host):
     url = f"https://me:{start}{SECRET}@{host}/vllm.git"
     assert redact(f"from {url}@main, again") == f"from https://{host}/vllm.git@main, again"
     assert split_url(f"{url}@main") == (url, "main")
-    assert with_quoted_login(url).split("/")[2].split("@")[1:] == [host]
+    assert quote_login(url).split("/")[2].split("@")[1:] == [host]
 
 
 def test_errors_findings_and_progress_redact_by_themselves():
     url = f"https://me:{SECRET * 40}@example.org/"
     with reporting_to(heard := Warnings()):
-        reporter().warn(url)
+        get_reporter().warn(url)
     error = InputError(url, url, [Finding.error("id", url, url, [url, *sample([url])])])
-    assert SECRET not in repr((heard.said, error, error.as_findings()))
+    assert SECRET not in repr((heard.said, error, error.list_findings()))
 
 
 def test_a_new_lock_holds_no_secret_and_a_stored_one_keeps_its_bytes():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from stub_driver import RTX_3090, RTX_5090, VERSION_MISMATCH, Card, write_driver, write_no_driver
 from support import KILN, kiln, write_files
 
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.arch_variables import find_arch_fault
 from vllm_kiln.host.compiler import has_glibc_clash
@@ -41,7 +41,7 @@ def plain_machine(tmp_path, monkeypatch):
 
 
 def make_venv(cache, folder, *packages, python=sys.executable):
-    pypi.uv(cache, "venv", "--no-project", "--python", python, folder, failure="uv venv")
+    pypi.run_uv(cache, "venv", "--no-project", "--python", python, folder, failure="uv venv")
     if packages:
         add(cache, folder, *packages)
     return folder
@@ -49,7 +49,7 @@ def make_venv(cache, folder, *packages, python=sys.executable):
 
 def add(cache, venv, *arguments):
     options = ("--python", venv / "bin/python", "--link-mode=hardlink")
-    pypi.uv(cache, "pip", "install", *options, *arguments, failure="uv pip install")
+    pypi.run_uv(cache, "pip", "install", *options, *arguments, failure="uv pip install")
 
 
 def cuda_home(venv):
@@ -273,7 +273,7 @@ def test_glibc_against_cuda(glibc, cuda, clash):
 
 
 def test_a_python_without_headers(cache, tmp_path):
-    conda.install(cache, conda.solve(cache, ["python 3.12.*"], host_cpu()), tmp_path / "python", host_cpu())
+    conda.install(cache, conda.solve(cache, ["python 3.12.*"], get_host_cpu()), tmp_path / "python", get_host_cpu())
     assert "no-python-h" not in ids(doctor(tmp_path / "python"))
     shutil.rmtree(tmp_path / "python/include/python3.12")
     assert "python3.12-dev" in found(doctor(tmp_path / "python"), "no-python-h")["remedy"]

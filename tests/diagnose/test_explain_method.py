@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 from typer.main import get_command
 
-from vllm_kiln.cli.main import application
+from vllm_kiln.cli.main import make_application
 from vllm_kiln.diagnose.explain import explain_file, explain_stream
 from vllm_kiln.diagnose.logfacts import LogFacts
 from vllm_kiln.diagnose.remedies import fill_remedy
@@ -16,7 +16,7 @@ from vllm_kiln.diagnose.signatures import load_catalogue
 from vllm_kiln.gpus.matching import find_profile
 
 CATALOGUE = load_catalogue()
-COMMANDS = get_command(application()).commands
+COMMANDS = get_command(make_application()).commands
 ENGINE_FAILED = "(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above.\n"
 NO_IMAGE = "RuntimeError: CUDA error: no kernel image is available for execution on the device\n"
 NCCL = "RuntimeError: NCCL error: remote process exited or there was a network error"

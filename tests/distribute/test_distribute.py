@@ -17,7 +17,7 @@ import pytest
 from support import KILN, TOY, kiln, wait_for
 
 from vllm_kiln.base.errors import BuildError, InputError, KilnError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.client import fetch_offer, probe_cluster
@@ -25,9 +25,9 @@ from vllm_kiln.distribute.config import Address, Cluster, read_cluster, write_cl
 from vllm_kiln.distribute.daemon import running_daemon
 from vllm_kiln.distribute.member import require_sandbox
 from vllm_kiln.distribute.programs import require_readable_nvcc
-from vllm_kiln.distribute.trial import tried_workers
+from vllm_kiln.distribute.trial import using_workers
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.pipeline.compile.stage import compile_stage
+from vllm_kiln.pipeline.compile.stage import run_compile_stage
 from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.journal import read_journal
@@ -38,7 +38,7 @@ PATH_DEPENDENT = """
 namespace { __global__ void named_after_its_path(float* x) { x[0] = 1; } }
 const char* launch_here(float* x) { named_after_its_path<<<1, 1>>>(x); return __FILE__; }
 """
-pytestmark = pytest.mark.skipif(host_cpu() != "x86_64", reason="sccache-dist runs only on x86-64")
+pytestmark = pytest.mark.skipif(get_host_cpu() != "x86_64", reason="sccache-dist runs only on x86-64")
 
 
 def on_free_ports():
@@ -214,7 +214,7 @@ def local(built, cache):
     """One library of that build again, in the same folder, without workers."""
     with planning(built.request, Cache(cache.root)) as ready:
         plan = ready.plan.model_copy(update={"targets": ("_moe_C",)})
-        wheel = compile_stage(ready.workspace, plan, ready.costs, ready.supply.rewrite, built.request)
+        wheel = run_compile_stage(ready.workspace, plan, ready.costs, ready.supply.rewrite, built.request)
         yield SimpleNamespace(space=ready.workspace, wheel=wheel, events=read_journal(ready.workspace.journal))
 
 
@@ -252,7 +252,7 @@ def test_with_every_worker_dead_fall_backs_keep_to_their_jobs_and_get_no_credent
                 running.append(sum(child.name() == "cc1plus" for child in server.children(recursive=True)))
             time.sleep(0.05)
         assert [compiler.returncode for compiler in compilers] == [0, 0, 0]
-        assert (daemon.statistics().on_workers, daemon.statistics().fell_back, max(running)) == (0, 3, 1)
+        assert (daemon.read_statistics().on_workers, daemon.read_statistics().fell_back, max(running)) == (0, 3, 1)
         server.kill()
         with pytest.raises(BuildError, match="daemon stopped"):
             wait_for(daemon.require_alive, PATIENCE_SECONDS)
@@ -261,6 +261,6 @@ def test_with_every_worker_dead_fall_backs_keep_to_their_jobs_and_get_no_credent
 def test_workers_that_cannot_compile_stop_the_build_before_it_starts(built, local):
     with (
         pytest.raises(BuildError, match=r"workers cannot compile with this toolchain: 0 compile steps"),
-        tried_workers(local.space, built.cluster, local_jobs=1),
+        using_workers(local.space, built.cluster, local_jobs=1),
     ):
         pass

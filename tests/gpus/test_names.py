@@ -7,16 +7,16 @@ from support import ROOT, kiln, small_profile, write_files
 
 from vllm_kiln.base import files
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.combining import combine_profiles
 from vllm_kiln.gpus.matching import find_device, find_profile, fit_profile, match_card
-from vllm_kiln.gpus.profile import Profile, builtin_profiles
+from vllm_kiln.gpus.profile import Profile, read_profiles
 from vllm_kiln.gpus.target import resolve
-from vllm_kiln.host.gpu import with_driver
-from vllm_kiln.models.selection import left_out_families
+from vllm_kiln.host.gpu import replace_driver
+from vllm_kiln.models.selection import find_unused_families
 from vllm_kiln.policy.arch import Arch
-from vllm_kiln.records.lock import without_secrets
+from vllm_kiln.records.lock import redact_profile
 
 NAMES = {
     "ampere": "rtx3060;RTX 3060 12GB;3080 Ti;RTX A6000;NVIDIA RTX A4500;A10G;A40;A10 24GB;RTX A1000;sm_86;RTX 2050",
@@ -41,9 +41,9 @@ def shipped_folder(tmp_path, monkeypatch):
     names = [f"profiles/{name}.toml" for name in (*NAMES, "orin-jp6")]
     write_files(tmp_path, {name: ROOT / name for name in names})
     monkeypatch.setattr(files, "PACKAGE", tmp_path)
-    builtin_profiles.cache_clear()
+    read_profiles.cache_clear()
     yield tmp_path / "profiles"
-    builtin_profiles.cache_clear()
+    read_profiles.cache_clear()
 
 
 def refusal(name):
@@ -59,7 +59,7 @@ def test_a_card_or_an_arch_names_its_profile(shipped_folder, profile):
 
 
 def test_this_machines_cpu_decides_between_the_hoppers(shipped_folder):
-    assert find_profile("sm_90").cpu == host_cpu()
+    assert find_profile("sm_90").cpu == get_host_cpu()
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_name_that_gives_no_one_profile_says_why(shipped_folder, name, words):
     assert [word for word in words if word not in said] == []
 
 
-@pytest.mark.parametrize("profile", builtin_profiles(), ids=lambda profile: profile.name)
+@pytest.mark.parametrize("profile", read_profiles(), ids=lambda profile: profile.name)
 def test_each_shipped_profile_is_found_by_its_names_and_its_card_is_served(profile):
     assert {find_profile(name) for name in (profile.name, *profile.aliases)} == {profile}
     fitting, _ = match_card(find_device(profile).name)
@@ -99,7 +99,7 @@ def test_a_new_gpu_is_one_new_file(shipped_folder, cards):
     text = re.sub(r"(?m)^cards = .*", cards, (shipped_folder / "b300.toml").read_text())
     text = text.replace("b300", "next").replace("B300 SXM6", "X900 SXM7").replace('"10.3', '"10.7')
     write_files(shipped_folder, {"next.toml": text})
-    builtin_profiles.cache_clear()
+    read_profiles.cache_clear()
     assert {find_profile(name).name for name in ("next", "NVIDIA X900 SXM7", "x900 288GB", "sm_107")} == {"next"}
     assert len(match_card("X100")[0]) == bool(cards)
     assert fit_profile(Arch(10, 7), "x86_64", Minor(13, 0)).name == "next"
@@ -116,7 +116,7 @@ def test_two_gpus_make_one_profile_in_any_order():
     assert both == find_profile("ampere+rtx-blackwell") == find_profile(both.name)
     assert both.members == (find_profile("ampere"), find_profile("rtx-blackwell"))
     assert Profile.model_validate_json(both.model_dump_json()) == both
-    assert {member.platform.driver_cuda for member in with_driver(both, Minor(13, 2)).members} == {Minor(13, 2)}
+    assert {member.platform.driver_cuda for member in replace_driver(both, Minor(13, 2)).members} == {Minor(13, 2)}
 
 
 def test_one_kind_of_gpu_is_the_plain_profile():
@@ -137,7 +137,7 @@ def test_no_members_secret_reaches_a_lock():
         return profile.model_copy(update={"platform": platform})
 
     both = combine_profiles(private(find_profile(name)) for name in ("ampere", "ada"))
-    assert "hunter2" not in without_secrets(both).model_dump_json()
+    assert "hunter2" not in redact_profile(both).model_dump_json()
 
 
 def test_resolve_for_two_gpus():
@@ -150,11 +150,11 @@ def test_resolve_for_two_gpus():
 
 
 def test_a_partial_build_keeps_each_gpus_kernels_for_a_format():
-    left_out = left_out_families(find_profile("a100+hopper"), ["fp8"], [])
+    left_out = find_unused_families(find_profile("a100+hopper"), ["fp8"], [])
     assert ("marlin" in left_out, "cutlass_sm90" in left_out, "machete" in left_out) == (False, False, True)
 
 
 def test_resolve_tells_a_profile_what_it_omits(tmp_path):
-    assert [profile.name for profile in builtin_profiles() if profile.omission_findings(profile.vllm)] == []
+    assert [profile.name for profile in read_profiles() if profile.check_omissions(profile.vllm)] == []
     said = kiln("resolve", "--profile", small_profile(tmp_path, "ada", ["core", "cutlass_int8_sm80"])).out
     assert "omits cutlass_sm89, which vLLM calls on sm_89" in said

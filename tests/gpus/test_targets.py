@@ -8,10 +8,10 @@ from support import ROOT, kiln
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.gpus.profile import builtin_profiles
+from vllm_kiln.gpus.profile import read_profiles
 from vllm_kiln.gpus.target import resolve
-from vllm_kiln.policy.arch import Arch, cuda_of_ptx
-from vllm_kiln.policy.families import builtin_families
+from vllm_kiln.policy.arch import Arch, find_cuda_for_ptx
+from vllm_kiln.policy.families import read_families
 
 THOR = (ROOT / "profiles/thor.toml").read_text()
 
@@ -39,7 +39,7 @@ THOR = (ROOT / "profiles/thor.toml").read_text()
 def test_which_code_runs_where(code, gpu, sass, ptx):
     code = Arch.parse(code)
     gpu = Arch.parse(gpu)
-    assert (code.sass_on(gpu), code.ptx_on(gpu)) == (sass, ptx)
+    assert (code.rate_sass_on(gpu), code.rate_ptx_on(gpu)) == (sass, ptx)
 
 
 @given(st.builds(Arch, st.integers(1, 99), st.integers(0, 9), st.sampled_from(["", "a", "f"])))
@@ -49,7 +49,7 @@ def test_both_spellings_of_an_arch_read_back(arch):
 
 @pytest.mark.parametrize(("isa", "cuda"), [("7.8", "11.8"), ("8.7", "12.8"), ("8.8", "12.9"), ("9.2", "13.2")])
 def test_cuda_of_ptx(isa, cuda):
-    assert str(cuda_of_ptx(Minor.parse(isa))) == cuda
+    assert str(find_cuda_for_ptx(Minor.parse(isa))) == cuda
 
 
 @pytest.mark.parametrize(
@@ -152,14 +152,16 @@ def test_a_bad_profile_names_its_fault(tmp_path, old, new, message):
 def test_a_profile_can_add_a_family(tmp_path):
     family = '\n[[family]]\nname = "mine"\ntitle = "Mine"\nkernel = "my_kernel"\n'
     (tmp_path / "p.toml").write_text(THOR.replace('"core",', '"core", "mine",') + family)
-    found = find_profile(str(tmp_path / "p.toml")).catalogue.of_kernels("vllm/_C.so", ["_Z9my_kernelv", "_Z3newv"])
+    found = find_profile(str(tmp_path / "p.toml")).catalogue.classify_kernels(
+        "vllm/_C.so", ["_Z9my_kernelv", "_Z3newv"]
+    )
     assert [family.name for family in found] == ["mine", "core"]
 
 
 def test_shipped_data_agrees_with_itself():
-    families = builtin_families()
+    families = read_families()
     assert len(set(families.names())) == len(families.names())
     assert {name for feature in families.feature for name in (*feature.families, *feature.fallback)} <= set(
         families.names()
     )
-    assert all(("fa3" in profile.families) == (profile.gpu.major == 9) for profile in builtin_profiles())
+    assert all(("fa3" in profile.families) == (profile.gpu.major == 9) for profile in read_profiles())

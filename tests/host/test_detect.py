@@ -7,7 +7,7 @@ from stub_driver import CRASHES, HANGS, NVML, RTX_3090, RTX_5090, VERSION_MISMAT
 from support import write_files
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.host import environment
 from vllm_kiln.host.gpu import choose_driver, detect_hardware, find_target, match_profile, measure_gpu_memory
@@ -168,7 +168,7 @@ def test_a_gpu_that_does_not_answer_does_not_hide_the_others(root):
 
 
 def test_auto_in_any_case(root):
-    gpu, name = {"x86_64": (RTX_5090, "rtx-blackwell"), "aarch64": (GB10, "spark")}[host_cpu()]
+    gpu, name = {"x86_64": (RTX_5090, "rtx-blackwell"), "aarch64": (GB10, "spark")}[get_host_cpu()]
     write_driver(root / "lib", [gpu])
     assert [find_target(word).name for word in ("auto", " AUTO ", "RTX 3090")] == [name, name, "ampere"]
 

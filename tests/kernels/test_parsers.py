@@ -18,14 +18,14 @@ from support import dumped_images
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.kernels.coverage import library_kernels
-from vllm_kiln.kernels.cubin import PtxModule, cubin_kernels, has_sass_mma, ptx_kernels
+from vllm_kiln.kernels.coverage import list_kernels
+from vllm_kiln.kernels.cubin import PtxModule, has_sass_mma, read_cubin_kernels, read_ptx_kernels
 from vllm_kiln.kernels.elf import read_exports, read_library, read_sections
 from vllm_kiln.kernels.fatbin import MAX_IMAGES, CorruptError, UnreadError, pack, read_containers
 from vllm_kiln.kernels.verify import count_images
 from vllm_kiln.policy.arch import Arch
-from vllm_kiln.policy.known import plain_name
-from vllm_kiln.wheels.archive import member_blocks, open_wheel
+from vllm_kiln.policy.known import unmangle
+from vllm_kiln.wheels.archive import open_wheel, read_member_blocks
 
 SOURCE = """
 #include "mma.cuh"
@@ -103,10 +103,10 @@ def test_kernels_and_matrix_instructions_match_cuobjdump(library, cuobjdump):
     with library.file.open("rb") as stream:
         cubins = [image.code(stream) for box in library.containers for image in box.images if image.kind == "cubin"]
         ptx = next(image for image in library.containers[0].images if image.kind == "ptx").code(stream)
-    ours = [(name, has_sass_mma(code)) for cubin in cubins for name, code in cubin_kernels(cubin)]
+    ours = [(name, has_sass_mma(code)) for cubin in cubins for name, code in read_cubin_kernels(cubin)]
     assert sorted(ours) == sorted(theirs)
     assert ours.count(("_Z8with_mmaPj", True)) == 4
-    assert [name for name, _ in ptx_kernels(ptx)] == ["_Z8with_mmaPj", "_Z7withoutPj"]
+    assert [name for name, _ in read_ptx_kernels(ptx)] == ["_Z8with_mmaPj", "_Z7withoutPj"]
 
 
 @given(st.lists(st.tuples(st.lists(IMAGES, max_size=4), st.integers(0, 40)), max_size=4))
@@ -135,7 +135,7 @@ def test_a_damaged_cubin_is_read_within_its_bounds_or_refused(library, damage):
     with library.file.open("rb") as stream:
         cubin = next(image for image in library.containers[2].images if image.kind == "cubin").code(stream)
     with contextlib.suppress(CorruptError, UnreadError):
-        for _, code in cubin_kernels(damaged(cubin, damage * 4)):
+        for _, code in read_cubin_kernels(damaged(cubin, damage * 4)):
             assert len(code) <= len(cubin)
             assert has_sass_mma(code) in (True, False)
 
@@ -148,7 +148,7 @@ def test_a_damaged_library_is_read_or_refused_by_name(library, damage):
     file = library.file.with_name("damaged.so")
     file.write_bytes(damaged(data, damage, [range(64)] * 8 + tables + headers))
     try:
-        kernels = library_kernels(read_library("damaged.so", file), find_profile("thor"))
+        kernels = list_kernels(read_library("damaged.so", file), find_profile("thor"))
     except InputError as error:
         assert error.message.startswith("damaged.so is truncated, corrupt or not a library")
     else:
@@ -177,7 +177,7 @@ def test_a_ptx_kernel_has_the_matrix_instructions_of_all_that_it_calls(calls, wi
 
 def inflated(path):
     with open_wheel(path) as wheel:
-        return b"".join(member_blocks(wheel, wheel.infolist()[0]))
+        return b"".join(read_member_blocks(wheel, wheel.infolist()[0]))
 
 
 def zipped(path, content, method=zipfile.ZIP_DEFLATED):
@@ -223,9 +223,9 @@ IDENTIFIERS = st.from_regex(r"[a-zA-Z_]\w{0,30}", fullmatch=True, alphabet=st.ch
 def test_a_kernels_plain_name_is_the_last_part_of_its_mangled_one(parts, static, template):
     *spaces, name = (f"{len(part)}{part}" for part in parts)
     own = "L" * static + name + template
-    assert plain_name(f"_ZN{''.join(spaces)}{own}EPf" if spaces else f"_Z{own}5Param") == parts[-1]
+    assert unmangle(f"_ZN{''.join(spaces)}{own}EPf" if spaces else f"_Z{own}5Param") == parts[-1]
 
 
 @given(st.text())
 def test_any_text_has_a_plain_name_within_it(text):
-    assert plain_name(f"_ZN{text}") in f"_ZN{text}"
+    assert unmangle(f"_ZN{text}") in f"_ZN{text}"

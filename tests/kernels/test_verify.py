@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 from support import kiln, make_wheel, write_files
 
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.linkage import check_symbol_versions
 from vllm_kiln.kernels.subject import Subject, open_subject
 from vllm_kiln.kernels.verify import Check, verify
-from vllm_kiln.pipeline.workspace.probe import providers
+from vllm_kiln.pipeline.workspace.probe import make_providers
 from vllm_kiln.policy.manylinux import find_symbol_limits
 from vllm_kiln.wheels.pack import write_wheel
 
@@ -218,7 +218,7 @@ def test_an_environment_is_checked_against_its_own_torch(arm, profiles, tmp_path
     assert finding["evidence"] == ["vllm/_C.abi3.so: _ZN3c104goneEv"]
 
 
-@pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
+@pytest.mark.skipif(get_host_cpu() != "x86_64", reason="loads x86-64 libraries")
 def test_code_runs_only_when_asked(x86, tmp_path):
     mark = tmp_path / "ran"
     source = f'#include <stdio.h>\n{KERNEL}\nstatic FILE* mark = fopen("{mark}", "w");'
@@ -230,7 +230,7 @@ def test_code_runs_only_when_asked(x86, tmp_path):
     assert "_C::rms_norm" in loaded.errors("op-missing")[0]["evidence"]
 
 
-@pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
+@pytest.mark.skipif(get_host_cpu() != "x86_64", reason="loads x86-64 libraries")
 def test_a_crash_while_loading_is_an_error(x86, tmp_path):
     source = f"#include <signal.h>\n{KERNEL}\nstatic int crash = raise(SIGSEGV);"
     library = x86.library(tmp_path / "_C.so", x86.unit(source, "sm_86"))
@@ -283,7 +283,7 @@ def test_bad_input_is_refused(arm, arm_wheel, tmp_path, fault, message):
 
 def test_a_library_for_another_python_may_use_that_pythons_functions(arm, tmp_path):
     unit = arm.unit('extern "C" void PyFuture_New();\nvoid call() { PyFuture_New(); }', "", "-x", "c++")
-    check = Check(find_profile("thor"), Minor(13, 0), providers=providers(arm.toolchain))
+    check = Check(find_profile("thor"), Minor(13, 0), providers=make_providers(arm.toolchain))
     for name, undefined in (("_C.cpython-399-aarch64-linux-gnu.so", False), ("_C.abi3.so", True)):
         library = read_library(name, arm.library(tmp_path / name, unit))
         found = {finding.id for finding in verify(Subject(name, (library,)), check).findings}

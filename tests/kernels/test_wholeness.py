@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, kiln, make_wheel, small_profile
 
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.elf import read_library
@@ -100,7 +100,7 @@ def found(report):
     return {finding.id: (finding.severity, finding.evidence) for finding in findings if finding.severity != "note"}
 
 
-@pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
+@pytest.mark.skipif(get_host_cpu() != "x86_64", reason="loads x86-64 libraries")
 def test_the_sound_wheel_passes_and_really_imports(judged, sound, x86, tmp_path):
     assert found(judged(Damage(), strict=True)) == {}
     zipfile.ZipFile(sound).extractall(tmp_path / "site")
@@ -168,7 +168,7 @@ def test_the_host_code_says_how_many_kernels_a_zeroed_container_held(judged, vic
 def test_a_system_library_under_a_modules_name_is_an_error(tmp_path):
     zlib = next(Path("/usr/lib").rglob(find_library("z")))
     (tmp_path / "_C.abi3.so").write_bytes(zlib.read_bytes())
-    result = kiln("verify", tmp_path / "_C.abi3.so", "-p", "ampere" if host_cpu() == "x86_64" else "orin", "--json")
+    result = kiln("verify", tmp_path / "_C.abi3.so", "-p", "ampere" if get_host_cpu() == "x86_64" else "orin", "--json")
     assert [finding["id"] for finding in result.errors()] == ["library-unusable"]
 
 

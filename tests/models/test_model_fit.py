@@ -13,8 +13,8 @@ import vllm_kiln
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.models.config import read_model_files
-from vllm_kiln.models.fit import choose_families, choose_parts, model_findings, needed_families
-from vllm_kiln.models.selection import left_out_families
+from vllm_kiln.models.fit import check_model_fit, choose_families, choose_parts, find_needed_families
+from vllm_kiln.models.selection import find_unused_families
 from vllm_kiln.models.size import count_parameters
 
 MODELS = Path(__file__).parents[1] / "data/models"
@@ -58,7 +58,7 @@ def files_of(config, **sidecars):
 
 def kept(profile, files):
     profile = PROFILES[profile]
-    return needed_families(files, "org/model", profile) & {*left_out_families(profile, ["none"], ())}
+    return find_needed_families(files, "org/model", profile) & {*find_unused_families(profile, ["none"], ())}
 
 
 def list_left_out(name, files):
@@ -67,7 +67,7 @@ def list_left_out(name, files):
 
 
 def found(profile, files, name="org/model", **options):
-    return [(finding.severity, finding.id) for finding in model_findings(files, name, PROFILES[profile], **options)]
+    return [(finding.severity, finding.id) for finding in check_model_fit(files, name, PROFILES[profile], **options)]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_sidecars_count_as_they_do_in_vllm():
     assert kept("thor", files_of(mixed, hf_quant_config=layers)) == {"nvfp4_sm100"}
     assert kept("thor", files_of(method("awq"), hf_quant_config=layers)) == {"marlin"}
     assert found("thor", files_of(method("awq"), quantize_config={"bits": 3})) == []
-    [finding] = model_findings(files_of({}, quant_config={"w_bit": 4}), "org/model", PROFILES["thor"])
+    [finding] = check_model_fit(files_of({}, quant_config={"w_bit": 4}), "org/model", PROFILES["thor"])
     assert finding.remedy == "Serve it with --quantization awq."
 
 
@@ -161,7 +161,7 @@ def test_sidecars_count_as_they_do_in_vllm():
 )
 def test_in_doubt_every_family_is_kept_with_the_reason(config, why):
     assert kept("thor", files_of(config)) == set(EVERYTHING_ON_THOR.split())
-    [finding] = model_findings(files_of(config), "org/model", PROFILES["thor"])
+    [finding] = check_model_fit(files_of(config), "org/model", PROFILES["thor"])
     assert (finding.severity, why in finding.message) == ("warning", True)
 
 
@@ -248,7 +248,7 @@ def test_the_estimate_is_just_below_the_published_size(config, billions):
 
 
 def test_weights_are_refused_only_if_they_clearly_cannot_fit():
-    [finding] = model_findings(files_of(LLAMA_8B), "org/model", PROFILES["ampere"], 12)
+    [finding] = check_model_fit(files_of(LLAMA_8B), "org/model", PROFILES["ampere"], 12)
     assert (finding.severity, "an estimate from its config is 15.0 GiB" in finding.message) == ("error", True)
     assert found("ampere", files_of(LLAMA_8B), memory_gib=14) == [("warning", "model-barely-fits")]
     assert found("ampere", files_of(LLAMA_8B), memory_gib=24) == []
@@ -284,4 +284,4 @@ def test_any_one_odd_value_gives_an_answer_or_a_clear_error(sound, data):
     with suppress(InputError):
         if ("warning", "model-unknown-quantisation") in found("thor", files, memory_gib=32):
             assert kept("thor", files) == set(EVERYTHING_ON_THOR.split())
-        assert "core" in needed_families(files, "org/model", PROFILES["thor"])
+        assert "core" in find_needed_families(files, "org/model", PROFILES["thor"])

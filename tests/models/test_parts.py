@@ -7,11 +7,11 @@ import pytest
 from support import write_files
 
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.models.architectures import model_code
+from vllm_kiln.models.architectures import read_model_code
 from vllm_kiln.models.fit import choose_parts, find_needed
 from vllm_kiln.models.shape import TEXT_ONLY
-from vllm_kiln.policy.families import builtin_families
-from vllm_kiln.policy.parts import LeftOut, builtin_parts
+from vllm_kiln.policy.families import read_families
+from vllm_kiln.policy.parts import LeftOut, read_parts
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import open_source
 
@@ -27,7 +27,7 @@ def left_out(*configs, code=None):
 
 def kept(key, *configs, code=None):
     gone = left_out(*configs, code=code)
-    parts = [part for part in builtin_parts() if getattr(part, key) and part not in gone.parts]
+    parts = [part for part in read_parts() if getattr(part, key) and part not in gone.parts]
     return {part.name if key in ("mentions", "experts") else getattr(part, key) for part in parts}
 
 
@@ -115,9 +115,9 @@ def test_a_models_own_kernels_are_those_that_its_code_or_the_model_code_that_it_
         f"{MODELS}/lender.py": "ops.hy_v4_ihc_boundary()\n",
     }
     write_files(tmp_path, files)
-    every = {part.name for part in builtin_parts() if part.mentions}
+    every = {part.name for part in read_parts() if part.mentions}
     for names, parts in {("A",): set(), ("A", "B"): {"hy_v4"}, ("A", "C"): every, ("Gone",): every, (): every}.items():
-        assert kept("mentions", LLAMA | {"architectures": [*names]}, code=partial(model_code, tmp_path)) == parts
+        assert kept("mentions", LLAMA | {"architectures": [*names]}, code=partial(read_model_code, tmp_path)) == parts
 
 
 def test_a_part_takes_only_its_own_kernels_and_sources():
@@ -152,20 +152,20 @@ def test_a_wheel_for_one_model_names_what_another_would_miss():
 
 
 def test_parts_and_families_share_no_name():
-    families = set(builtin_families().names())
-    assert families.isdisjoint(part.name for part in builtin_parts())
-    assert families >= {name for part in builtin_parts() for name in part.families}
+    families = set(read_families().names())
+    assert families.isdisjoint(part.name for part in read_parts())
+    assert families >= {name for part in read_parts() for name in part.families}
 
 
 @pytest.mark.release
 def test_in_the_real_source_each_part_is_kept_for_some_architectures_and_not_for_llama(cache):
-    tree = open_source(Index(cache).sdist("vllm", "0.36.0"), cache).tree
+    tree = open_source(Index(cache).fetch_sdist("vllm", "0.36.0"), cache).tree
     sources = [path.relative_to(tree).as_posix() for path in tree.glob("csrc/**/*.cu")]
-    named = [part for part in builtin_parts() if part.mentions]
+    named = [part for part in read_parts() if part.mentions]
     assert all(any(map(part.source.search, sources)) for part in named)
     registry = (tree / MODELS / "registry.py").read_text()
     owners = re.findall(r'"((?:Ergo|MiniMaxM3Sparse|HYV4)ForCausalLM)":', registry)
-    code = partial(model_code, tree)
+    code = partial(read_model_code, tree)
     assert kept("mentions", LLAMA | {"architectures": owners}, code=code) == {part.name for part in named}
     assert kept("mentions", LLAMA, code=code) == set()
     multimodal = re.search(r"(?ms)^_MULTIMODAL_MODELS = .*?^}", registry)[0]

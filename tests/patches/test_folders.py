@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.sources.patches import require_diff, touched_paths
+from vllm_kiln.sources.patches import list_touched_paths, require_diff
 from vllm_kiln.sources.shipped import read_shipped_patch, read_shipped_patches
 
 FOLDERS = sorted(path for path in (ROOT / "patches").iterdir() if path.is_dir())
@@ -42,7 +42,7 @@ def test_a_diff_only_changes_upstreams_own_files(name):
     patches = read_shipped_patches()
     require_diff(diff := patches[name].diff)
     assert not re.search(rb"(?m)^(--- /dev/null|\+\+\+ /dev/null|new file|deleted file|rename |copy )", diff.content)
-    assert touched_paths(diff).isdisjoint(file for patch in patches.values() for file in patch.files)
+    assert list_touched_paths(diff).isdisjoint(file for patch in patches.values() for file in patch.files)
     # git silently drops the lines beyond a hunk's count.
     hunks = re.findall(rb"(?m)^@@ -\d+(?:,(\d+))? \+\d+(?:,(\d+))? @@.*\n((?:(?!--- )[-+ ].*\n)*)", diff.content)
     assert hunks

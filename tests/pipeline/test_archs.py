@@ -8,7 +8,7 @@ from support import kiln, write_files
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.pipeline.plan.arch_sets import write_arch_sets
-from vllm_kiln.pipeline.plan.gate1 import plan_findings
+from vllm_kiln.pipeline.plan.gate1 import check_plan
 from vllm_kiln.records.plan import Plan, Unit
 
 GEMM = "csrc/quantization/w8a8/cutlass/c3x/scaled_mm_sm120_fp8.cu"
@@ -72,9 +72,9 @@ def test_gate_1_refuses_code_for_another_gpu_alone_and_names_patches_that_change
 )
 def test_gate_1_refuses_a_c2x_unit_that_has_stayed_and_a_unit_with_no_arch(source, sass, shown):
     profile = find_profile("spark")
-    family = profile.catalogue.of_source("_C.abi3.so", source, profile.reachable).name
+    family = profile.catalogue.classify_source("_C.abi3.so", source, profile.reachable).name
     unit = Unit(source=source, library="_C.abi3.so", family=family, cuda=True, sass=sass)
-    findings = plan_findings(Plan(targets=(), units=(unit,)), resolve(profile), [])
+    findings = check_plan(Plan(targets=(), units=(unit,)), resolve(profile), [])
     assert [list(finding.evidence) for finding in findings if finding.id == "wrong-arch"] == [[f"{source}: {shown}"]]
 
 

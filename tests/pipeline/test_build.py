@@ -16,20 +16,20 @@ from support import CUTLASS_FILES, ROOT, TOY, Warnings, commit, dumped_images, g
 from uv import find_uv_bin
 
 from vllm_kiln.base.errors import BuildError, GateError
-from vllm_kiln.base.files import sha256
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.progress import reporting_to
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.host.trees import tree_digest
+from vllm_kiln.host.trees import hash_tree
 from vllm_kiln.kernels.fatbin import pack
 from vllm_kiln.kernels.subject import read_wheel
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.pipeline.finish.gate2 import check_wheel
-from vllm_kiln.pipeline.inputs.gathering import gather
+from vllm_kiln.pipeline.inputs.gathering import gather_inputs
 from vllm_kiln.pipeline.plan.cmake import read_plan
 from vllm_kiln.pipeline.request import Request
-from vllm_kiln.pipeline.workspace.probe import providers
+from vllm_kiln.pipeline.workspace.probe import make_providers
 from vllm_kiln.records.code import hash_code
 from vllm_kiln.records.lock import LAST_COMMIT_OF_0_1
 from vllm_kiln.records.manifest import Manifest
@@ -54,13 +54,13 @@ def remote_cache(folder):
 def built(thor, cache, tmp_path_factory):
     """One build for Thor, under an environment that would wreck a stock one."""
     folder = tmp_path_factory.mktemp("built")
-    before = tree_digest(TOY)
+    before = hash_tree(TOY)
     for name in ("work", "ccache", "libraries", "costs"):
         shutil.rmtree(cache.root / name, ignore_errors=True)
     stray = {"TORCH_CUDA_ARCH_LIST": "12.0+PTX", "CUDA_HOME": "/nowhere", "CXX": "false"}
     result = kiln("build", *thor, "--vllm", TOY, env=stray | remote_cache(folder), cwd=folder)
     assert result.code == 0, result.err
-    assert tree_digest(TOY) == before
+    assert hash_tree(TOY) == before
     result.remote = remote_cache(folder)
     result.dist = folder / "dist/thor"
     result.plan = read_plan(cache.root / "work/thor-0.35.0/build/.cmake/api/v1/reply", find_profile(str(thor[1])))
@@ -72,8 +72,8 @@ def test_publishes_wheel_lock_and_manifest(built):
     assert sorted(path.name for path in built.dist.iterdir()) == ["kiln.lock", "manifest.json", WHEEL]
     manifest = Manifest.model_validate_json((built.dist / "manifest.json").read_text())
     lock = read_lock(built.dist / "kiln.lock")
-    assert manifest.wheel.sha256 == sha256(built.dist / WHEEL)
-    assert manifest.lock_sha256 == sha256(built.dist / "kiln.lock")
+    assert manifest.wheel.sha256 == hash_file(built.dist / WHEEL)
+    assert manifest.lock_sha256 == hash_file(built.dist / "kiln.lock")
     assert manifest.origins == {
         "vllm/_C.abi3.so": "compiled",
         "vllm/_moe_C.abi3.so": "compiled",
@@ -81,7 +81,7 @@ def test_publishes_wheel_lock_and_manifest(built):
         "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so": "release, assembled",
     }
     assert (lock.kind, lock.externals_route, lock.code.sha256) == ("build", "release", hash_code())
-    assert lock.compilation.source.sha256 == tree_digest(TOY)
+    assert lock.compilation.source.sha256 == hash_tree(TOY)
     assert (
         zipfile.ZipFile(built.dist / WHEEL).read("vllm-0.35.0+thor.cu130.dist-info/kiln.lock").decode() == lock.text()
     )
@@ -155,7 +155,7 @@ def test_reproduces_in_another_folder_umask_locale_and_job_count(built, with_deb
         os.umask(umask)
     assert (result.code, result.json["findings"]) == (0, []), result.err
     again = tmp_path / "dist/thor-reproduced"
-    assert sha256(again / WHEEL) == sha256(with_debug_info)
+    assert hash_file(again / WHEEL) == hash_file(with_debug_info)
     assert {unit["cached"] for unit in json.loads((again / "manifest.json").read_text())["units"]} == {False}
     assert "vllm-0.35.0+thor.cu130.dist-info/sboms/" in " ".join(zipfile.ZipFile(again / WHEEL).namelist())
 
@@ -216,7 +216,7 @@ def test_a_lock_of_this_code_gives_the_same_bytes(patched, tmp_path):
     result = kiln("build", "--locked", patched.lock, *patched.inputs, "--out", tmp_path, "--json")
     assert result.code == 0, result.err
     assert (len(result.json["manifest"]["units"]), "may differ" in result.err) == (6, False)
-    assert sha256(tmp_path / WHEEL) == sha256(patched.wheel)
+    assert hash_file(tmp_path / WHEEL) == hash_file(patched.wheel)
 
 
 def test_a_lock_of_this_code_holds_our_patches_to_their_hashes(patched, tmp_path):
@@ -264,13 +264,13 @@ def test_a_lock_of_0_1_builds_by_todays_rules_and_gets_a_new_lock(patched, old_l
 def test_a_lock_of_0_1_recorded_no_skipped_patch_and_still_pins_the_users_inputs(patched, old_lock, arm_wheel, cache):
     _, source, _, patch, *_ = patched.inputs
     request = Request("thor", locked=old_lock, vllm=source, patches=patch, release_wheel=arm_wheel)
-    assert {"my fix", OPT_IN, SKIPPED} <= {pin.name for pin in gather(request, cache).compilation.patches}
+    assert {"my fix", OPT_IN, SKIPPED} <= {pin.name for pin in gather_inputs(request, cache).compilation.patches}
     with pytest.raises(GateError) as raised:
-        gather(replace(request, patches=()), cache)
+        gather_inputs(replace(request, patches=()), cache)
     assert raised.value.findings[0].message.startswith("No patch at hand is 'my fix'")
     (edited := shutil.copytree(source, old_lock.parent / "edited")).joinpath("README.md").write_text("Edited")
     with pytest.raises(GateError) as raised:
-        gather(replace(request, vllm=edited), cache)
+        gather_inputs(replace(request, vllm=edited), cache)
     assert raised.value.findings[0].message.startswith("The source is")
 
 
@@ -328,7 +328,7 @@ def test_bench_measures_both_ways_and_warms_the_cache(thor, built, tmp_path):
     assert found == {"same": 1, "other_arch": 2}
     manifest = kiln("build", *options, cwd=tmp_path).json["manifest"]
     assert sorted(unit["source"] for unit in manifest["units"] if unit["cached"]) == chosen
-    assert manifest["wheel"]["sha256"] == sha256(built.dist / WHEEL)
+    assert manifest["wheel"]["sha256"] == hash_file(built.dist / WHEEL)
 
 
 def test_gate_1_names_each_wrong_arch_and_dropped_family_before_any_unit(thor, toy, cache, tmp_path):
@@ -355,7 +355,7 @@ def test_gate_2_names_the_family_of_a_missing_image(built, thor, arm, tmp_path):
         stream.seek(marlin.offset)
         stream.write(pack([]).ljust(marlin.size, b"\0"))
     write_wheel(tmp_path / "tree", tmp_path / WHEEL)
-    check = Check(find_profile(str(thor[1])), Minor(13, 0), True, providers(arm.toolchain))
+    check = Check(find_profile(str(thor[1])), Minor(13, 0), True, make_providers(arm.toolchain))
     assert check_wheel(built.dist / WHEEL, check, built.plan).ok
     with pytest.raises(GateError) as raised:
         check_wheel(tmp_path / WHEEL, check, built.plan)
@@ -399,13 +399,13 @@ def test_a_compile_error_shows_the_unit_the_error_and_the_log(thor, cache, tmp_p
 def test_unreachable_cutlass_falls_back_with_a_warning(profiles, arm_wheel, cache, tmp_path):
     request = Request(profiles["spark"], vllm=TOY, release_wheel=arm_wheel, cutlass_url=tmp_path / "none")
     with reporting_to(heard := Warnings()):
-        assert gather(request, cache).cutlass.pin.route == "bundled"
+        assert gather_inputs(request, cache).cutlass.pin.route == "bundled"
     assert "git cannot fetch CUTLASS v1.0" in " ".join(heard.said)
     with pytest.raises(BuildError, match="CUTLASS"):
-        gather(replace(request, cutlass="pinned"), cache)
+        gather_inputs(replace(request, cutlass="pinned"), cache)
 
 
-@pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
+@pytest.mark.skipif(get_host_cpu() != "x86_64", reason="loads x86-64 libraries")
 def test_a_native_build_is_loaded_and_its_ops_are_checked(profiles, x86_wheel, tmp_path):
     source = shutil.copytree(TOY, tmp_path / "toy")
     options = ["--profile", profiles["ampere"], "--vllm", source, "--release-wheel", x86_wheel, "--cutlass", "bundled"]

@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import CUTLASS_FILES, TOY, Compiler, commit, git, kiln, official_wheel
 
-from vllm_kiln.base.files import sha256
-from vllm_kiln.kernels.code import comparable_name, read_codes
-from vllm_kiln.kernels.cubin import cubin_options
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.kernels.code import make_comparable_name, read_codes
+from vllm_kiln.kernels.cubin import read_cubin_options
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.native.assembler import pin_exact_assembler, provision_assembler
-from vllm_kiln.policy.known import plain_name
+from vllm_kiln.policy.known import unmangle
 
 ONLY_PTX = "upstream ships them only as PTX for this GPU"
 GEMM = "csrc/quantization/cutlass/scaled_mm_sm100.cu"
@@ -115,7 +115,7 @@ def test_a_release_has_upstreams_kernels_and_the_wheel_of_a_plain_build(matrix, 
 def test_a_matrix_cell_is_built_again_once_it_asks_for_the_comparison(matrix):
     assert [run.status for run in matrix.runs] == ["built", "built", "unchanged"]
     last = matrix.runs[-1]
-    assert (last.manifest["comparison"]["same"], last.manifest["wheel"]["sha256"]) == (3, sha256(last.wheel))
+    assert (last.manifest["comparison"]["same"], last.manifest["wheel"]["sha256"]) == (3, hash_file(last.wheel))
 
 
 def test_an_index_shows_the_comparison(matrix, tmp_path):
@@ -141,7 +141,7 @@ def test_a_patch_to_one_kernel_shows_as_that_kernel_alone(release, tmp_path):
     norm.write_text(norm.read_text().replace("*= rsqrtf", "+= rsqrtf"))
     git(checkout, "diff", f"--output={tmp_path / 'add.patch'}")
     comparison = compared(*release, "--patch", tmp_path / "add.patch", out=tmp_path)["comparison"]
-    assert (comparison["same"], list(map(plain_name, comparison["different"]))) == (2, ["rms_norm_kernel"])
+    assert (comparison["same"], list(map(unmangle, comparison["different"]))) == (2, ["rms_norm_kernel"])
 
 
 def test_a_patch_to_the_flags_and_a_new_kernel_are_not_put_down_to_another_cutlass(release, tmp_path):
@@ -154,7 +154,7 @@ def test_a_patch_to_the_flags_and_a_new_kernel_are_not_put_down_to_another_cutla
     comparison = compared(*release, "--cutlass", "bundled", "--patch", tmp_path / "flags.patch", out=tmp_path)[
         "comparison"
     ]
-    assert sorted(map(plain_name, comparison["different"])) == ["added_kernel", "gemm_enable_sm100"]
+    assert sorted(map(unmangle, comparison["different"])) == ["added_kernel", "gemm_enable_sm100"]
 
 
 def test_a_difference_in_an_unchanged_release_fails_the_build(release, tmp_path):
@@ -162,7 +162,7 @@ def test_a_difference_in_an_unchanged_release_fails_the_build(release, tmp_path)
     options = [*release, "--cutlass-url", cutlass_mirror(tmp_path / "cutlass", 8), "--out", tmp_path / "dist"]
     result = kiln("build", *options, "--compare")
     [finding] = result.errors("kernels-differ")
-    assert (result.code, len(finding["evidence"]), plain_name(finding["evidence"][0])) == (1, 1, "gemm_enable_sm100")
+    assert (result.code, len(finding["evidence"]), unmangle(finding["evidence"][0])) == (1, 1, "gemm_enable_sm100")
     assert not (tmp_path / "dist").exists()
 
 
@@ -244,10 +244,10 @@ def test_a_neighbours_dynamic_shared_memory_is_no_difference(arm, body):
 
 def test_the_second_assembly_has_the_options_of_the_first(arm):
     cubin = cubin_of(arm, SAYS % ("", 1, "big"), "-Xptxas=-O2,--maxrregcount=64")
-    assert cubin_options(cubin) == ["-maxrregcount", "64", "-O2"]
+    assert read_cubin_options(cubin) == ["-maxrregcount", "64", "-O2"]
 
 
 @given(st.text("abc_0123456789", min_size=1, max_size=60), st.sampled_from(["4vllm", "5sm100", ""]))
 def test_a_name_is_the_same_in_every_unit(unit, outer):
     namespace = f"_GLOBAL__N__{unit}"
-    assert comparable_name(f"_ZN{outer}{len(namespace)}{namespace}4normEPf") == f"_ZN{outer}4normEPf"
+    assert make_comparable_name(f"_ZN{outer}{len(namespace)}{namespace}4normEPf") == f"_ZN{outer}4normEPf"

@@ -11,16 +11,16 @@ from pathlib import Path
 import pytest
 from support import TOY, commit, dumped_images, git, kiln, small_profile, write_files
 
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.portability import check_portability
 from vllm_kiln.pipeline.compile.costs import Cost
 from vllm_kiln.pipeline.compile.schedule import order_units
-from vllm_kiln.pipeline.plan.gate1 import plan_findings
+from vllm_kiln.pipeline.plan.gate1 import check_plan
 from vllm_kiln.records.plan import Plan
-from vllm_kiln.sources.externals import declared_externals
+from vllm_kiln.sources.externals import read_declarations
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import open_source
 
@@ -207,7 +207,7 @@ def with_deepgemm(project, x86_wheel, tmp_path):
     return options
 
 
-@pytest.mark.skipif(host_cpu() != "x86_64", reason="DeepGEMM is not cross-compiled")
+@pytest.mark.skipif(get_host_cpu() != "x86_64", reason="DeepGEMM is not cross-compiled")
 @pytest.mark.parametrize("way", DEEPGEMM_COMMANDS)
 def test_deepgemms_own_script_is_a_scheduled_unit_and_its_library_is_portable(with_deepgemm, cache, tmp_path, way):
     options = with_deepgemm(DEEPGEMM_CMAKE % DEEPGEMM_COMMANDS[way])
@@ -229,7 +229,7 @@ def test_deepgemms_own_script_is_a_scheduled_unit_and_its_library_is_portable(wi
     assert subprocess.run([sys.executable, "-c", call], capture_output=True, text=True).stdout == "1005.00\n"
 
 
-@pytest.mark.skipif(host_cpu() != "x86_64", reason="DeepGEMM is not cross-compiled")
+@pytest.mark.skipif(get_host_cpu() != "x86_64", reason="DeepGEMM is not cross-compiled")
 def test_gate_1_stops_where_cmake_would_not_build_deepgemm(with_deepgemm):
     result = kiln("plan", *with_deepgemm("add_custom_target(_deep_gemm_C)\n"), "--json")
     assert [finding["message"] for finding in result.errors("family-dropped")] == [
@@ -255,7 +255,7 @@ def test_only_the_projects_that_a_gpu_uses_are_fetched(profile, vllm, used):
 
 def test_a_project_that_an_old_lock_pins_and_the_gpu_does_not_use_is_not_required():
     def dropped(profile):
-        findings = plan_findings(Plan(targets=(), units=()), resolve(find_profile(profile)), [], ["deepgemm"])
+        findings = check_plan(Plan(targets=(), units=()), resolve(find_profile(profile)), [], ["deepgemm"])
         return any("DeepGEMM" in finding.message for finding in findings)
 
     assert (dropped("hopper"), dropped("ampere")) == (True, False)
@@ -265,7 +265,7 @@ def test_a_project_that_an_old_lock_pins_and_the_gpu_does_not_use_is_not_require
 def test_reads_the_pins_of_a_real_release(cache):
     declared = {
         project.name: project
-        for project in declared_externals(open_source(Index(cache).sdist("vllm", "0.35.0"), cache))
+        for project in read_declarations(open_source(Index(cache).fetch_sdist("vllm", "0.35.0"), cache))
     }
     assert all(
         project.url.startswith("https://github.com/") and project.ref and project.cmake_variable

@@ -13,9 +13,9 @@ from support import KILN, PATIENCE_SECONDS, TOY, kiln, wait_for
 from uv import find_uv_bin
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.files import require_disk, sha256
+from vllm_kiln.base.files import hash_file, require_disk
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.machine import capacity
+from vllm_kiln.host.machine import measure_capacity
 
 
 def is_gone(process):
@@ -74,7 +74,7 @@ def held(toy, profiles, arm_wheel, cache):
     return HeldBuild(toy, profiles, arm_wheel, cache)
 
 
-@pytest.mark.skipif(capacity().cores < 2, reason="the held unit takes one core")
+@pytest.mark.skipif(measure_capacity().cores < 2, reason="the held unit takes one core")
 def test_no_compiler_outlives_a_stop_no_finished_unit_compiles_again_and_a_killed_one_is_tried_alone(held):
     uv_run = (find_uv_bin(), "run", "--no-project")
     for launcher, stop, status in (((), signal.SIGKILL, -9), ((), signal.SIGINT, 130), (uv_run, signal.SIGKILL, -9)):
@@ -111,7 +111,7 @@ def test_two_builds_in_one_cache_take_turns(profiles, arm_wheel, tmp_path):
     printed = "".join(build.communicate(timeout=PATIENCE_SECONDS)[1] for build in builds)
     assert [build.returncode for build in builds] == [0, 0], printed
     assert "Waiting for another vllm-kiln" in printed
-    first, second = map(sha256, tmp_path.glob("?/*.whl"))
+    first, second = map(hash_file, tmp_path.glob("?/*.whl"))
     assert first == second
 
 

@@ -8,7 +8,7 @@ from support import kiln, write_files
 
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.records.stored import read_lock
-from vllm_kiln.workflows.bench.sides import kernels
+from vllm_kiln.workflows.bench.sides import digest_kernels
 
 ROUTER = "csrc/fp32_router_gemm.cu"
 MINIMAX = "csrc/fused_minimax_m3_qknorm_rope_kv_insert_kernel.cu"
@@ -64,7 +64,7 @@ def test_each_call_reaches_its_instance_which_has_the_same_code_as_where_pieces_
         assert result.code == 0, result.err
         file = tmp_path / name / zipfile.ZipFile(result.json["wheel"]).extract("vllm/_C.abi3.so", tmp_path / name)
         library = read_library("_C", file)
-        boxes = (kernels(replace(library, containers=(box,))) for box in library.containers)
+        boxes = (digest_kernels(replace(library, containers=(box,))) for box in library.containers)
         instances = ({kernel for kernel in box if "instance" in kernel.name} for box in boxes)
         return result, file, list(filter(None, instances))
 

@@ -15,8 +15,8 @@ from vllm_kiln.pipeline.workspace import launcher
 from vllm_kiln.pipeline.workspace.journal import read_journal
 from vllm_kiln.records.plan import Plan, Unit
 from vllm_kiln.records.stored import read_lock
-from vllm_kiln.workflows.bench.run import chosen_units, rounds
-from vllm_kiln.workflows.bench.sides import KernelDigest, kernels, kernels_by_fate
+from vllm_kiln.workflows.bench.run import choose_units, plan_rounds
+from vllm_kiln.workflows.bench.sides import KernelDigest, compare_kernels, digest_kernels
 
 MARLIN = "quantization/marlin/marlin.cu"
 GEMM = "quantization/cutlass/scaled_mm_sm100.cu"
@@ -35,7 +35,7 @@ def merge(toy):
 def contents(folder):
     """Each library's kernels with their machine code, and the symbols that it imports."""
     libraries = read_wheel(next(folder.glob("*.whl")), folder / "tree").libraries
-    code = {(library.name, kernel) for library in libraries for kernel in kernels(library)}
+    code = {(library.name, kernel) for library in libraries for kernel in digest_kernels(library)}
     return code | {(library.name, symbol.name) for library in libraries for symbol in library.imports}
 
 
@@ -190,9 +190,9 @@ def test_a_bench_of_a_merged_source_gives_stock_the_whole_group():
     ours = plan(both=("x", "y"), z=())
     stock = plan(x=(), y=(), z=(), only_stock=())
     for pattern in map(re.compile, ("x", "both")):
-        assert [unit.source for unit in chosen_units(ours, pattern, ours)] == ["both"]
-        assert [unit.source for unit in chosen_units(stock, pattern, ours)] == ["x", "y"]
-    turns = rounds(ours.units, stock.units, {"both": 10, "z": 20})
+        assert [unit.source for unit in choose_units(ours, pattern, ours)] == ["both"]
+        assert [unit.source for unit in choose_units(stock, pattern, ours)] == ["x", "y"]
+    turns = plan_rounds(ours.units, stock.units, {"both": 10, "z": 20})
     assert turns == [(["z"], ["z", "only_stock"]), (["both"], ["x", "y"])]
 
 
@@ -203,4 +203,4 @@ def test_the_bench_tells_changed_code_from_code_for_another_arch():
     stock = side("norm sm_110 a", "norm sm_103a b", "rope sm_110 c", "marlin sm_80 d", "c2x sm_80 e")
     ours = side("norm sm_110 a", "rope sm_110 x", "marlin sm_110 y", "new sm_110 z")
     expected = {"same": "norm", "changed": "rope", "other_arch": "marlin", "only_stock": "c2x", "only_kiln": "new"}
-    assert kernels_by_fate(stock, ours) == {fate: [name] for fate, name in expected.items()}
+    assert compare_kernels(stock, ours) == {fate: [name] for fate, name in expected.items()}

@@ -8,12 +8,12 @@ import pytest
 from support import kiln
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import base_environment, host_cpu
+from vllm_kiln.base.process import get_host_cpu, make_environment
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.subject import Subject, read_wheel
-from vllm_kiln.models.config import needs_of, read_model_files
-from vllm_kiln.models.selection import left_out_families
+from vllm_kiln.models.config import find_needs, read_model_files
+from vllm_kiln.models.selection import find_unused_families
 from vllm_kiln.policy.parts import LeftOut
 from vllm_kiln.smoke.host import Host, TorchGpu
 from vllm_kiln.smoke.suite import Suite
@@ -25,11 +25,11 @@ FP4 = {"num_bits": 4, "type": "float", "group_size": 16}
 
 def kept(profile, names=(), models=()):
     profile = find_profile(profile)
-    return {*left_out_families(profile, ["none"], ())} - {*left_out_families(profile, names, models)}
+    return {*find_unused_families(profile, ["none"], ())} - {*find_unused_families(profile, names, models)}
 
 
 def read_needs(path):
-    return needs_of(read_model_files(path), str(path))
+    return find_needs(read_model_files(path), str(path))
 
 
 def method(name):
@@ -94,7 +94,7 @@ def test_families_are_named_by_family_or_format():
     assert "Did you mean 'marlin'" in result.err
 
 
-@pytest.mark.skipif(host_cpu() != "x86_64", reason="loads x86-64 libraries")
+@pytest.mark.skipif(get_host_cpu() != "x86_64", reason="loads x86-64 libraries")
 def test_a_partial_wheel_loads_and_says_what_it_lacks(profiles, x86, x86_wheel, toy, tmp_path):
     with (toy / "csrc/entry.cu").open("a") as entry:
         entry.write("""
@@ -129,7 +129,7 @@ def test_a_partial_wheel_loads_and_says_what_it_lacks(profiles, x86, x86_wheel, 
     library = zipfile.ZipFile(wheel).extract("vllm/_C.abi3.so", tmp_path)
     call = f"import ctypes, torch; ctypes.CDLL({library!r}).call_int8()"
     call += "; torch.library.define('toy::gemm', '(Tensor x) -> ()'); torch.ops.toy.gemm(torch.ones(1))"
-    said = subprocess.run([x86.toolchain.python, "-c", call], env=base_environment(), capture_output=True, text=True)
+    said = subprocess.run([x86.toolchain.python, "-c", call], env=make_environment(), capture_output=True, text=True)
     assert "was built without cutlass_int8_sm80" in said.stdout, said.stderr
     assert "RuntimeError: This vLLM wheel was built without cutlass_int8_sm80 and the kernels of" in said.stderr
 

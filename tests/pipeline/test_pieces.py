@@ -16,7 +16,7 @@ from vllm_kiln.pipeline.compile.costs import estimate
 from vllm_kiln.pipeline.compile.schedule import replay_turns
 from vllm_kiln.records.plan import Unit
 from vllm_kiln.records.stored import read_lock
-from vllm_kiln.workflows.bench.sides import kernels
+from vllm_kiln.workflows.bench.sides import digest_kernels
 
 SOURCE = "csrc/quantization/w8a8/cutlass/c3x/scaled_mm_sm100_fp8.cu"
 ADAPTER = """
@@ -61,7 +61,7 @@ void scaled_mm() {
 def gemms_by_container(wheel, folder):
     library = read_library("_C", folder / zipfile.ZipFile(wheel).extract("vllm/_C.abi3.so", folder))
     assert [symbol.name for symbol in library.imports if "kiln_call" in symbol.name] == []
-    found = (set(kernels(replace(library, containers=(box,)))) for box in library.containers)
+    found = (set(digest_kernels(replace(library, containers=(box,)))) for box in library.containers)
     return [held for held in found if any("device_kernel" in kernel.name for kernel in held)]
 
 

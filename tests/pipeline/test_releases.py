@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, TOY, Result, git, kiln
 from uv import find_uv_bin
 
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import open_source
 
@@ -41,7 +41,7 @@ def failing(report):
 def renamed(cache, tmp_path_factory):
     """vLLM 0.35.0, with other names for its arch helpers, its arch lists and the file of the helpers."""
     tree = tmp_path_factory.mktemp("renamed")
-    open_source(Index(cache).sdist("vllm", "0.35.0"), cache).copy_to(tree)
+    open_source(Index(cache).fetch_sdist("vllm", "0.35.0"), cache).copy_to(tree)
     helpers = re.findall(
         r"(?m)^(?:function|macro) ?\((\w*(?:arch|gencode)\w*)", (tree / "cmake/utils.cmake").read_text()
     )
@@ -105,9 +105,9 @@ def test_orin_plan_is_sm_87_throughout(cache):
 
 
 def official(cache, version, *options):
-    wheel = Index(cache).wheel("vllm", version, "aarch64")
+    wheel = Index(cache).fetch_wheel("vllm", version, "aarch64")
     result = kiln("verify", f"vllm=={version}", "--profile", "thor,spark", "--json", *options)
-    assert sha256(wheel) == COUNTS[wheel.name]["sha256"]
+    assert hash_file(wheel) == COUNTS[wheel.name]["sha256"]
     assert result.json["profiles"]["thor"]["libraries"] == COUNTS[wheel.name]["libraries"]
     return result.code, result.json["profiles"]["thor"], result.json["profiles"]["spark"]
 
@@ -135,7 +135,7 @@ def test_official_0_35_0(cache):
 
 
 def test_official_0_35_0_for_x86_64(cache):
-    wheel = Index(cache).wheel("vllm", "0.35.0", "x86_64")
+    wheel = Index(cache).fetch_wheel("vllm", "0.35.0", "x86_64")
     reports = kiln("verify", wheel, "-p", "ampere,thor,hopper", "--driver-cuda", "13.2", "--json").json["profiles"]
     assert (reports["ampere"]["ok"], reports["hopper"]["ok"]) == (True, True)
     assert reports["thor"]["findings"][0]["id"] == "wrong-cpu"
@@ -143,7 +143,7 @@ def test_official_0_35_0_for_x86_64(cache):
 
 def test_official_0_36_0(cache):
     def verdicts(cpu, profiles, driver):
-        wheel = Index(cache).wheel("vllm", "0.36.0", cpu)
+        wheel = Index(cache).fetch_wheel("vllm", "0.36.0", cpu)
         return kiln("verify", wheel, "-p", profiles, "--driver-cuda", driver, "--json").json["profiles"]
 
     for report in verdicts("aarch64", "thor,spark", "13.0").values():

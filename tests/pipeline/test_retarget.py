@@ -11,17 +11,17 @@ from pathlib import Path
 import pytest
 from support import TOY, dumped_images, kiln, make_wheel, small_profile, write_files
 
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.host.machine import capacity
+from vllm_kiln.host.machine import measure_capacity
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.fatbin import ZSTD_SINCE
 from vllm_kiln.native.assembling import apply_rewrite, plan_rewrite
 from vllm_kiln.wheels.archive import open_wheel
 from vllm_kiln.wheels.contents import Files
 from vllm_kiln.wheels.pack import write_wheel
-from vllm_kiln.wheels.record import file_faults
+from vllm_kiln.wheels.record import find_record_faults
 
 NAME = "vllm-0.35.0+spark.retargeted-cp38-abi3-manylinux_2_28_aarch64.whl"
 
@@ -29,10 +29,10 @@ NAME = "vllm-0.35.0+spark.retargeted-cp38-abi3-manylinux_2_28_aarch64.whl"
 @pytest.fixture(scope="module")
 def spark(arm_wheel, profiles, tmp_path_factory):
     out = tmp_path_factory.mktemp("retargeted")
-    before = sha256(arm_wheel)
+    before = hash_file(arm_wheel)
     result = kiln("retarget", arm_wheel, "--profile", profiles["spark"], "--out", out, "--json")
     assert result.code == 0, result.err
-    assert sha256(arm_wheel) == before
+    assert hash_file(arm_wheel) == before
     zipfile.ZipFile(out / NAME).extractall(out / "tree")
     return out
 
@@ -66,14 +66,14 @@ def test_it_is_a_valid_wheel_with_a_local_version(spark):
     assert "0.35.0+spark.retargeted" in (spark / "tree/vllm/_version.py").read_text()
     assert (info / "kiln.lock").read_text() == (spark / "kiln.lock").read_text()
     with open_wheel(spark / NAME) as wheel:
-        assert list(file_faults(Files.packed(wheel))) == []
+        assert list(find_record_faults(Files.packed(wheel))) == []
 
 
 def test_a_second_run_assembles_nothing_and_gives_the_same_bytes(spark, arm_wheel, profiles, cache, tmp_path):
     cubins = {path: path.stat().st_mtime_ns for path in (cache.root / "cubins").iterdir()}
     assert kiln("retarget", arm_wheel, "--profile", profiles["spark"], "--out", tmp_path).code == 0
     assert {path: path.stat().st_mtime_ns for path in (cache.root / "cubins").iterdir()} == cubins
-    assert sha256(tmp_path / NAME) == sha256(spark / NAME)
+    assert hash_file(tmp_path / NAME) == hash_file(spark / NAME)
 
 
 def test_reproduce_names_the_file_and_section_that_differ(spark, arm_wheel, tmp_path):
@@ -85,7 +85,7 @@ def test_reproduce_names_the_file_and_section_that_differ(spark, arm_wheel, tmp_
     write_wheel(tree, tmp_path / NAME)
     result = kiln("reproduce", tmp_path / NAME, "--release-wheel", arm_wheel, "--json", cwd=tmp_path)
     assert result.code == 1
-    assert result.json["sha256"]["reproduced"] == sha256(spark / NAME)
+    assert result.json["sha256"]["reproduced"] == hash_file(spark / NAME)
     assert any(
         "vllm/_moe_C.abi3.so" in str(finding) and ".nv_fatbin" in str(finding) for finding in result.errors("differs")
     )
@@ -232,7 +232,7 @@ def test_ptxas_gets_the_options_that_nvcc_left(arm, tmp_path):
     source = "__global__ void axpy(float* x) { x[0] = x[1] * x[2] + x[3]; }"
     library = read_library("", arm.library(tmp_path / "_C.so", arm.unit(source, "compute_80", "--fmad=false")))
     with library.file.open("rb") as stream:
-        assert library.containers[0].images[0].ptxas_options(stream) == ["--fmad", "false"]
+        assert library.containers[0].images[0].read_ptxas_options(stream) == ["--fmad", "false"]
 
 
 def test_a_wheel_that_contradicts_its_record_is_refused(arm_wheel, profiles, tmp_path):
@@ -264,6 +264,6 @@ def test_a_driver_before_12_4_gets_no_zstd(x86, cache, tmp_path):
     for driver, needs in (("12.2", Minor(0, 0)), ("12.4", ZSTD_SINCE)):
         copy = replace(library, file=Path(shutil.copy(library.file, tmp_path / f"{driver}.so")))
         edits = tuple(replace(edit, library=copy) for edit in planned.edits)
-        apply_rewrite(cache, replace(planned, edits=edits, driver=Minor.parse(driver)), capacity(1))
+        apply_rewrite(cache, replace(planned, edits=edits, driver=Minor.parse(driver)), measure_capacity(1))
         [image] = read_library("", copy.file).containers[0].images
         assert (image.arch.sm, image.needs_driver, image.compressed_size > 0) == ("sm_86", needs, True)

@@ -20,7 +20,7 @@ from vllm_kiln.pipeline.libraries.official import require_release_kernels
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.sources.compiled import is_compiled_input
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.patches import Patch, touched_paths
+from vllm_kiln.sources.patches import Patch, list_touched_paths
 from vllm_kiln.sources.patching import patch_source
 from vllm_kiln.sources.vllm import open_source
 
@@ -144,7 +144,7 @@ def test_what_counts_as_a_compiled_input(path, compiled):
 
 def test_a_renamed_file_is_touched_under_both_names():
     diff = b"diff --git a/csrc/a.h b/docs/a b.md\nsimilarity index 100%\nrename from csrc/a.h\nrename to docs/a b.md\n"
-    assert touched_paths(Patch("moves", diff)) == {"csrc/a.h", "docs/a b.md"}
+    assert list_touched_paths(Patch("moves", diff)) == {"csrc/a.h", "docs/a b.md"}
 
 
 @pytest.fixture
@@ -175,7 +175,7 @@ def candidate(cache, files, tag="v0.35.1rc0"):
 
 def test_a_checkout_with_the_kernels_of_its_release_takes_that_releases_externals(released, warnings_offline):
     arguments = candidate(released, {"vllm/new.py": ""})
-    assert choose_place(*arguments).wheel == Index(released).wheel("vllm", "0.35.0", "aarch64")
+    assert choose_place(*arguments).wheel == Index(released).fetch_wheel("vllm", "0.35.0", "aarch64")
     require_release_kernels(*arguments, [])
     assert warnings_offline == []
 
@@ -194,7 +194,7 @@ def changed(way, cache, files, tmp_path):
     else:
         commit(folder := shutil.copytree(TOY, tmp_path / "repository"))
         commit(folder, files)
-        release = open_source(Index(cache).sdist("vllm", "0.35.0"), cache)
+        release = open_source(Index(cache).fetch_sdist("vllm", "0.35.0"), cache)
         source, _ = patch_source(release, [Patch("pr-1", (git(folder, "show") + "\n").encode())])
     thor = find_profile("thor")
     return Request(thor), cache, source, resolve(thor, "0.35.0")

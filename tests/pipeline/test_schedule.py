@@ -9,7 +9,7 @@ from support import write_files
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.distribute.client import Offer
-from vllm_kiln.host.machine import Capacity, capacity, cgroup_cores, cgroup_memory_mib
+from vllm_kiln.host.machine import Capacity, measure_capacity, read_cgroup_cores, read_cgroup_memory_mib
 from vllm_kiln.pipeline.compile.budgets import AWAY_MIB, HEAVY_MIB, OVERHEAD_MIB, ClusterBudget, LocalBudget
 from vllm_kiln.pipeline.compile.costs import Cost
 from vllm_kiln.pipeline.compile.schedule import choose_starters, replay_turns, schedule_on_cluster
@@ -137,7 +137,7 @@ def test_cgroup_v2_limits_of_an_ancestor_count(tmp_path):
         f"{group}/job/memory.max": "max\n",
     }
     write_files(tmp_path, files)
-    assert (cgroup_cores(tmp_path), cgroup_memory_mib(tmp_path)) == (3, 7 * GIB)
+    assert (read_cgroup_cores(tmp_path), read_cgroup_memory_mib(tmp_path)) == (3, 7 * GIB)
 
 
 def test_cgroup_v1_limits(tmp_path):
@@ -148,15 +148,15 @@ def test_cgroup_v1_limits(tmp_path):
         "sys/fs/cgroup/memory/memory.limit_in_bytes": f"{2 << 30}\n",
     }
     write_files(tmp_path, files)
-    assert (cgroup_cores(tmp_path), cgroup_memory_mib(tmp_path)) == (4, 2 * GIB)
+    assert (read_cgroup_cores(tmp_path), read_cgroup_memory_mib(tmp_path)) == (4, 2 * GIB)
     (tmp_path / "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us").write_text("-1\n")
-    assert cgroup_cores(tmp_path) is None
+    assert read_cgroup_cores(tmp_path) is None
 
 
 def test_jobs_are_an_upper_bound(monkeypatch):
     monkeypatch.setenv("MAX_JOBS", " 1 ")
-    assert capacity().cores == 1
-    assert capacity(jobs=10_000).cores == min(len(os.sched_getaffinity(0)), cgroup_cores() or 10_000)
+    assert measure_capacity().cores == 1
+    assert measure_capacity(jobs=10_000).cores == min(len(os.sched_getaffinity(0)), read_cgroup_cores() or 10_000)
     monkeypatch.setenv("MAX_JOBS", "many")
     with pytest.raises(InputError, match="MAX_JOBS is 'many'"):
-        capacity()
+        measure_capacity()

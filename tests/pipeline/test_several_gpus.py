@@ -7,16 +7,16 @@ import zipfile
 import pytest
 from support import CUTLASS_FILES, TOY, dumped_images, kiln, make_wheel, small_profile, write_files
 
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
-from vllm_kiln.host.machine import capacity
+from vllm_kiln.host.machine import measure_capacity
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.native.assembling import apply_rewrite, plan_rewrite
 from vllm_kiln.pipeline.compile.costs import estimate
-from vllm_kiln.pipeline.plan.gate1 import plan_findings
+from vllm_kiln.pipeline.plan.gate1 import check_plan
 from vllm_kiln.records.plan import Plan, Unit
 from vllm_kiln.smoke.host import TorchGpu, choose_profile
 from vllm_kiln.workflows.matrix.cells import read_cells
@@ -76,7 +76,7 @@ def test_its_lock_builds_the_same_bytes(built, x86_wheel, tmp_path):
     lock = built.wheel.with_name("kiln.lock")
     again = kiln("build", "--locked", lock, "--vllm", TOY, "--release-wheel", x86_wheel, "--out", tmp_path)
     assert again.code == 0, again.err
-    assert sha256(tmp_path / built.wheel.name) == sha256(built.wheel)
+    assert hash_file(tmp_path / built.wheel.name) == hash_file(built.wheel)
 
 
 def test_verify_fails_if_one_gpu_does_and_names_it(both, x86_wheel):
@@ -107,7 +107,7 @@ def test_retarget_makes_a_wheel_for_both(both, x86_wheel, tmp_path):
 )
 def test_gate_1_holds_a_unit_to_each_gpu(both, sass, complaint):
     unit = Unit(source="csrc/marlin/marlin.cu", library="_C.abi3.so", family="marlin", cuda=True, sass=sass)
-    findings = plan_findings(Plan(targets=(), units=(unit,)), resolve(find_profile(both)), [])
+    findings = check_plan(Plan(targets=(), units=(unit,)), resolve(find_profile(both)), [])
     wrong = [finding.message for finding in findings if finding.id == "wrong-arch"]
     assert complaint in wrong[0] if complaint else wrong == []
 
@@ -135,7 +135,9 @@ def test_code_that_has_outgrown_its_place_is_what_the_library_registers(x86, cac
     file = tmp_path / "_vllm_fa2_C.abi3.so"
     x86.run(x86.toolchain.gnu("g++"), "-shared", "-Wl,--unresolved-symbols=ignore-all", *flags, *units, "-o", file)
     old = read_library(file.name, file)
-    apply_rewrite(cache, plan_rewrite(cache, [old], find_profile("a100+hopper+rtx5090"), Minor(13, 0)), capacity(1))
+    apply_rewrite(
+        cache, plan_rewrite(cache, [old], find_profile("a100+hopper+rtx5090"), Minor(13, 0)), measure_capacity(1)
+    )
     new = read_library(file.name, file)
     assert new.containers[0].offset > old.device_code_end
     assert [[image.arch.sm for image in box.images] for box in new.containers] == [["sm_80", "sm_90", "sm_120"]] * 2

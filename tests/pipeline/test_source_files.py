@@ -79,7 +79,7 @@ def test_a_link_in_an_archive_or_a_ref_is_followed_only_within_it(toy, tmp_path)
         open_source(packed(toy, tmp_path / "inner.tar.gz"), cache),
         fetch_source(cache, toy.as_uri(), "HEAD"),
     ):
-        assert {"vllm/tables/table.json", "vllm/twin.py"} <= {*source.package_files()}
+        assert {"vllm/tables/table.json", "vllm/twin.py"} <= {*source.list_package_files()}
     write_files(tmp_path, {"private/key": "secret"})
     (toy / "vllm/keys").symlink_to(tmp_path / "private")
     commit(toy)

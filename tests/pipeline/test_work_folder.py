@@ -7,8 +7,8 @@ import pytest
 from support import TOY, kiln, write_files
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.files import sha256
-from vllm_kiln.pipeline.workspace.seal import Seal, sealed
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.pipeline.workspace.seal import Seal, sealing
 
 FILES = ("src/vllm/__init__.py", "src/csrc/a.cu", "src/setup.py", "launcher.py", "build/a.o", "build/_C.abi3.so")
 
@@ -18,7 +18,7 @@ def space(tmp_path):
     """A work folder as a run has left it. Its stamp says whether the next run would keep it."""
     stamp = tmp_path / "inputs"
     space = SimpleNamespace(root=tmp_path, build=tmp_path / "build", forget=lambda: stamp.unlink(missing_ok=True))
-    with sealed(space) as seal:
+    with sealing(space) as seal:
         write_files(tmp_path, dict.fromkeys(("inputs", *FILES), "sound"))
         (tmp_path / "cutlass").symlink_to("/headers")
         seal.settle()
@@ -28,7 +28,7 @@ def space(tmp_path):
 
 
 def is_kept(space):
-    with sealed(space):
+    with sealing(space):
         return (space.root / "inputs").exists()
 
 
@@ -52,7 +52,7 @@ def test_after_a_kill_objects_stay_and_libraries_are_linked_again(space):
 
 
 def test_an_edit_during_the_build_stops_it_and_is_not_kept(space):
-    with sealed(space) as seal:
+    with sealing(space) as seal:
         seal.settle()
         write_files(space.root, {"src/vllm/__init__.py": ""})
         with pytest.raises(BuildError, match=r"changed during the build \(src/vllm/__init__\.py\)"):
@@ -73,7 +73,7 @@ def test_a_build_from_a_damaged_cache_gives_the_same_wheel_and_keeps_no_secret(p
     def build():
         result = kiln("build", *options, "--out", out, "--json")
         assert result.code == 0, result.err
-        return sha256(next(out.glob("*.whl"))), result
+        return hash_file(next(out.glob("*.whl"))), result
 
     write_files(out, {"notes.txt": "mine"})
     first, result = build()

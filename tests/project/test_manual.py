@@ -10,13 +10,13 @@ from support import ROOT
 from typer.main import get_command
 
 import vllm_kiln
-from vllm_kiln.cli.main import application
+from vllm_kiln.cli.main import make_application
 
 PAGES = {page: page.read_text() for page in check_manual.PAGES}
 CHANGELOG = ROOT / "CHANGELOG.md"
 OPTIONS = {
     name: {option for parameter in command.params for option in parameter.opts if option.startswith("--")}
-    for name, command in get_command(application()).commands.items()
+    for name, command in get_command(make_application()).commands.items()
 }
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

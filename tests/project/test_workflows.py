@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, write_files
 
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.toolchain import conda
 from vllm_kiln.workflows.index.catalogue import CATALOGUE, name_folder
 
@@ -27,7 +27,7 @@ WHEEL = "vllm-0.35.0+thor.cu130-cp311-abi3-manylinux_2_28_aarch64.whl"
 def run(cache):
     def install(folder):
         wanted = ["actionlint >=1.7.8", "shellcheck", "jq", "curl"]
-        conda.install(cache, conda.solve(cache, wanted, host_cpu()), folder, host_cpu())
+        conda.install(cache, conda.solve(cache, wanted, get_host_cpu()), folder, get_host_cpu())
 
     path = f"{cache.folder('tools/actionlint', install)}/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
 

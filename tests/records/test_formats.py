@@ -7,13 +7,13 @@ from support import ROOT, make_wheel, write_files
 
 from vllm_kiln.base.documents import read_toml
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.records.lock import BuildLock, RetargetLock
 from vllm_kiln.records.stored import read_lock, read_published
 from vllm_kiln.sources.shipped import read_shipped_patches
 from vllm_kiln.workflows.index.catalogue import read_catalogue
-from vllm_kiln.workflows.index.pages import pages
+from vllm_kiln.workflows.index.pages import render_pages
 from vllm_kiln.workflows.matrix.cells import read_cells
 
 SAMPLES = ROOT / "tests/data/formats"
@@ -93,7 +93,7 @@ def test_a_stored_manifest_opens_whole_beside_its_lock(path, tmp_path):
     # The wheel is too large to keep, so a stand-in's checksum takes the place of its own.
     stored = read_json(path)
     (wheel := tmp_path / stored["wheel"]["name"]).touch()
-    text = path.read_text().replace(stored["wheel"]["sha256"], sha256(wheel))
+    text = path.read_text().replace(stored["wheel"]["sha256"], hash_file(wheel))
     write_files(tmp_path, {"manifest.json": text, "kiln.lock": path.with_name("kiln.lock")})
     manifest, lock = read_published(wheel)
     assert is_whole(manifest.model_dump(mode="json"), json.loads(text))
@@ -121,4 +121,4 @@ def test_the_released_nightly_matrix_opens_whole():
 def test_a_stored_index_opens_whole_and_gives_its_pages():
     catalogue = read_catalogue(SAMPLES / "1")
     assert is_whole(catalogue.model_dump(mode="json"), read_json(SAMPLES / "1/kiln-index.json"))
-    assert "vllm-0.35.0+thor.cu130" in dict(pages(catalogue))["simple/thor/vllm/index.html"]
+    assert "vllm-0.35.0+thor.cu130" in dict(render_pages(catalogue))["simple/thor/vllm/index.html"]

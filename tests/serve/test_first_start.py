@@ -71,7 +71,7 @@ def test_a_compiled_module_goes_when_flashinfer_does(cache, x86, environment, tm
     library = environment.purelib / "flashinfer/data/aot/it/it.so"
     compile_ahead(cache, environment, [recipe("it", tmp_path, library)], x86.toolchain.environment(), Capacity(2, 9000))
     assert library.read_bytes().startswith(b"\x7fELF")
-    pypi.uv(cache, "pip", "uninstall", "--python", environment.python, "flashinfer-python", failure="")
+    pypi.run_uv(cache, "pip", "uninstall", "--python", environment.python, "flashinfer-python", failure="")
     assert not library.exists()
 
 

@@ -14,7 +14,7 @@ from support import kiln, make_wheel, small_profile
 from test_doctor import add, build_kernel, cuda_home, doctor, found, ids, make_venv, plain_machine  # noqa: F401
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import open_environment
 from vllm_kiln.host.machine import Capacity
@@ -44,7 +44,7 @@ def write_zip(path, files):
 
 @pytest.fixture
 def empty_wheel(tmp_path):
-    return make_wheel(tmp_path, host_cpu(), {"vllm/__init__.py": ""})
+    return make_wheel(tmp_path, get_host_cpu(), {"vllm/__init__.py": ""})
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +181,7 @@ def test_a_failed_install_leaves_nothing(cache, empty_wheel, tmp_path):
 def test_a_release_is_installed_by_name(tmp_path):
     result = kiln("install", "vllm==0.36.0", "--venv", tmp_path / "venv")
     assert result.code == 2
-    assert f"vllm-0.36.0-cp311-abi3-manylinux_2_28_{host_cpu()}.whl was not made by vllm-kiln" in result.err
+    assert f"vllm-0.36.0-cp311-abi3-manylinux_2_28_{get_host_cpu()}.whl was not made by vllm-kiln" in result.err
 
 
 def test_a_cuda_12_toolkit_from_conda_forge(cache, tmp_path):
@@ -199,7 +199,7 @@ def test_a_cuda_12_toolkit_from_conda_forge(cache, tmp_path):
     [("0.35.0", None), ("0.35.0+cu129", "https://download.pytorch.org/whl/cu129"), ("0.1.dev1+gabc", None)],
 )
 def test_a_wheel_for_another_cuda_takes_pytorchs_index(tmp_path, version, index):
-    assert read_wheel_needs(make_wheel(tmp_path, host_cpu(), {}, version)).torch_index == index
+    assert read_wheel_needs(make_wheel(tmp_path, get_host_cpu(), {}, version)).torch_index == index
 
 
 def test_install_refuses_before_it_changes_anything(empty_wheel, tmp_path):

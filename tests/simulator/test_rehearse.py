@@ -11,12 +11,12 @@ import pytest
 from support import ROOT, TOY, kiln, small_profile
 
 from vllm_kiln.api import rehearsing
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.models.fit import choose_families, choose_parts
-from vllm_kiln.simulator.models import samples
+from vllm_kiln.simulator.models import read_samples
 
-pytestmark = pytest.mark.skipif(host_cpu() != "x86_64", reason="runs x86-64 wheels")
+pytestmark = pytest.mark.skipif(get_host_cpu() != "x86_64", reason="runs x86-64 wheels")
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,7 @@ def test_an_engine_that_fills_the_memory_is_stopped_and_the_next_model_starts(x8
     [stopped] = rehearse(x86_wheel, rtx, greedy, options=["--memory", "1.5"]).errors("engine-stopped")
     assert "took more than the 1.5 GiB of memory" in stopped["message"]
     assert [process for process in psutil.process_iter(["cmdline"]) if fill in (process.info["cmdline"] or ())] == []
-    monkeypatch.setattr("vllm_kiln.host.machine.cgroup_memory_mib", lambda: 2048)
+    monkeypatch.setattr("vllm_kiln.host.machine.read_cgroup_memory_mib", lambda: 2048)
     first, second = rehearsing.rehearse(x86_wheel, rtx, [greedy, "sample:dense"]).models.values()
     assert (first.started, "the 1.8 GiB of memory" in first.error, second.started) == (False, True, True)
 
@@ -179,7 +179,7 @@ def test_a_build_for_a_model_keeps_every_family_that_the_real_engine_launches(ca
     profile = find_profile("rtx5090")
     for name, family in expected.items():
         launched = result.json["models"][f"sample:{name}"]["kernels"]
-        files = {name: samples().model(name).files}
+        files = {name: read_samples().model(name).files}
         left_out = choose_parts(files, profile, choose_families(files, profile, vllm="0.36.0")[0])
         assert {"fa2_head_64", "hadacore", "fa2_bfloat16" if "gptq" in name else "fa2_float16"} <= {*left_out.names}
         assert {family, "fa2"} <= {kernel["family"] for kernel in launched}

@@ -14,10 +14,10 @@ import pytest
 from support import kiln, write_files
 
 from vllm_kiln.base.files import PACKAGE
-from vllm_kiln.base.process import base_environment
-from vllm_kiln.gpus.profile import builtin_profiles
-from vllm_kiln.policy.families import builtin_families
-from vllm_kiln.policy.known import plain_name
+from vllm_kiln.base.process import make_environment
+from vllm_kiln.gpus.profile import read_profiles
+from vllm_kiln.policy.families import read_families
+from vllm_kiln.policy.known import unmangle
 from vllm_kiln.smoke.child import Reply
 from vllm_kiln.smoke.host import TorchGpu, choose_profile
 from vllm_kiln.smoke.suite import judge
@@ -212,7 +212,7 @@ def stand_in(x86, tmp_path_factory):
 def site(cache, tmp_path_factory):
     """The official x86-64 wheel's libraries, as if installed."""
     folder = tmp_path_factory.mktemp("site")
-    with zipfile.ZipFile(Index(cache).wheel("vllm", "0.36.0", "x86_64")) as wheel:
+    with zipfile.ZipFile(Index(cache).fetch_wheel("vllm", "0.36.0", "x86_64")) as wheel:
         wheel.extractall(folder, [name for name in wheel.namelist() if is_binary(name) or name.endswith("METADATA")])
     yield folder
     shutil.rmtree(folder)
@@ -223,7 +223,7 @@ def rehearsal(x86, stand_in, site):
     plan = {sm: names.split() for sm, names in FAMILIES_BY_GPU.items()}
     plan["121"] += GONE_FROM_THE_RELEASE
     command = [x86.toolchain.python, "-I", "-B", "-c", REHEARSAL, PACKAGE / "smoke", site, json.dumps(plan)]
-    done = subprocess.run(command, env=base_environment() | stand_in, capture_output=True, text=True)
+    done = subprocess.run(command, env=make_environment() | stand_in, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = {}
     for word, _, rest in (line.partition(" ") for line in done.stdout.splitlines()):
@@ -231,8 +231,8 @@ def rehearsal(x86, stand_in, site):
             case = found[rest] = {"families": set(), "kernels": set()}
         elif word == "launch":
             library, kernel = rest.rsplit(" ", 1)
-            case["kernels"].add(plain_name(kernel))
-            case["families"].add(builtin_families().of_kernels(library, [kernel])[0].name)
+            case["kernels"].add(unmangle(kernel))
+            case["families"].add(read_families().classify_kernels(library, [kernel])[0].name)
         elif word == "answer":
             case["outcome"] = judge(Reply(json.loads(rest), "", ()))
         elif word == "facts":
@@ -282,7 +282,7 @@ def test_both_halves_of_the_fp4_moe_are_run(rehearsal):
 
 @pytest.mark.release
 def test_every_family_of_every_profile_has_a_rehearsed_case(rehearsal):
-    needed = {name for profile in builtin_profiles() for name in profile.families} - WITHOUT_A_CASE
+    needed = {name for profile in read_profiles() for name in profile.families} - WITHOUT_A_CASE
     assert set(rehearsal["facts"]["cases"]) == {*needed, "load"} == {*REHEARSED, *GONE_FROM_THE_RELEASE, "load"}
 
 

@@ -16,7 +16,7 @@ from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.network import using_network
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.sources.cutlass import fetch_cutlass
-from vllm_kiln.sources.externals import Declared, fetch_external
+from vllm_kiln.sources.externals import Declaration, fetch_external
 from vllm_kiln.sources.vllm import open_source
 
 
@@ -28,7 +28,7 @@ def empty(tmp_path):
 def test_an_external_follows_its_branch_and_offline_stays_where_it_was(empty, tmp_path):
     first = commit(mirror := tmp_path / "mirror", {"kernel.cu": "1"})
     git(mirror, "branch", "--move", "topic")
-    project = Declared("flash_attn", None, None, (".",), None)
+    project = Declaration("flash_attn", None, None, (".",), None)
 
     def fetched():
         external = fetch_external(empty, project, {"flash_attn": f"{mirror.as_uri()}@topic"})

@@ -118,17 +118,17 @@ def index(tmp_path, monkeypatch):
 
 
 def test_downloads_are_checked_by_hash_and_then_work_offline(index, empty):
-    assert Index(empty).latest("vllm") == "2.0"
-    assert Index(empty).sdist("vllm", "1.0").read_text() == "one"
+    assert Index(empty).find_latest("vllm") == "2.0"
+    assert Index(empty).fetch_sdist("vllm", "1.0").read_text() == "one"
     with pytest.raises(BuildError, match=r"Could not download vllm-2\.0") as raised:
-        Index(empty).sdist("vllm", "2.0")
+        Index(empty).fetch_sdist("vllm", "2.0")
     assert "secret" not in raised.value.message
     with using_network(False):
-        assert Index(empty).sdist("vllm", "1.0").read_text() == "one"
+        assert Index(empty).fetch_sdist("vllm", "1.0").read_text() == "one"
         with pytest.raises(BuildError, match="--offline was given"):
-            Index(empty).sdist("vllm", "2.0")
+            Index(empty).fetch_sdist("vllm", "2.0")
     with pytest.raises(InputError, match=r"no source release of vllm 9\.0"):
-        Index(empty).sdist("vllm", "9.0")
+        Index(empty).fetch_sdist("vllm", "9.0")
 
 
 def test_the_newest_wheel_is_not_a_yanked_one_and_offline_is_one_in_the_cache(index, empty, tmp_path):
@@ -136,10 +136,10 @@ def test_the_newest_wheel_is_not_a_yanked_one_and_offline_is_one_in_the_cache(in
     names = [f"vllm-{version}-py3-none-linux_x86_64.whl" for version in ("1.0", "1.5", "2.0", "3.0")]
     links = (f'<a href="{name}#sha256={digest}"{" data-yanked" * ("2.0" in name)}>{name}</a>' for name in names)
     write_files(tmp_path / "index/vllm", {"index.html": "".join(links), **dict.fromkeys(names, "one")})
-    newest = partial(Index(empty).newest_wheel, "vllm", cpu="x86_64")
+    newest = partial(Index(empty).find_newest_wheel, "vllm", cpu="x86_64")
     assert [newest("2.5"), newest("2.0")] == ["1.5", "2.0"]
     with pytest.raises(InputError, match=r"no x86_64 wheel of vllm up to 0\.9"):
         newest("0.9")
-    Index(empty).wheel("vllm", "1.0", "x86_64")
+    Index(empty).fetch_wheel("vllm", "1.0", "x86_64")
     with using_network(False):
         assert newest("2.5") == "1.0"

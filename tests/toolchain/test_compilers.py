@@ -9,14 +9,14 @@ from support import TOY, Warnings, commit, git, kiln, write_files
 from vllm_kiln.base.progress import reporting_to
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.gpus.profile import builtin_profiles
+from vllm_kiln.gpus.profile import read_profiles
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.native.assembler import pin_assembler, pin_exact_assembler, warn_of_ptxas
-from vllm_kiln.pipeline.inputs.gathering import gather
+from vllm_kiln.pipeline.inputs.gathering import gather_inputs
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.probe import probe
 from vllm_kiln.policy.arch import Arch
-from vllm_kiln.policy.compilers import compiler_faults, sound_versions, upstream_series
+from vllm_kiln.policy.compilers import find_compiler_faults, find_sound_versions, find_upstream_series
 from vllm_kiln.records.lock import BuildLock
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.vllm import open_source
@@ -38,16 +38,16 @@ PUBLISHED = "13.0.48 13.0.88 13.1.80 13.1.115 13.2.51 13.2.78 13.2.86 13.3.33 13
     ],
 )
 def test_the_first_series_from_upstreams_that_has_a_version_without_a_fault(series, profile, newest):
-    allowed = SpecifierSet(sound_versions(Minor.parse(series), find_profile(profile).gpus))
+    allowed = SpecifierSet(find_sound_versions(Minor.parse(series), find_profile(profile).gpus))
     assert [*allowed.filter(PUBLISHED)][-1] == newest
 
 
 def test_no_profile_is_ever_offered_a_version_with_a_fault():
-    for profile in builtin_profiles():
+    for profile in read_profiles():
         for minor in range(6):
-            offered = [*SpecifierSet(sound_versions(Minor(13, minor), profile.gpus)).filter(PUBLISHED)]
+            offered = [*SpecifierSet(find_sound_versions(Minor(13, minor), profile.gpus)).filter(PUBLISHED)]
             assert offered
-            assert [version for version in offered if compiler_faults(version, profile.gpus)] == []
+            assert [version for version in offered if find_compiler_faults(version, profile.gpus)] == []
 
 
 @pytest.mark.parametrize(
@@ -61,15 +61,15 @@ def test_no_profile_is_ever_offered_a_version_with_a_fault():
     ],
 )
 def test_the_faults_of_a_version(version, gpu, names):
-    assert [fault.name for fault in compiler_faults(version, [Arch.parse(gpu)])] == names
+    assert [fault.name for fault in find_compiler_faults(version, [Arch.parse(gpu)])] == names
 
 
 @pytest.mark.release
 @pytest.mark.parametrize(("vllm", "series"), [("0.36.0", "13.2"), ("0.22.0", "13.0")])
 def test_a_release_states_its_series(cache, vllm, series):
-    source = open_source(Index(cache).sdist("vllm", vllm), cache)
-    installed = upstream_series(lambda name: source.text(name) if name.startswith("vllm/") else "", Minor(13, 9))
-    assert (str(upstream_series(source.text, Minor(13, 9))), str(installed)) == (series, series)
+    source = open_source(Index(cache).fetch_sdist("vllm", vllm), cache)
+    installed = find_upstream_series(lambda name: source.text(name) if name.startswith("vllm/") else "", Minor(13, 9))
+    assert (str(find_upstream_series(source.text, Minor(13, 9))), str(installed)) == (series, series)
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def gathered(cache, arm_wheel):
     def ask(source=TOY, **options):
         options = {"release_wheel": arm_wheel, "cutlass": "bundled", "externals": "release"} | options
         with reporting_to(heard := Warnings()):
-            return gather(Request(find_profile("thor"), str(source), **options), cache), heard.said
+            return gather_inputs(Request(find_profile("thor"), str(source), **options), cache), heard.said
 
     return ask
 

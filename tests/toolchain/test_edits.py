@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import Warnings
 
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.progress import reporting_to
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
@@ -22,13 +22,13 @@ def edit_in_place(file):
 
 def test_an_environment_shares_no_file_with_a_toolchain_or_another_environment(tmp_path):
     cache = Cache(tmp_path / "cache")
-    pins = pypi.pin(cache, ["six==1.16.0"], PYTHON, host_cpu())
-    pypi.install_in_folder(cache, pins, PYTHON, host_cpu(), tmp_path / "toolchain")
+    pins = pypi.pin(cache, ["six==1.16.0"], PYTHON, get_host_cpu())
+    pypi.install_in_folder(cache, pins, PYTHON, get_host_cpu(), tmp_path / "toolchain")
     sound = (tmp_path / "toolchain/six.py").read_bytes()
 
     def install(name):
         venv = tmp_path / name
-        pypi.uv(cache, "venv", "--no-project", "--python", sys.executable, venv, failure="")
+        pypi.run_uv(cache, "venv", "--no-project", "--python", sys.executable, venv, failure="")
         pypi.pip_install(cache, venv, "--python", venv / "bin/python", "six==1.16.0", failure="")
         return next(venv.glob("lib/*/site-packages/six.py"))
 
@@ -46,13 +46,13 @@ def test_an_environment_shares_no_file_with_a_toolchain_or_another_environment(t
 
 def test_a_changed_toolchain_is_made_again_and_does_not_link_the_edit_back(tmp_path):
     cache = Cache(tmp_path / "cache")
-    pins = pypi.pin(cache, ["six==1.16.0"], PYTHON, host_cpu())
+    pins = pypi.pin(cache, ["six==1.16.0"], PYTHON, get_host_cpu())
 
     def provide():
         def fill(folder):
-            pypi.install_in_folder(cache, pins, PYTHON, host_cpu(), folder)
+            pypi.install_in_folder(cache, pins, PYTHON, get_host_cpu(), folder)
 
-        return cache.checked_folder(f"toolchains/{'0' * 16}", fill, read=False) / "six.py"
+        return cache.ensure_checked(f"toolchains/{'0' * 16}", fill, read=False) / "six.py"
 
     sound = provide().read_bytes()
     edit_in_place(provide())
@@ -62,11 +62,11 @@ def test_a_changed_toolchain_is_made_again_and_does_not_link_the_edit_back(tmp_p
 
 
 def test_the_same_holds_for_conda_forges_packages(cache, tmp_path):
-    packages = [package for package in conda.solve(cache, ["tzdata"], host_cpu()) if package.name == "tzdata"]
+    packages = [package for package in conda.solve(cache, ["tzdata"], get_host_cpu()) if package.name == "tzdata"]
     own = Cache(tmp_path / "cache")
 
     def install(name, copied):
-        conda.install(own, packages, tmp_path / name, host_cpu(), copied)
+        conda.install(own, packages, tmp_path / name, get_host_cpu(), copied)
         return tmp_path / name / "share/zoneinfo/zone.tab"
 
     linked = install("toolchain", False)

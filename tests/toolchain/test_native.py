@@ -40,7 +40,7 @@ def choose(tmp_path, monkeypatch):
         for subdir, listed in (("linux-aarch64", records), ("noarch", {})):
             (folder := tmp_path / "channel" / subdir).mkdir(parents=True, exist_ok=True)
             (folder / "repodata.json").write_text(json.dumps({"info": {"subdir": subdir}, "packages.conda": listed}))
-        return pins.pin_compilers(Cache(tmp_path / "cache"), SPARK, pins.gcc_versions(newest))
+        return pins.pin_compilers(Cache(tmp_path / "cache"), SPARK, pins.list_gcc_versions(newest))
 
     return solve
 
@@ -99,7 +99,7 @@ def test_an_unreadable_channel_is_not_taken_for_a_missing_package(choose, tmp_pa
     choose(f"{GXX} 14.3.0")
     (tmp_path / "channel/linux-aarch64/repodata.json").write_text("<html>")
     with pytest.raises(BuildError) as caught:
-        pins.pin_compilers(Cache(tmp_path / "cache"), SPARK, pins.gcc_versions(15))
+        pins.pin_compilers(Cache(tmp_path / "cache"), SPARK, pins.list_gcc_versions(15))
     assert not isinstance(caught.value, conda.UnsolvableError)
     assert "Check the network" in caught.value.remedy
 

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from support import TOY, Compiler, kiln, write_files
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
@@ -21,12 +21,12 @@ from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.portability import check_portability
 from vllm_kiln.records.pins import ToolchainPins
 from vllm_kiln.records.stored import read_lock
-from vllm_kiln.toolchain.own import Own, own_versions
+from vllm_kiln.toolchain.own import Own, choose_versions
 from vllm_kiln.toolchain.pins import require_buildable
 from vllm_kiln.toolchain.provision import provision
 from vllm_kiln.wheels.pack import require_torch
 
-pytestmark = pytest.mark.skipif(host_cpu() != "x86_64", reason="runs an x86-64 torch")
+pytestmark = pytest.mark.skipif(get_host_cpu() != "x86_64", reason="runs an x86-64 torch")
 SITE = "lib/python3.12/site-packages"
 
 
@@ -90,7 +90,7 @@ def test_the_lock_has_versions_and_hashes_and_the_wheel_no_path(built, own, x86)
     assert pins.versions()["nvcc"] == x86.toolchain.pins.versions()["nvcc"]
     assert not (pins.cuda_compiler or pins.target_packages or "torch" in {pin.name for pin in pins.build_packages})
     edited = (*pins.own[:2], pins.own[2].model_copy(update={"sha256": "0" * 64}))
-    assert pins.compiler_digest() != pins.model_copy(update={"own": edited}).compiler_digest()
+    assert pins.hash_compilers() != pins.model_copy(update={"own": edited}).hash_compilers()
     wheel = zipfile.ZipFile(built.wheel)
     assert [name for name in wheel.namelist() if bytes(own.python.parent) in wheel.read(name)] == []
 
@@ -139,7 +139,7 @@ def test_new_libstdcxx_functions_need_no_help_from_torch(built, own, cache, x86,
 
 
 def check(own, profile="ampere", cuda=None):
-    require_buildable(resolve(find_profile(profile), None, *own_versions(own, cuda, None)), own)
+    require_buildable(resolve(find_profile(profile), None, *choose_versions(own, cuda, None)), own)
 
 
 def version_py(cuda, version="2.14.0"):
@@ -217,7 +217,7 @@ def test_a_copy_from_the_device_is_read_and_warned_about(arm, tmp_path):
     """It has no Python to run. PyPI's aarch64 torch has no code for Orin."""
     copy = Own(overlay(tmp_path / "nothing", tmp_path / "copy", {f"{SITE}/torch": arm.toolchain.torch}))
     check(copy, "orin")
-    assert own_versions(copy, None, None) == (Minor(13, 0), Minor(3, 12))
+    assert choose_versions(copy, None, None) == (Minor(13, 0), Minor(3, 12))
     older, missing = copy.torch.list_warnings(resolve(find_profile("orin")), [Requirement("torch==2.15.0")])
     assert "pins torch==2.15.0, and this is torch 2.14.0+cu130" in older
     assert "no code for sm_87" in missing

@@ -6,7 +6,7 @@ import pytest
 from support import make_wheel
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.workflows.difference import MAX_FILES_SHOWN, wheel_differences
+from vllm_kiln.workflows.difference import MAX_FILES_SHOWN, find_wheel_differences
 
 KERNELS = "__global__ void steady(int* x) { *x = 1; }\n__global__ void edited(int* x) { *x = %d; }"
 LIBRARY = "vllm/_C.abi3.so"
@@ -15,7 +15,9 @@ LIBRARY = "vllm/_C.abi3.so"
 @pytest.fixture
 def compare(tmp_path_factory):
     def differences(*trees):
-        findings = wheel_differences(*(make_wheel(tmp_path_factory.mktemp("wheel"), "aarch64", tree) for tree in trees))
+        findings = find_wheel_differences(
+            *(make_wheel(tmp_path_factory.mktemp("wheel"), "aarch64", tree) for tree in trees)
+        )
         assert {(finding.id, finding.severity) for finding in findings} <= {("differs", "error")}
         return {finding.message: finding.evidence for finding in findings}
 
@@ -101,7 +103,7 @@ def write_zip(path, names=("a", "b"), record="", comment=b"", **attributes):
     ],
 )
 def test_wheels_with_the_same_files_still_differ(tmp_path, change, ending):
-    (finding,) = wheel_differences(write_zip(tmp_path / "1.whl"), write_zip(tmp_path / "2.whl", **change))
+    (finding,) = find_wheel_differences(write_zip(tmp_path / "1.whl"), write_zip(tmp_path / "2.whl", **change))
     assert finding.message.endswith(ending)
 
 
@@ -110,4 +112,4 @@ def test_an_unreadable_wheel_is_refused_by_name(tmp_path):
     (tmp_path / "cut.whl").write_bytes(good.read_bytes()[:-30])
     for name in ("cut.whl", "missing.whl"):
         with pytest.raises(InputError, match=name):
-            wheel_differences(tmp_path / name, good)
+            find_wheel_differences(tmp_path / name, good)

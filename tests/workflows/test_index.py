@@ -27,8 +27,8 @@ from support import ROOT, kiln, make_wheel, write_files
 from uv import find_uv_bin
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import sha256
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.pipeline.finish.deliver import deliver
 from vllm_kiln.records.lock import BuildLock
@@ -53,13 +53,13 @@ def built(out, vllm="0.35.0", profile="thor", code="", change=lambda lock, manif
     change(lock, manifest)
     version = f"{vllm}+{profile}.cu130{ending}"
     staging = out / ".staging"
-    wheel = make_wheel(staging, host_cpu(), {"vllm/__init__.py": code}, version)
+    wheel = make_wheel(staging, get_host_cpu(), {"vllm/__init__.py": code}, version)
     shutil.unpack_archive(wheel, staging / "tree", "zip")
     metadata = staging / f"tree/vllm-{version}.dist-info/METADATA"
     metadata.write_text(metadata.read_text().replace("Requires-Dist", "Requires-Python: >=3.11,<4\nRequires-Dist"))
     write_wheel(staging / "tree", wheel)
     lock = BuildLock.model_validate(lock)
-    manifest["wheel"] = {"name": wheel.name, "sha256": sha256(wheel)}
+    manifest["wheel"] = {"name": wheel.name, "sha256": hash_file(wheel)}
     manifest["lock_sha256"] = hashlib.sha256(lock.text().encode()).hexdigest()
     delivered = deliver(wheel, lock, Manifest.model_validate(manifest), out)
     shutil.rmtree(staging)
@@ -79,8 +79,8 @@ def listed(index, profile="thor", form="html"):
     else:
         files = ProjectPage.from_json_data(json.loads(page.read_text()), page.as_uri()).packages
     for file in files:
-        assert file.digests == {"sha256": sha256(local(file.url))}
-        assert file.metadata_digests == {"sha256": sha256(local(file.metadata_url))}
+        assert file.digests == {"sha256": hash_file(local(file.url))}
+        assert file.metadata_digests == {"sha256": hash_file(local(file.metadata_url))}
         assert (file.filename, file.requires_python) == (local(file.url).name, ">=3.11,<4")
     return files
 
@@ -105,7 +105,7 @@ def test_the_command_publishes_dist_and_again_changes_nothing(tmp_path):
     first = built(tmp_path / "dist/thor", "0.34.0")
     built(tmp_path / "dist/thor")
     built(tmp_path / "dist/matrix/spark/0.35.0", profile="spark")
-    stranger = make_wheel(tmp_path / "dist", host_cpu(), {})
+    stranger = make_wheel(tmp_path / "dist", get_host_cpu(), {})
     report = kiln("index", "--json", "--base-url", "https://example.org/w", cwd=tmp_path).json
     index = tmp_path / "dist/index"
     assert (len(report["added"]), report["skipped"]) == (3, [f"dist/{stranger.name}"])
@@ -307,7 +307,7 @@ def install_line(index, tool):
 def upstream(folder):
     """Another index, with the same release, a newer one, and the torch that they all need."""
     for version in ("0.35.0", "0.36.0"):
-        make_wheel(folder / "vllm", host_cpu(), {"vllm/__init__.py": "upstream"}, version)
+        make_wheel(folder / "vllm", get_host_cpu(), {"vllm/__init__.py": "upstream"}, version)
     (folder / "torch").mkdir()
     with zipfile.ZipFile(folder / "torch/torch-2.14.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("torch-2.14.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: torch\nVersion: 2.14.0\n")
@@ -320,7 +320,7 @@ def upstream(folder):
 def pip(cache):
     def install(folder):
         python = Minor(*sys.version_info[:2])
-        pypi.install_in_folder(cache, pypi.pin(cache, ["pip"], python, host_cpu()), python, host_cpu(), folder)
+        pypi.install_in_folder(cache, pypi.pin(cache, ["pip"], python, get_host_cpu()), python, get_host_cpu(), folder)
 
     return [sys.executable, cache.folder("tools/pip", install) / "pip"]
 

@@ -19,10 +19,10 @@ from hypothesis import strategies as st
 from support import ROOT, TOY, Result, git, kiln, write_files
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.cli.main import Stopped, application
+from vllm_kiln.cli.main import Stopped, make_application
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.pipeline.build import build_wheel
@@ -51,7 +51,7 @@ def matrix(*arguments):
     out = io.StringIO()
     err = io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        status = application("matrix")(["matrix", *map(str, arguments)], standalone_mode=False)
+        status = make_application("matrix")(["matrix", *map(str, arguments)], standalone_mode=False)
     return Result(status or 0, out.getvalue(), err.getvalue())
 
 
@@ -60,7 +60,7 @@ def by_name(result, key="status"):
 
 
 def contents(folder):
-    return {path.relative_to(folder): sha256(path) for path in folder.rglob("*") if path.is_file()}
+    return {path.relative_to(folder): hash_file(path) for path in folder.rglob("*") if path.is_file()}
 
 
 def test_lists_with_no_cache_and_no_password(tmp_path):
@@ -291,7 +291,7 @@ def test_a_ref_stays_on_one_commit_for_a_whole_run(tmp_path):
 def test_the_folder_of_a_stopped_build_is_kept_and_a_log_loses_its_password(tmp_path):
     cache = Cache(tmp_path)
     target = resolve(find_profile("thor"))
-    with cache.locked(workspace.entry_name(target, cache)) as root:
+    with cache.locked(workspace.name_work_folder(target, cache)) as root:
         write_files(root, {workspace.UNFINISHED: "bundled", "build.log": "from https://me:secret@example.org/\n"})
     outcome = CellOutcome(name="thor@toy", profile="thor", vllm="toy", status="planned")
     assert tidy(outcome, target, cache, tmp_path / "plan.log", 0).log.read_text() == "from https://example.org/\n"
@@ -348,7 +348,7 @@ def test_a_failing_cell_does_not_stop_the_next(night):
     assert (good["version"], good["commit"]) == ("0.35.0", git(night.repository, "rev-parse", "main"))
     assert (good["units_planned"], good["units_compiled"]) == (6, 6)
     (listed,) = (night.folder / "index").rglob("*.whl")
-    assert sha256(listed) == sha256(night.folder / "out" / GOOD / listed.name) == good["sha256"]
+    assert hash_file(listed) == hash_file(night.folder / "out" / GOOD / listed.name) == good["sha256"]
     assert good["sha256"] in (night.folder / "index/simple/thor/vllm/index.html").read_text()
 
 

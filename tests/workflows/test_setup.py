@@ -8,12 +8,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support import kiln
 
-from vllm_kiln.base.files import sha256
-from vllm_kiln.simulator.models import samples
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.simulator.models import read_samples
 
 
 def advice(folder, sample, *options, **changes):
-    (folder / "config.json").write_text(json.dumps(samples().model(sample).files["config.json"] | changes))
+    (folder / "config.json").write_text(json.dumps(read_samples().model(sample).files["config.json"] | changes))
     return kiln("setup", "--model", folder, *options, "--json")
 
 
@@ -48,9 +48,9 @@ def test_a_wheel_may_be_given_by_its_url(arm_wheel, profiles, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=arm_wheel.parent)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://me:secret@127.0.0.1:{server.server_port}/{arm_wheel.name}"
-        good, wrong, missing = map(verify, (f"{url}#sha256={sha256(arm_wheel)}", f"{url}#sha256=0", url + "x.whl"))
+        good, wrong, missing = map(verify, (f"{url}#sha256={hash_file(arm_wheel)}", f"{url}#sha256=0", url + "x.whl"))
         server.shutdown()
     assert (good.code, f"{arm_wheel.name} passes" in good.out) == (0, True)
     assert (wrong.code, "does not have the SHA-256" in wrong.err) == (1, True)
     assert (missing.code, "404" in missing.err, "secret" in missing.err) == (1, True, False)
-    assert verify(f"{url}#sha256={sha256(arm_wheel)}").code == 0
+    assert verify(f"{url}#sha256={hash_file(arm_wheel)}").code == 0

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vllm_kiln.api.arguments import PathLike, ProfileLike, working
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.base.values import Frozen
@@ -94,4 +94,4 @@ def build(
     """Compile vLLM, and publish the wheel in `out`, or in dist/PROFILE, if it passes gate 2."""
     request = _as_request(request)
     with working(cache_dir, reporter, offline) as cache:
-        return build_wheel(request, cache, user_path(out or Path("dist", request.profile.name)))
+        return build_wheel(request, cache, expand_user(out or Path("dist", request.profile.name)))

@@ -4,7 +4,7 @@ from vllm_kiln.api.arguments import Models, PathLike, ProfileLike, working
 from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.progress import Reporter
-from vllm_kiln.base.values import as_list
+from vllm_kiln.base.values import ensure_list
 from vllm_kiln.host.gpu import choose_driver, find_target
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.simulator import run
@@ -29,5 +29,5 @@ def rehearse(
     target = find_target(profile)
     setting = run.Setting(target, choose_driver(target, driver_cuda), eager, timeout, memory_mib)
     with working(cache_dir, reporter) as cache:
-        opened = open_models(as_list(models))
+        opened = open_models(ensure_list(models))
         return run.rehearse(cache, locate(subject, target.cpu, cache), setting, opened)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from vllm_kiln.api.arguments import PathLike, ProfileLike, working
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.environment import python_of
+from vllm_kiln.host.environment import locate_python
 from vllm_kiln.host.gpu import choose_driver, find_target
 from vllm_kiln.kernels import verify as judging
 from vllm_kiln.kernels.linkage import Providers
@@ -26,8 +26,8 @@ def locate(wanted: PathLike, cpu: str, cache: Cache) -> Path:
     if spelled.startswith(("http://", "https://")):
         return fetch_wheel(cache, str(wanted))
     if spelled.startswith("vllm=="):
-        return Index(cache).wheel("vllm", str(parse_release(spelled)), cpu)
-    return user_path(wanted)
+        return Index(cache).fetch_wheel("vllm", str(parse_release(spelled)), cpu)
+    return expand_user(wanted)
 
 
 def _find_torch(subject: Subject, python: Path | None, load: bool) -> tuple[Providers | None, Path | None]:
@@ -40,7 +40,7 @@ def _find_torch(subject: Subject, python: Path | None, load: bool) -> tuple[Prov
         return providers, None
     if not providers or not site:
         raise InputError("--load needs torch.", "Give --python an environment that has torch.")
-    if not (interpreter := python_of(python or site)):
+    if not (interpreter := locate_python(python or site)):
         raise InputError(f"--load needs a Python, and there is none in {python or site}.", "Give its path to --python.")
     return providers, interpreter
 
@@ -61,7 +61,7 @@ def verify_each(
     reports = {}
     for path in dict.fromkeys(paths):
         with cache.scratch() as scratch, open_subject(path, scratch) as opened:
-            providers, interpreter = _find_torch(opened, user_path(python) if python else None, load)
+            providers, interpreter = _find_torch(opened, expand_user(python) if python else None, load)
             for number, profile in enumerate(targets):
                 if paths[number] == path:
                     check = Check(profile, drivers[number], strict, providers, interpreter)

@@ -24,7 +24,7 @@ class KilnError(Exception):
         # An exception is otherwise unpickled by calling its class with the message alone.
         return copyreg.__newobj__, (type(self), self.message), vars(self)  # type: ignore[attr-defined]
 
-    def as_findings(self) -> tuple[Finding, ...]:
+    def list_findings(self) -> tuple[Finding, ...]:
         """List its causes, and then itself."""
         return (*self.findings, Finding.error(self.id, self.message, self.remedy))
 
@@ -63,7 +63,7 @@ def refusing(kinds: type[Exception] | tuple[type[Exception], ...], message: str,
         raise InputError(f"{message} {error}." if message.endswith(":") else message, remedy) from None
 
 
-def as_kiln_error(error: Exception) -> KilnError:
+def convert_error(error: Exception) -> KilnError:
     if isinstance(error, KilnError):
         return error
     if isinstance(error, OSError):
@@ -81,11 +81,11 @@ def as_kiln_error(error: Exception) -> KilnError:
     return InternalError(f"{type(error).__name__}: {error}", remedy)
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def suggest_closest(word: str, choices: Iterable[str]) -> str:
     close = get_close_matches(word, list(choices), n=1)
     return f"Did you mean '{close[0]}'? " if close else ""
 
 
-def choose_from(word: str, choices: Collection[str]) -> str:
+def suggest_choices(word: str, choices: Collection[str]) -> str:
     """Write the remedy for a word that is none of the choices."""
-    return f"{did_you_mean(word, choices)}Choose from {', '.join(choices)}."
+    return f"{suggest_closest(word, choices)}Choose from {', '.join(choices)}."

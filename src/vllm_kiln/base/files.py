@@ -31,27 +31,27 @@ class Subpath:
         return cast(Path, self if owner is None else self._parent(owner) / self._relative)
 
 
-def shipped(folder: str) -> Path:
+def find_shipped(folder: str) -> Path:
     """Find `profiles` or `patches`, which lie in the package once it is installed, and at the top of a checkout."""
     installed = PACKAGE / folder
     return installed if installed.is_dir() else PACKAGE.parents[1] / folder
 
 
-def user_path(text: str | Path) -> Path:
+def expand_user(text: str | Path) -> Path:
     """Expand `~`, without raising as Path.expanduser does for a user who does not exist."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
-def sha256(path: Path) -> str:
+def hash_file(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def text_sha256(text: str) -> str:
+def hash_text(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def holds(path: Path, pattern: str) -> bool:
+def has_pattern(path: Path, pattern: str) -> bool:
     """Say whether this is a file with the pattern in its first MiB, which is how we know a file of ours again."""
     if not path.is_file():
         return False

@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator
 
-from vllm_kiln.base.redaction import presentable, redact
+from vllm_kiln.base.redaction import make_presentable, redact
 from vllm_kiln.base.values import Frozen
 
 Severity = Literal["error", "warning", "note"]
-_Text = Annotated[str, AfterValidator(presentable)]
+_Text = Annotated[str, AfterValidator(make_presentable)]
 
 
 class Finding(Frozen):
@@ -40,7 +40,7 @@ def has_errors(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)
 
 
-def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+def sort_by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.redaction import with_quoted_login
+from vllm_kiln.base.redaction import quote_login
 
 OFFLINE = ContextVar("offline", default=False)
 
@@ -25,7 +25,7 @@ def require_network(what: str) -> None:
         raise BuildError(f"--offline was given, and the cache lacks {what}.", "Run `plan` once without it.")
 
 
-def index_url() -> str:
+def get_index_url() -> str:
     settings = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
     chosen = (os.environ[name] for name in settings if os.environ.get(name))
-    return with_quoted_login(next(chosen, "https://pypi.org/simple/"))
+    return quote_login(next(chosen, "https://pypi.org/simple/"))

@@ -35,13 +35,13 @@ COMPILER_HEAP = {
 }
 
 
-def base_environment() -> dict[str, str]:
+def make_environment() -> dict[str, str]:
     """Make an environment with the user's proxies, certificates and index settings, and nothing else of theirs."""
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     return inherited | {"PATH": "/usr/bin:/bin", "LC_ALL": "C.UTF-8", "TZ": "UTC", "NO_COLOR": "1"}
 
 
-def tail(log: Path, lines: int = 25) -> str:
+def read_tail(log: Path, lines: int = 25) -> str:
     with log.open("rb") as stream:
         stream.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         return redact("\n".join(stream.read().decode(errors="replace").strip().splitlines()[-lines:]))
@@ -58,7 +58,7 @@ def redact_log(log: Path, start: int) -> None:
             stream.truncate()
 
 
-class OutgrownError(Exception):
+class MemoryLimitError(Exception):
     """A process was stopped for the memory that it took."""
 
 
@@ -86,7 +86,7 @@ def supervise(
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,
-        env=env or base_environment(),
+        env=env or make_environment(),
         cwd=cwd,
         start_new_session=True,
     ) as guard:
@@ -96,7 +96,7 @@ def supervise(
             stop_if_abandoned()
             tick()
             if memory_mib is not None and _measure_largest_mib(guard.pid) > memory_mib:
-                raise OutgrownError
+                raise MemoryLimitError
 
 
 def supervise_within(
@@ -119,7 +119,7 @@ def supervise_within(
     return None
 
 
-def ending_of(status: int | None, limit_seconds: float) -> str:
+def describe_ending(status: int | None, limit_seconds: float) -> str:
     """Say how a process ended that should have left a result, and did not."""
     if status is None:
         return f"did not end within {limit_seconds:g} s"
@@ -150,5 +150,5 @@ def run(
     return result.stdout
 
 
-def host_cpu() -> str:
+def get_host_cpu() -> str:
     return platform.machine()

@@ -37,7 +37,7 @@ class _Redacting(Reporter):
 REPORTER: ContextVar[Reporter] = ContextVar("reporter")
 
 
-def reporter() -> Reporter:
+def get_reporter() -> Reporter:
     return _Redacting(REPORTER.get(Reporter()))
 
 

@@ -36,14 +36,14 @@ _BARE = re.compile(
 )
 
 
-def login_of(address: str) -> str:
+def find_login(address: str) -> str:
     """Find the `USER:PASSWORD@` that starts what follows a URL's scheme, if there is one."""
     return next(match[1] for pattern in _LOGINS if (match := pattern.match(address)))
 
 
 def _redact_url(url: re.Match[str]) -> str:
     start, address = url.groups()
-    address = _QUERY.sub("", address.removeprefix(login_of(address)))
+    address = _QUERY.sub("", address.removeprefix(find_login(address)))
     is_file = start == "://" and address.startswith("/")
     return start + (address if is_file else _PATH_TOKENS.sub(HIDDEN, address))
 
@@ -54,14 +54,14 @@ def redact(text: str) -> str:
     return _BARE.sub("", text) if "@" in text or "?" in text else text
 
 
-def presentable(text: str) -> str:
+def make_presentable(text: str) -> str:
     """Remove the secrets, and any surrogate from a file name, which JSON cannot carry."""
     return redact(text).encode(errors="replace").decode()
 
 
-def with_quoted_login(url: str) -> str:
+def quote_login(url: str) -> str:
     """Quote the login, since a tool would take part of a password with / or @ for the host, and print it as that."""
     scheme, separator, address = url.partition("://")
-    if not (login := login_of(address)):
+    if not (login := find_login(address)):
         return url
     return scheme + separator + quote(login[:-1], safe=":%", errors="replace") + address[len(login) - 1 :]

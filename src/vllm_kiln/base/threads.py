@@ -47,7 +47,7 @@ class Threads(ThreadPoolExecutor):
         self.shutdown(cancel_futures=True)
 
 
-def side_by_side(here: Callable[[], object], *beside: Callable[[], object]) -> None:
+def run_concurrently(here: Callable[[], object], *beside: Callable[[], object]) -> None:
     """Run all at once. Only the first has the caller's thread, so the others should spend their time in tools."""
     with Threads(len(beside)) as threads:
         runs = [threads.submit(work) for work in beside]

@@ -15,7 +15,7 @@ class Frozen(BaseModel):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
 
-def unset(value: object) -> bool:
+def is_unset(value: object) -> bool:
     """Tell `exclude_if` to write a key that is younger than its format only when it is used."""
     return not value
 
@@ -45,6 +45,6 @@ class Minor(NamedTuple):
 MinorField = Annotated[Minor, PlainValidator(Minor.parse), PlainSerializer(str)]
 
 
-def as_list(value: object) -> list[Any]:
+def ensure_list(value: object) -> list[Any]:
     """Take one value where several may be given. A string is one value, and not a list of letters."""
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | dict) else [value]

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from isal import isal_zlib
 
-from vllm_kiln.base.files import MIB, sha256, write_atomically
+from vllm_kiln.base.files import MIB, hash_file, write_atomically
 
 
-def checksum_file(path: Path) -> Path:
+def locate_checksum(path: Path) -> Path:
     return path.with_name(f".{path.name}.sha256")
 
 
@@ -19,15 +19,15 @@ def is_checksum_file(path: Path) -> bool:
 
 
 def _make_checksum_line(path: Path) -> str:
-    return f"{sha256(path)}  {path.name}\n"
+    return f"{hash_file(path)}  {path.name}\n"
 
 
 def record_checksum(path: Path) -> None:
-    write_atomically(checksum_file(path), _make_checksum_line(path))
+    write_atomically(locate_checksum(path), _make_checksum_line(path))
 
 
 def is_sound(path: Path) -> bool:
-    record = checksum_file(path)
+    record = locate_checksum(path)
     return path.is_file() and record.is_file() and record.read_bytes() == _make_checksum_line(path).encode()
 
 
@@ -48,7 +48,7 @@ def _read_size_and_time(entry: os.DirEntry[str]) -> str:
     return f"{status.st_size} {int(status.st_mtime)}"
 
 
-def fingerprints(root: Path, wanted: Callable[[str], object] = bool, read: bool = True) -> dict[str, str]:
+def fingerprint_tree(root: Path, wanted: Callable[[str], object] = bool, read: bool = True) -> dict[str, str]:
     """Fingerprint each file and link below `root`, by its relative path. A folder that is not `wanted` is not entered.
 
     Files that are not `read` are known by their size and time.

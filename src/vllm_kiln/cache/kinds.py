@@ -73,7 +73,7 @@ _FORMS = {
 }
 
 
-def lock_of(path: Path) -> Path:
+def locate_lock(path: Path) -> Path:
     return path.with_name(f"{path.name}.lock")
 
 
@@ -87,7 +87,7 @@ def is_signed(path: Path) -> bool:
 
 
 def _has_form(path: Path, form: _Form) -> bool:
-    if not re.fullmatch(form.name, path.name) or (form.locked and not is_lock(lock_of(path))):
+    if not re.fullmatch(form.name, path.name) or (form.locked and not is_lock(locate_lock(path))):
         return False
     if not path.is_dir():
         return not (form.holds or form.holds_only)
@@ -105,4 +105,4 @@ def is_ours(kind: str, path: Path) -> bool:
 
 def may_write(path: Path) -> bool:
     """Say whether a name that we chose is free or ours. The lock is made first, so even half an entry has one."""
-    return not path.exists() or is_lock(lock_of(path)) or is_signed(path)
+    return not path.exists() or is_lock(locate_lock(path)) or is_signed(path)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from vllm_kiln.base.files import write_atomically
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.store import Cache
 
@@ -20,7 +20,7 @@ def pin_once(cache: Cache, name: str, shape: TypeAdapter[Pinned], choose: Callab
             with suppress(ValidationError):
                 return shape.validate_json(path.read_bytes())
         if path.exists():
-            reporter().warn(f"{path} is damaged, so the versions are chosen again.")
+            get_reporter().warn(f"{path} is damaged, so the versions are chosen again.")
         text = shape.dump_json(choose()).decode()
         write_atomically(path, text)
         record_checksum(path)

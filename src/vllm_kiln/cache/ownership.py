@@ -6,7 +6,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from vllm_kiln.base.files import PARTIAL, holds, write_atomically
+from vllm_kiln.base.files import PARTIAL, has_pattern, write_atomically
 from vllm_kiln.cache.kinds import KINDS
 
 TAG = "CACHEDIR.TAG"
@@ -16,7 +16,7 @@ _MAKER = "This file is a cache directory tag created by vllm-kiln."
 _TAG_TEXT = f"Signature: 8a477f597d28d172789f06886806bc55\n# {_MAKER}\n# See https://bford.info/cachedir/\n"
 
 
-def default_root() -> Path:
+def find_default_root() -> Path:
     return user_cache_path("vllm-kiln")
 
 
@@ -29,7 +29,7 @@ def _is_free(folder: Path) -> bool:
 
 def is_all_ours(root: Path) -> bool:
     # The tag comes last, since another process may write it meanwhile.
-    return root == default_root().resolve() or _is_free(root) or holds(root / TAG, re.escape(_MAKER))
+    return root == find_default_root().resolve() or _is_free(root) or has_pattern(root / TAG, re.escape(_MAKER))
 
 
 def find_root(folder: Path) -> Path:

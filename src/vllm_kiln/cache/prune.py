@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.cache.checksums import checksum_file, is_checksum_file
-from vllm_kiln.cache.kinds import BORROWED, COMPLETE, KINDS, TRASH, TRASHED, is_lock, is_ours, lock_of
+from vllm_kiln.cache.checksums import is_checksum_file, locate_checksum
+from vllm_kiln.cache.kinds import BORROWED, COMPLETE, KINDS, TRASH, TRASHED, is_lock, is_ours, locate_lock
 from vllm_kiln.cache.ownership import TAG, is_all_ours
 
 # An entry of these serves one run. Any run may be reading those of the other kinds, with no lock.
@@ -31,11 +31,11 @@ class Entry:
     files: tuple[tuple[tuple[int, int], int, int], ...]
 
 
-def disk_bytes(entries: Iterable[Entry]) -> int:
+def count_disk_bytes(entries: Iterable[Entry]) -> int:
     return sum({inode: size for entry in entries for inode, size, _ in entry.files}.values())
 
 
-def freed_bytes(entries: Iterable[Entry]) -> int:
+def count_freed_bytes(entries: Iterable[Entry]) -> int:
     """Count the bytes that removing these would free. A file is freed only with the last of its hard links."""
     names = Counter(file for entry in entries for file in entry.files)
     return sum(size for (_, size, links), count in names.items() if count >= links)
@@ -89,7 +89,7 @@ def survey(root: Path) -> tuple[list[Entry], list[Path]]:
     return entries, others
 
 
-def in_use(root: Path, entries: Sequence[Entry]) -> dict[Path, str]:
+def find_in_use(root: Path, entries: Sequence[Entry]) -> dict[Path, str]:
     """Find the entries that must stay, each with the reason."""
     locks = (path for kind in KINDS if kind not in BORROWED for path in root.glob(f"{kind}/*.lock"))
     held = [lock for lock in locks if is_lock(lock) and _is_held(lock)]
@@ -99,9 +99,9 @@ def in_use(root: Path, entries: Sequence[Entry]) -> dict[Path, str]:
     for entry in entries:
         if entry.path.name.startswith(TRASH):
             continue
-        if lock_of(entry.path) in held:
+        if locate_lock(entry.path) in held:
             reasons[entry.path] = "a running command holds it"
-        elif held and (entry.kind not in _PRIVATE or not lock_of(entry.path).exists()):
+        elif held and (entry.kind not in _PRIVATE or not locate_lock(entry.path).exists()):
             reasons[entry.path] = f"the command that holds {held[0].relative_to(root).with_suffix('')} may use it"
         elif installing and entry.kind == "uv":
             reasons[entry.path] = "uv is running"
@@ -124,7 +124,7 @@ def remove(entries: Sequence[Entry]) -> None:
     for entry in entries:
         with suppress(FileNotFoundError):
             trash.append(entry.path.rename(entry.path.with_name(f"{TRASH}{entry.kind}-{uuid.uuid4().hex}")))
-            checksum_file(entry.path).unlink()
+            locate_checksum(entry.path).unlink()
     for path in trash:
         shutil.rmtree(path, ignore_errors=True)
         if path.is_dir():

@@ -12,16 +12,16 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import text_sha256, user_path
-from vllm_kiln.base.progress import reporter
-from vllm_kiln.cache.checksums import fingerprints
-from vllm_kiln.cache.kinds import COMPLETE, NOTES, SIGNATURE, lock_of, may_write
-from vllm_kiln.cache.ownership import claim, default_root, find_root
+from vllm_kiln.base.files import expand_user, hash_text
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.cache.checksums import fingerprint_tree
+from vllm_kiln.cache.kinds import COMPLETE, NOTES, SIGNATURE, locate_lock, may_write
+from vllm_kiln.cache.ownership import claim, find_default_root, find_root
 
 
 def _make_checksum(folder: Path, read: bool) -> bytes:
-    files = fingerprints(folder, lambda name: name not in (COMPLETE, NOTES), read)
-    return SIGNATURE + f" {text_sha256(ascii(files))}\n".encode()
+    files = fingerprint_tree(folder, lambda name: name not in (COMPLETE, NOTES), read)
+    return SIGNATURE + f" {hash_text(ascii(files))}\n".encode()
 
 
 def _fill_anew(folder: Path, fill: Callable[[Path], None]) -> None:
@@ -39,7 +39,7 @@ class Cache:
     @classmethod
     def at(cls, root: str | Path | None) -> Self:
         """Open the cache in this folder, or in a subfolder of it if it holds the user's own things."""
-        return cls(find_root(user_path(root or os.environ.get("VLLM_KILN_CACHE") or default_root()).resolve()))
+        return cls(find_root(expand_user(root or os.environ.get("VLLM_KILN_CACHE") or find_default_root()).resolve()))
 
     def place(self, name: str) -> Path:
         """Give the path of `name` to whoever is about to write there."""
@@ -75,11 +75,11 @@ class Cache:
                 f"The cache needs {path}, and vllm-kiln did not make what is there.",
                 "Move it away, or choose another --cache-dir.",
             )
-        lock = FileLock(lock_of(path))
+        lock = FileLock(locate_lock(path))
         try:
             held = lock.acquire(timeout=1)
         except Timeout:
-            reporter().step(f"Waiting for another vllm-kiln that is using {path}")
+            get_reporter().step(f"Waiting for another vllm-kiln that is using {path}")
             held = lock.acquire()
         with held:
             yield path
@@ -95,7 +95,7 @@ class Cache:
                 (path / COMPLETE).write_bytes(SIGNATURE)
             return path
 
-    def checked_folder(self, name: str, fill: Callable[[Path], None], read: bool = True) -> Path:
+    def ensure_checked(self, name: str, fill: Callable[[Path], None], read: bool = True) -> Path:
         """Do as `folder`, for files that never change: each use checks them, and fills it again if they have.
 
         Files that are too many to `read` are checked by their sizes and times.
@@ -104,7 +104,7 @@ class Cache:
             if self.has(name):
                 if (path / COMPLETE).read_bytes() == _make_checksum(path, read):
                     return path
-                reporter().warn(f"{path} is damaged, so it is made again.")
+                get_reporter().warn(f"{path} is damaged, so it is made again.")
             _fill_anew(path, fill)
             (path / COMPLETE).write_bytes(_make_checksum(path, read))
             return path

@@ -7,7 +7,7 @@ from typer import Context, Option
 
 from vllm_kiln.api import building
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.cli.build_options import make_request, taking_build_options
 from vllm_kiln.cli.options import PROFILE, CacheDir, Json, Offline
 from vllm_kiln.cli.output import format_duration, print_findings, print_json, print_table, reporting, say
@@ -43,7 +43,7 @@ def plan_or_build(
     """Both commands take the same options, so that a plan is of the very build that follows."""
     if profile is None and options["locked"] is None:
         raise InputError("Missing option --profile.", "Choose one from `vllm-kiln profiles`, or give --locked.")
-    request = make_request(read_lock(user_path(options["locked"])).profile if profile is None else profile, options)
+    request = make_request(read_lock(expand_user(options["locked"])).profile if profile is None else profile, options)
     with reporting() as reporter:
         if context.info_name == "plan":
             plan = building.plan(request, cache_dir=cache_dir, offline=offline, reporter=reporter)

@@ -8,12 +8,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from vllm_kiln.base.errors import InputError, choose_from
+from vllm_kiln.base.errors import InputError, suggest_choices
 from vllm_kiln.base.files import GIB
 from vllm_kiln.base.findings import sample
 from vllm_kiln.cache.kinds import KINDS
 from vllm_kiln.cache.ownership import SUBFOLDER
-from vllm_kiln.cache.prune import Entry, disk_bytes, freed_bytes, in_use, remove, survey
+from vllm_kiln.cache.prune import Entry, count_disk_bytes, count_freed_bytes, find_in_use, remove, survey
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import print_json, print_table, say
@@ -28,14 +28,14 @@ def _format_size(count: int) -> str:
 def _parse_kinds(words: Sequence[str]) -> set[str]:
     kinds = {word.lower().removesuffix("/") for word in words}
     for kind in sorted(kinds - KINDS.keys()):
-        raise InputError(f"The cache has no kind '{kind}'.", choose_from(kind, KINDS))
+        raise InputError(f"The cache has no kind '{kind}'.", suggest_choices(kind, KINDS))
     return kinds
 
 
 def _sum_by_kind(entries: Sequence[Entry]) -> dict[str, dict[str, int]]:
     grouped = {kind: [entry for entry in entries if entry.kind == kind] for kind in KINDS}
     return {
-        kind: {"entries": len(group), "bytes": disk_bytes(group), "frees": freed_bytes(group)}
+        kind: {"entries": len(group), "bytes": count_disk_bytes(group), "frees": count_freed_bytes(group)}
         for kind, group in grouped.items()
         if group
     }
@@ -48,7 +48,9 @@ def _show(root: Path, entries: Sequence[Entry], others: Sequence[Path]) -> None:
             for kind, sums in _sum_by_kind(entries).items()
         )
         print_table(("Kind", "Entries", "On disk", "Frees alone", "Holds"), rows)
-    say(f"The cache in {root} takes {_format_size(disk_bytes(entries))}, with each hard-linked file counted once.")
+    say(
+        f"The cache in {root} takes {_format_size(count_disk_bytes(entries))}, with each hard-linked file counted once."
+    )
     if others:
         names = (f"{path.relative_to(root)}{' (a link)' if path.is_symlink() else ''}" for path in others)
         say(f"Not counted and never removed: {', '.join(sample(names, 10))}.")
@@ -77,13 +79,13 @@ def clean(
     chosen = [entry for entry in entries if asked and entry.kind in (named or KINDS)]
     if older_than:
         chosen = [entry for entry in chosen if time.time() - entry.used > older_than * _DAY_SECONDS]
-    kept = in_use(root, chosen)
+    kept = find_in_use(root, chosen)
     going = [entry for entry in chosen if entry.path not in kept]
     if going and not dry_run:
         remove(going)
     if json:
-        held = {"cache": root, "bytes": disk_bytes(entries), "kinds": _sum_by_kind(entries), "left_alone": others}
-        removal = {"dry_run": dry_run, "removed": [entry.path for entry in going], "freed": freed_bytes(going)}
+        held = {"cache": root, "bytes": count_disk_bytes(entries), "kinds": _sum_by_kind(entries), "left_alone": others}
+        removal = {"dry_run": dry_run, "removed": [entry.path for entry in going], "freed": count_freed_bytes(going)}
         print_json({"ok": True, **held, **removal, "in_use": {str(path): reason for path, reason in kept.items()}})
         return
     _show(root, entries, others)
@@ -97,4 +99,4 @@ def clean(
     reasons = Counter((entry.kind, kept[entry.path]) for entry in chosen if entry.path in kept)
     for (kind, reason), count in reasons.items():
         say(f"{count} in {kind}, since {reason}", label="kept")
-    say(f"{'That would free' if dry_run else 'Freed'} {_format_size(freed_bytes(going))}.")
+    say(f"{'That would free' if dry_run else 'Freed'} {_format_size(count_freed_bytes(going))}.")

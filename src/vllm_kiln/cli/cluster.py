@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from vllm_kiln.base.documents import validate
 from vllm_kiln.base.errors import InputError, refusing
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import err, print_json, reporting, say, warn
@@ -78,7 +78,7 @@ def cluster(
     json: Json = False,
 ) -> None:
     """Write the settings of a cluster for `build --distribute`, or start one of its members."""
-    folder = user_path(folder)
+    folder = expand_user(folder)
     if start is None:
         for path in write_cluster(folder, described := _describe(address, workers, worker, worker_memory), force):
             say(str(path), err, "replaced" if path.exists() else "removed")

@@ -45,7 +45,7 @@ def _confirm() -> bool:
 def _fix(system: System, yes: bool, cache_dir: Path | None) -> list[str]:
     """Mend the environment, and list the steps that were taken."""
     mend = plan_mend(system.environment, system.gpus)
-    if not mend or not (steps := mend.steps()):
+    if not mend or not (steps := mend.list_steps()):
         say("Nothing to fix: " + ("its CUDA packages match and link." if mend else "it has no CUDA 13 packages."), err)
         return []
     say("\n  - ".join([f"In {system.environment.prefix}, --fix will:", *steps]), err)

@@ -9,7 +9,7 @@ from typing import Annotated, cast
 from typer import Argument, Exit, Option
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.base.findings import has_errors
 from vllm_kiln.cli.options import Json
 from vllm_kiln.cli.output import print_findings, print_json, say
@@ -21,7 +21,7 @@ from vllm_kiln.diagnose.signatures import Catalogue, load_catalogue
 
 def _open(log: str) -> BufferedReader:
     try:
-        return user_path(log).open("rb")
+        return expand_user(log).open("rb")
     except OSError as error:
         raise InputError(f"Cannot read {log}: {error.strerror}.", "Give a log file, or - for standard input.") from None
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.cli.options import Json
 from vllm_kiln.cli.output import print_json, say, warn
 from vllm_kiln.workflows.index.pages import make_index_url, make_install_lines
@@ -27,7 +27,9 @@ def index(
     json: Json = False,
 ) -> None:
     """Add wheels to a static package index, with a page that shows what is in each."""
-    done = publish_index([user_path(path) for path in results or [Path("dist")]], user_path(out), keep, base_url, grace)
+    done = publish_index(
+        [expand_user(path) for path in results or [Path("dist")]], expand_user(out), keep, base_url, grace
+    )
     for wheel in done.skipped:
         warn(f"Passing over {wheel}, which has no manifest.")
     base = done.catalogue.base_url or f"{done.out.resolve().as_uri()}/"

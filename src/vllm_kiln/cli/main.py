@@ -15,7 +15,7 @@ import psutil
 import typer
 from typer.core import TyperGroup
 
-from vllm_kiln.base.errors import as_kiln_error
+from vllm_kiln.base.errors import convert_error
 from vllm_kiln.cli.output import err, print_findings, print_json, say
 from vllm_kiln.cli.streams import guard_streams
 
@@ -67,7 +67,7 @@ def _take_root_options(
     pass
 
 
-def application(wanted: str | None = None) -> typer.Typer:
+def make_application(wanted: str | None = None) -> typer.Typer:
     """Load only the wanted command, if there is one by that name: importing them all takes a second."""
     commands = typer.Typer(
         help="Compile vLLM for one NVIDIA GPU and prove that the kernels are in the wheel.",
@@ -131,15 +131,15 @@ def main() -> None:
             signal.signal(number, _stop)
     _stop_with_uv()
     try:
-        _run(application(sys.argv[1] if sys.argv[1:] else None))
+        _run(make_application(sys.argv[1] if sys.argv[1:] else None))
     except BrokenPipeError:
         _exit_now(1)  # Its reader has left, as `head` does.
     except Exception as error:
-        failure = as_kiln_error(error)
-        print_findings(failure.as_findings(), err)
+        failure = convert_error(error)
+        print_findings(failure.list_findings(), err)
         if "--json" in sys.argv:
             with suppress(OSError):
-                print_json({"ok": False, "findings": failure.as_findings()})
+                print_json({"ok": False, "findings": failure.list_findings()})
         _exit_now(failure.exit_code)
     except Stopped as stop:
         say("Stopped. Finished work is kept: the same command resumes.", err)

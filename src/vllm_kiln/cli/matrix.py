@@ -8,8 +8,8 @@ from typing import Annotated
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from vllm_kiln.base.errors import InputError, as_kiln_error
-from vllm_kiln.base.files import user_path, write_atomically
+from vllm_kiln.base.errors import InputError, convert_error
+from vllm_kiln.base.files import expand_user, write_atomically
 from vllm_kiln.base.findings import Finding, has_errors
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Jobs, Json, Offline
@@ -23,7 +23,7 @@ from vllm_kiln.cli.output import (
     say,
     style_word,
 )
-from vllm_kiln.host.machine import requested_jobs
+from vllm_kiln.host.machine import read_requested_jobs
 from vllm_kiln.pipeline.finish.deliver import require_writable
 from vllm_kiln.pipeline.request import OPTIONS
 from vllm_kiln.pipeline.workspace.folder import require_plain_path
@@ -95,19 +95,19 @@ def matrix(
     json: Json = False,
 ) -> None:
     """Build several profiles for several vLLM versions, skipping what has not changed."""
-    cells = choose_cells(read_cells(user_path(file), requested_jobs(jobs), memory), only or ())
+    cells = choose_cells(read_cells(expand_user(file), read_requested_jobs(jobs), memory), only or ())
     if list_:
         _print_list(cells, json)
         return
     if plan_only and index:
         raise InputError("--plan-only makes no wheel for --index.", "Leave one of them out.")
-    out = user_path(out)
-    index = index and user_path(index)
+    out = expand_user(out)
+    index = index and expand_user(index)
     outcomes = [CellOutcome.pending(cell) for cell in cells]
 
     def write_junit(index_findings: Sequence[Finding] = ()) -> None:
         if junit:
-            write_atomically(user_path(junit), render_junit(outcomes, index_findings))
+            write_atomically(expand_user(junit), render_junit(outcomes, index_findings))
 
     with reporting(offline):
         cache = Cache.at(cache_dir)
@@ -123,7 +123,7 @@ def matrix(
     try:
         findings = _publish(outcomes, index, keep) if index else ()
     except Exception as error:  # The cells are still reported.
-        findings = as_kiln_error(error).as_findings()
+        findings = convert_error(error).list_findings()
     write_junit(findings)
     ok = not has_errors(findings) and all(outcome.status != "failed" for outcome in outcomes)
     if json:

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 from vllm_kiln.api import rehearsing
 from vllm_kiln.cli.options import CacheDir, DriverCuda, Json, ProfileName
 from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say, style_word
-from vllm_kiln.policy.known import plain_name
+from vllm_kiln.policy.known import unmangle
 from vllm_kiln.records.rehearsal import Rehearsal
 
 _MODEL_HELP = "A Hugging Face name, a folder, a config.json or sample:NAME. May be repeated. Default: the samples."
@@ -19,7 +19,7 @@ def print_rehearsal(report: Rehearsal) -> None:
         say("starts" if result.started else "DOES NOT START", label=model)
         groups: dict[tuple[str, str], list[str]] = {}
         for kernel in sorted(result.kernels, key=lambda kernel: not kernel.library.startswith("vllm/")):
-            groups.setdefault((kernel.family, kernel.status), []).append(plain_name(kernel.name))
+            groups.setdefault((kernel.family, kernel.status), []).append(unmangle(kernel.name))
         rows = (
             (family, style_word(status), str(len(names)), Counter(names).most_common(1)[0][0])
             for (family, status), names in groups.items()

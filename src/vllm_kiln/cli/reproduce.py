@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.build_options import make_request, taking_build_options
 from vllm_kiln.cli.options import CacheDir, Json, Offline
@@ -37,9 +37,13 @@ def reproduce(
         folder = out or Path("dist", f"{lock.profile.name}-reproduced")
         again, findings = reproduce_wheel(wheel, lock, request, Cache.at(cache_dir), folder)
     if json:
-        hashes = {"original": sha256(wheel), "reproduced": sha256(again)}
+        hashes = {"original": hash_file(wheel), "reproduced": hash_file(again)}
         print_json({"ok": not findings, "wheel": again, "sha256": hashes, "findings": findings})
     else:
         print_findings(findings)
-        say(f"{again} differs from {wheel}." if findings else f"Reproduced: both wheels have SHA-256 {sha256(again)}.")
+        say(
+            f"{again} differs from {wheel}."
+            if findings
+            else f"Reproduced: both wheels have SHA-256 {hash_file(again)}."
+        )
     raise Exit(1 if findings else 0)

@@ -9,9 +9,9 @@ from typer import Argument, Exit, Option
 from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.documents import parse_minor
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.base.findings import has_errors
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.doctor import print_examination
 from vllm_kiln.cli.options import CacheDir, Jobs, Json, Python
@@ -20,11 +20,11 @@ from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.cuda_packages import plan_mend
 from vllm_kiln.host.environment import open_environment, quote
 from vllm_kiln.host.gpu import find_target
-from vllm_kiln.host.toolkits import best_toolkit, find_own_toolkit
-from vllm_kiln.host.variables import serving_variables
+from vllm_kiln.host.toolkits import choose_toolkit, find_own_toolkit
+from vllm_kiln.host.variables import make_serving_variables
 from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.formats import Format, expand_values, render
-from vllm_kiln.serve.install import Order
+from vllm_kiln.serve.install import InstallOptions
 from vllm_kiln.serve.wheel import WheelNeeds, read_wheel_needs
 
 Update = Annotated[bool, Option("--update", help="Change the environment if it exists.")]
@@ -43,11 +43,11 @@ def _choose_profile(wheel: WheelNeeds, name: str | None) -> Profile:
     return wheel.lock.profile
 
 
-def venv_folder(venv: Path) -> Path:
-    return Path(os.path.normpath(user_path(venv).absolute()))
+def resolve_venv(venv: Path) -> Path:
+    return Path(os.path.normpath(expand_user(venv).absolute()))
 
 
-def serve_lines(venv: Path, model: str) -> list[str]:
+def list_serve_commands(venv: Path, model: str) -> list[str]:
     return [f'eval "$(vllm-kiln env --venv {quote(venv)})"', f"vllm serve {model}"]
 
 
@@ -72,20 +72,20 @@ def install(
     """Make an environment that is ready to serve: the wheel, its torch, a CUDA toolkit and FlashInfer's kernels."""
     # Here, so that `env` does not wait for the modules of a rehearsal.
     from vllm_kiln.simulator.models import open_models
-    from vllm_kiln.workflows.install import Kernels, make_ready
+    from vllm_kiln.workflows.install import KernelOptions, make_ready
 
     cache = Cache.at(cache_dir)
-    folder = venv_folder(venv)
+    folder = resolve_venv(venv)
     with reporting():
-        kernels = Kernels(open_models(model or ()), flashinfer_index, jobs)
-        needs = read_wheel_needs(locate(wheel, host_cpu(), cache))
+        kernels = KernelOptions(open_models(model or ()), flashinfer_index, jobs)
+        needs = read_wheel_needs(locate(wheel, get_host_cpu(), cache))
         target = _choose_profile(needs, profile)
-        order = Order(needs, target, folder, parse_minor("--python", python), torch_index, own_gcc, update)
+        order = InstallOptions(needs, target, folder, parse_minor("--python", python), torch_index, own_gcc, update)
         system, findings = make_ready(cache, order, None if no_kernels else kernels)
     print_examination(system, findings, json, venv=folder)
     if not json:
         ready = "It is installed. Mend the errors above, then" if has_errors(findings) else "It is ready. To"
-        say("\n  ".join([f"{ready} serve:", *serve_lines(folder, "MODEL")]))
+        say("\n  ".join([f"{ready} serve:", *list_serve_commands(folder, "MODEL")]))
     raise Exit(1 if has_errors(findings) else 0)
 
 
@@ -103,16 +103,16 @@ def env(
     """Print the variables to serve with, for a shell, a systemd unit or a Docker env file."""
     environment = open_environment(venv)
     target = find_target(profile) if profile is not None else environment.read_profile() or find_target("auto")
-    toolkit = best_toolkit(environment, os.environ)
+    toolkit = choose_toolkit(environment, os.environ)
     mend = plan_mend(environment, target.gpus)
     doctor = f"vllm-kiln doctor --python {quote(environment.python)}"
     if toolkit is None:
         say(f"There is no CUDA toolkit for this environment, so CUDA_HOME is left out. Run: {doctor}", err, "warning")
-    elif mend and toolkit.is_same(find_own_toolkit(environment)) and mend.steps():
+    elif mend and toolkit.is_same(find_own_toolkit(environment)) and mend.list_steps():
         say(f"The environment's CUDA toolkit is not whole, or has a faulty nvcc. Run: {doctor} --fix", err, "warning")
-    variables = serving_variables(environment, toolkit, target, jobs)
+    variables = make_serving_variables(environment, toolkit, target, jobs)
     if json:
-        values = variables.over(os.environ) if style == Format.SHELL else expand_values(variables, style)
+        values = variables.prepend_to(os.environ) if style == Format.SHELL else expand_values(variables, style)
         print_json({"profile": target.name, "env": values})
     else:
         print(render(variables, style))

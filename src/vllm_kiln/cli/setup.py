@@ -12,13 +12,13 @@ from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Jobs, Json
 from vllm_kiln.cli.output import err, format_duration, out, print_findings, print_json, reporting, say
 from vllm_kiln.cli.rehearse import print_rehearsal
-from vllm_kiln.cli.serve import FlashinferIndex, NoKernels, Update, serve_lines, venv_folder
+from vllm_kiln.cli.serve import FlashinferIndex, NoKernels, Update, list_serve_commands, resolve_venv
 from vllm_kiln.host.gpu import choose_driver, detect_hardware, find_target, measure_gpu_memory
 from vllm_kiln.policy.releases import parse_release
 from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.install import require_room_for
 from vllm_kiln.simulator.models import SAMPLE, Model, open_models
-from vllm_kiln.workflows.install import Kernels
+from vllm_kiln.workflows.install import KernelOptions
 from vllm_kiln.workflows.setup import Goal, carry_out, choose_route
 
 _ROUTES = {
@@ -61,7 +61,7 @@ def setup(
     if not dry_run:
         if not venv:
             raise InputError("Missing option --venv.", "Name a folder for the environment, or pass --dry-run.")
-        require_room_for(venv := venv_folder(venv), target, update)
+        require_room_for(venv := resolve_venv(venv), target, update)
     with reporting():
         driver = choose_driver(target, driver_cuda, hardware)
         goal = Goal(open_models([model])[0], target, driver, vllm and str(parse_release(vllm)), jobs)
@@ -78,10 +78,10 @@ def setup(
             if json:
                 print_json({"ok": True, **facts, "findings": findings})
             return
-        kernels = None if no_kernels else Kernels([goal.model], flashinfer_index, jobs)
+        kernels = None if no_kernels else KernelOptions([goal.model], flashinfer_index, jobs)
         rehearsal, faults = carry_out(cache, goal, advice, venv, update, kernels)
     ok = rehearsal.ok and not has_errors(faults)
-    lines = serve_lines(venv, _format_serve_arguments(goal.model))
+    lines = list_serve_commands(venv, _format_serve_arguments(goal.model))
     if json:
         findings += faults
         print_json({"ok": ok, **facts, "venv": venv, "serve": lines, "rehearsal": rehearsal, "findings": findings})

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, Json
 from vllm_kiln.cli.output import print_findings, print_json, print_table, reporting, say, style_word
@@ -53,7 +53,7 @@ def smoke(
     """Run a small case for each kernel family on this GPU, and compare it with torch."""
     wanted = None if is_auto(profile) else find_profile(profile)
     with reporting() as reporter:
-        path = locate(subject, host_cpu(), Cache.at(cache_dir)) if subject else None
+        path = locate(subject, get_host_cpu(), Cache.at(cache_dir)) if subject else None
         if path and not path.exists():
             raise InputError(f"{path} does not exist.", _SUBJECTS)
         host = probe_host(find_python(python, path))

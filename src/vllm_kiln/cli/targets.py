@@ -7,7 +7,7 @@ from typer import Option
 from vllm_kiln.api import resolving
 from vllm_kiln.cli.options import Json, ProfileName, Python
 from vllm_kiln.cli.output import err, print_findings, print_json, print_table, reporting, say
-from vllm_kiln.gpus.profile import builtin_profiles
+from vllm_kiln.gpus.profile import read_profiles
 from vllm_kiln.gpus.target import ARCH_SETS
 
 _CUDA_HELP = "The compiler's series. Default: upstream's, or the next that has no known fault."
@@ -16,11 +16,11 @@ _CUDA_HELP = "The compiler's series. Default: upstream's, or the next that has n
 def profiles(json: Json = False) -> None:
     """List the targets."""
     if json:
-        print_json({"profiles": builtin_profiles()})
+        print_json({"profiles": read_profiles()})
         return
     rows = (
         (row.name, row.title, row.gpu.sm, row.cpu, str(row.platform.driver_cuda), row.vllm, ", ".join(row.aliases))
-        for row in builtin_profiles()
+        for row in read_profiles()
     )
     print_table(("Profile", "Target", "GPU", "CPU", "Driver's CUDA", "vLLM", "Also called"), rows)
 
@@ -50,8 +50,8 @@ def resolve(
         "torch_cuda_arch_list": target.torch_cuda_arch_list,
     }
     sets = {name: [str(arch) for arch in target.archs.named(name)] for name in ARCH_SETS}
-    families = [family.name for family in target.profile.needs(target.vllm)]
-    findings = target.profile.omission_findings(target.vllm)
+    families = [family.name for family in target.profile.list_needed(target.vllm)]
+    findings = target.profile.check_omissions(target.vllm)
     partial = {"left_out": target.left_out, "left_out_parts": target.left_out_parts} if for_model else {}
     if json:
         details = {"arch_sets": sets, "families": families, "env": target.environment()}

@@ -13,8 +13,8 @@ from vllm_kiln.api.verifying import verify_each
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.options import CacheDir, DriverCuda, Jobs, Json, ProfileName
 from vllm_kiln.cli.output import format_duration, print_findings, print_json, print_table, reporting, say, style_word
-from vllm_kiln.gpus.profile import builtin_profiles
-from vllm_kiln.policy.known import plain_name
+from vllm_kiln.gpus.profile import read_profiles
+from vllm_kiln.policy.known import unmangle
 from vllm_kiln.records.comparison import Comparison
 from vllm_kiln.records.manifest import Manifest, Reused
 from vllm_kiln.records.report import Report
@@ -61,7 +61,7 @@ def _print_comparison(comparison: Comparison) -> None:
     say(f"{comparison.summary()} as in {comparison.wheel}", label="Compared")
     for reason, names in comparison.explained.items():
         say(f"{len(names)}, since {reason}", label="Explained")
-    for name, count in Counter(map(plain_name, comparison.different)).items():
+    for name, count in Counter(map(unmangle, comparison.different)).items():
         say(f"{name} ({count})", label="Different")
     for reason, count in comparison.not_compared.items():
         say(f"{count}, since {reason}", label="Not compared")
@@ -99,7 +99,7 @@ def verify(
 ) -> None:
     """Say what a vLLM wheel will do on a GPU, with no GPU and no torch."""
     names = [part for name in profiles for part in ([name] if Path(name).is_file() else name.split(","))]
-    targets = builtin_profiles() if [name.lower() for name in names] == ["all"] else names
+    targets = read_profiles() if [name.lower() for name in names] == ["all"] else names
     with reporting():
         ordered = verify_each(Cache.at(cache_dir), subject, targets, driver_cuda, strict, python, load)
     ok = all(report.ok for report in ordered)

@@ -29,11 +29,11 @@ def find_arch_fault(
         return None
     if gpu is None or len(archs) < len(words):
         return "note", "is set, and was not checked against a GPU"
-    foreign = [arch for arch, _ in archs if arch.sass_on(gpu) == Status.ABSENT]
+    foreign = [arch for arch, _ in archs if arch.rate_sass_on(gpu) == Status.ABSENT]
     if len(foreign) < len(archs):
-        unused = any(all(arch.sass_on(other) == Status.ABSENT for other in beside) for arch in foreign)
+        unused = any(all(arch.rate_sass_on(other) == Status.ABSENT for other in beside) for arch in foreign)
         return ("warning", f"also names archs that {gpu.sm} cannot use, which slows every compile") if unused else None
-    if any(kind in ("+ptx", "-virtual") and arch.ptx_on(gpu) == Status.JIT for arch, kind in archs):
+    if any(kind in ("+ptx", "-virtual") and arch.rate_ptx_on(gpu) == Status.JIT for arch, kind in archs):
         return "warning", f"gives {gpu.sm} only PTX"
     return "error", f"names no arch that runs on {gpu.sm}, so what is compiled at run time fails"
 

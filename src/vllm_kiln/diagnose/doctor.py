@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.findings import Finding, Severity, gravest_first
+from vllm_kiln.base.findings import Finding, Severity, sort_by_severity
 from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.arch_variables import check_arch_variables
 from vllm_kiln.diagnose.jit_checks import check_memory, check_ptxas, check_tools
@@ -91,4 +91,4 @@ def _check_kernels(system: System) -> Iterator[Finding]:
 def examine(system: System) -> list[Finding]:
     compile_checks = (check_toolkit, check_tools, check_ptxas, check_memory)
     checks = (_check_gpu, check_torch, *compile_checks, check_arch_variables, _check_kernels)
-    return gravest_first(finding for check in checks for finding in check(system))
+    return sort_by_severity(finding for check in checks for finding in check(system))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vllm_kiln.diagnose.logfacts import LogFacts
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.policy.arch import Arch, Status
-from vllm_kiln.policy.families import CORE, HELPERS, MOE, Family, builtin_families, covers
+from vllm_kiln.policy.families import CORE, HELPERS, MOE, Family, covers, read_families
 
 # An op, a mangled symbol, or the function of a traceback's frame.
 _NAME = re.compile(r"\b_\w*C\w*(?:::|\.)\w+|\b_Z\w+|(?<=, in )\w+|(?<=No compiled )\w+|(?<=no attribute ')\w+")
@@ -36,7 +36,7 @@ def _is_of(family: Family, name: str) -> bool:
 def _find_families(text: str) -> list[Family]:
     """Find the families of the last two names, the error's and the innermost frame's. One op may serve several."""
     for name in reversed(_NAME.findall(text)[-2:]):
-        if found := [family for family in builtin_families().family if _is_of(family, name)]:
+        if found := [family for family in read_families().family if _is_of(family, name)]:
             return found
     return []
 
@@ -54,12 +54,12 @@ def judge_kernel(text: str, facts: LogFacts, profile: Profile | None) -> Verdict
     gpu = profile.gpu if profile else facts.gpu
     if not gpu:
         return None
-    if (guard := _GUARD.search(text)) and (code := Arch.parse(f"sm_{guard[1]}")).sass_on(gpu) == Status.ABSENT:
+    if (guard := _GUARD.search(text)) and (code := Arch.parse(f"sm_{guard[1]}")).rate_sass_on(gpu) == Status.ABSENT:
         return Verdict(f"This one admits {code.sm}, and the log's GPU is {gpu.sm}.")
     families = _find_families(text)
     called = {family.name: _is_called(family, gpu, profile) for family in families}
     if family := next((family for family in families if called[family.name]), None):
-        if reason := family.refusal(gpu, facts.vllm):
+        if reason := family.find_refusal(gpu, facts.vllm):
             return Verdict(f"The log names {family.title}, which vLLM refuses on {gpu.sm}: {reason}.", _NO_REBUILD)
         return Verdict(f"The log names {family.title}, which runs on its GPU, {gpu.sm}, when it is compiled for it.")
     if families and None not in called.values():

@@ -5,10 +5,10 @@ import re
 from functools import cache
 
 from vllm_kiln.diagnose.logfacts import LogFacts
-from vllm_kiln.gpus.profile import Profile, builtin_profiles
+from vllm_kiln.gpus.profile import Profile, read_profiles
 
 _BLANK = re.compile(r"\{(profile|python|release|newest)\}")
-_load_profiles = cache(builtin_profiles)
+_load_profiles = cache(read_profiles)
 
 
 def guess_profile(facts: LogFacts) -> Profile | None:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PlainValidator
 
 from vllm_kiln.base.documents import read_toml, validate
-from vllm_kiln.base.errors import InputError, did_you_mean
+from vllm_kiln.base.errors import InputError, suggest_closest
 from vllm_kiln.base.findings import Severity
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.diagnose.signature_phrases import Phrase
@@ -71,7 +71,7 @@ def _check(signatures: Sequence[Signature], path: Path, known: Sequence[str]) ->
             raise InputError(f"{path} defines '{signature.id}' twice.", "Give one signature several `match` tables.")
         for cause in signature.follows:
             if cause not in ids and cause not in known:
-                hint = did_you_mean(cause, [*ids, *known])
+                hint = suggest_closest(cause, [*ids, *known])
                 raise InputError(f"{path}: '{signature.id}' follows '{cause}', which is no signature.", hint + _REMEDY)
 
 

@@ -9,7 +9,7 @@ from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.compiler import HostCompiler, probe_compiler
 from vllm_kiln.host.environment import Environment, quote
 from vllm_kiln.host.gpu import Hardware, choose_driver
-from vllm_kiln.host.toolkits import Toolkit, best_toolkit, find_own_toolkit, search_toolkits
+from vllm_kiln.host.toolkits import Toolkit, choose_toolkit, find_own_toolkit, search_toolkits
 from vllm_kiln.policy.arch import Arch
 
 
@@ -47,7 +47,7 @@ class System:
 
     @cached_property
     def best(self) -> Toolkit | None:
-        return best_toolkit(self.environment, self.variables)
+        return choose_toolkit(self.environment, self.variables)
 
     @property
     def toolkit(self) -> Toolkit | None:

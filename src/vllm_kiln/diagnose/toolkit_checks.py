@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from vllm_kiln.base.findings import Finding, Severity, sample
 from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.system import System
-from vllm_kiln.host.compiler import has_glibc_clash, newest_gcc
+from vllm_kiln.host.compiler import find_newest_gcc, has_glibc_clash
 from vllm_kiln.host.cuda_packages import MATCHED, STUB, choose_release, list_missing_links, plan_mend, read_releases
-from vllm_kiln.host.environment import ask, first_line, text_of
+from vllm_kiln.host.environment import ask, read_or_empty, summarise_output
 from vllm_kiln.host.toolkits import Toolkit, find_pip_home, list_toolkits
 from vllm_kiln.policy.arch import Arch
 from vllm_kiln.policy.compilers import describe_faults
@@ -16,7 +16,7 @@ from vllm_kiln.policy.compilers import describe_faults
 
 def _advise_toolkit(system: System) -> str:
     """Say how to get the toolkit that belongs with this torch."""
-    if (mend := plan_mend(system.environment, system.gpus)) and mend.steps():
+    if (mend := plan_mend(system.environment, system.gpus)) and mend.list_steps():
         return f"{system.fix_command} && {system.env_command}"
     if system.best and not system.best.is_same(system.toolkit):
         return system.env_command
@@ -120,8 +120,8 @@ def _check_compiler(system: System, toolkit: Toolkit, cuda: Minor) -> Iterator[F
     compiler = system.compiler
     header = toolkit.find_header("crt/host_config.h")
     own_gcc = f"{system.install_command} --own-gcc"
-    stated = re.search(r"#if __GNUC__ > (\d+)\s+#error", text_of(header))
-    limit = int(stated[1]) if stated else newest_gcc(cuda)
+    stated = re.search(r"#if __GNUC__ > (\d+)\s+#error", read_or_empty(header))
+    limit = int(stated[1]) if stated else find_newest_gcc(cuda)
     if compiler.gcc and compiler.gcc > limit:
         message = f"nvcc {cuda} accepts GCC up to {limit}, and is given GCC {compiler.gcc}."
         remedy = f"sudo apt install g++-{limit} && export CC=gcc-{limit} CXX=g++-{limit}, or with no root: {own_gcc}"
@@ -140,7 +140,7 @@ def check_toolkit(system: System) -> Iterator[Finding]:
     if toolkit is None or toolkit.version is None:
         evidence = ("CUDA_HOME and CUDA_PATH are unset, nvcc is not on PATH, and /usr/local/cuda does not exist",)
         if toolkit:
-            broken = toolkit.nvcc.exists() and first_line(ask([toolkit.nvcc, "--version"]))
+            broken = toolkit.nvcc.exists() and summarise_output(ask([toolkit.nvcc, "--version"]))
             evidence = (f"{toolkit.nvcc} ({toolkit.origin}): {broken or 'does not exist'}",)
         severity: Severity = "error" if toolkit or "flashinfer-python" in system.environment.packages else "warning"
         message = "The run-time compilers find no working nvcc, so FlashInfer's kernels fail or are left out."

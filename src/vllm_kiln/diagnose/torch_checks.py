@@ -8,9 +8,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from vllm_kiln.base.findings import Finding, Severity
 from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.system import System
-from vllm_kiln.gpus.target import pytorch_index
-from vllm_kiln.host.environment import Environment, text_of
-from vllm_kiln.host.torch import ARCH_HEADER, LACKS, torch_codes, torch_status
+from vllm_kiln.gpus.target import make_pytorch_index_url
+from vllm_kiln.host.environment import Environment, read_or_empty
+from vllm_kiln.host.torch import ARCH_HEADER, LACKS, judge_torch_codes, read_torch_codes
 from vllm_kiln.policy.arch import Arch, Status
 
 # The releases that PyTorch keeps an index for.
@@ -19,7 +19,7 @@ _INDEXED = (Minor(12, 6), Minor(12, 8), Minor(13, 0))
 
 def _read_vllm_pin(environment: Environment) -> SpecifierSet | None:
     vllm = environment.packages.get("vllm")
-    metadata = text_of(vllm.info / "METADATA") if vllm else ""
+    metadata = read_or_empty(vllm.info / "METADATA") if vllm else ""
     match = re.search(r"^Requires-Dist: torch *\(?([=<>~!][^;)\n]+)\)?$", metadata, re.MULTILINE)
     try:
         return SpecifierSet(match[1]) if match else None
@@ -30,19 +30,19 @@ def _read_vllm_pin(environment: Environment) -> SpecifierSet | None:
 def _advise_reinstall(system: System, newer: bool = False) -> str:
     """Give the command that reinstalls torch, from an index that has no CPU-only build to fall back on."""
     cuda = max((cuda for cuda in _INDEXED if system.driver is None or cuda <= system.driver), default=_INDEXED[0])
-    index = (system.profile and system.profile.platform.torch_index) or pytorch_index(cuda)
-    version = (system.environment.torch_fact("__version__") or "").partition("+")[0]
+    index = (system.profile and system.profile.platform.torch_index) or make_pytorch_index_url(cuda)
+    version = (system.environment.read_torch_fact("__version__") or "").partition("+")[0]
     pin = _read_vllm_pin(system.environment) or (f"=={version}" if version and not newer else "")
     return system.format_uv_install("--reinstall-package", "torch", "--index", index, f"torch{pin}")
 
 
 def _check_archs(system: System, gpu: Arch, name: str, cuda: Minor) -> Iterator[Finding]:
     header = system.environment.find(ARCH_HEADER)
-    if not (codes := torch_codes(system.environment)):
+    if not (codes := read_torch_codes(system.environment)):
         message = f"{name} does not record its archs in its files, so they were not checked."
         remedy = "List them on the GPU: python -c 'import torch; print(torch.cuda.get_arch_list())'"
         yield Finding.note("torch-archs-unknown", message, remedy, (f"no -gencode in {header or ARCH_HEADER}",))
-    elif (status := torch_status(codes, gpu, cuda, system.driver)) in LACKS:
+    elif (status := judge_torch_codes(codes, gpu, cuda, system.driver)) in LACKS:
         severity: Severity = "warning" if status == Status.JIT else "error"
         message = f"{name} has {LACKS[status]} for {gpu.sm}."
         evidence = (f"it is built for {' '.join(codes)}", str(header))
@@ -56,7 +56,7 @@ def check_torch(system: System) -> Iterator[Finding]:
         message = "torch is not installed in this environment."
         yield Finding.of(severity, "no-torch", message, _advise_reinstall(system), (str(environment.python),))
         return
-    version = environment.torch_fact("__version__") or "0"
+    version = environment.read_torch_fact("__version__") or "0"
     name = f"torch {version}"
     cuda = environment.torch_cuda
     evidence = (f"{module}: cuda = {cuda}",)
@@ -65,7 +65,7 @@ def check_torch(system: System) -> Iterator[Finding]:
         files = (str(environment.packages["vllm"].info / "METADATA"), str(module))
         yield Finding.warning("torch-version", message, _advise_reinstall(system), files)
     if cuda is None:
-        build = "is built for ROCm" if environment.torch_fact("hip") else "is CPU-only"
+        build = "is built for ROCm" if environment.read_torch_fact("hip") else "is CPU-only"
         message = f"{name} {build}: it cannot use an NVIDIA GPU."
         yield Finding.error("torch-cpu-only", message, _advise_reinstall(system), evidence)
         return

@@ -5,8 +5,8 @@ from http import HTTPStatus
 from pathlib import Path
 
 from vllm_kiln.base.errors import BuildError, InputError
-from vllm_kiln.base.files import user_path
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import expand_user
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import CLIENT, Address, read_client_token, read_cluster
 from vllm_kiln.distribute.programs import provision_sccache, require_x86
@@ -25,7 +25,7 @@ class Offer:
 def fetch_offer(folder: Path) -> Offer:
     import requests  # Late, since it is slow to import and most builds have no workers.
 
-    folder = user_path(folder)
+    folder = expand_user(folder)
     cluster = read_cluster(folder)
     bearer = {"Authorization": f"Bearer {read_client_token(folder)}"}
     api = f"{cluster.url}/api/v1/scheduler"
@@ -59,7 +59,7 @@ def probe_cluster(folder: Path, cache: Cache) -> None:
     """Fail now, before anything large is fetched, if the cluster cannot take work."""
     require_x86()
     offer = fetch_offer(folder)
-    reporter().step(f"The cluster offers {offer.cores} cores on {offer.workers} workers")
-    if missing := max(0, len(read_cluster(user_path(folder)).workers) - offer.workers):
-        reporter().warn(f"{missing} of the cluster's workers have not joined the scheduler.")
+    get_reporter().step(f"The cluster offers {offer.cores} cores on {offer.workers} workers")
+    if missing := max(0, len(read_cluster(expand_user(folder)).workers) - offer.workers):
+        get_reporter().warn(f"{missing} of the cluster's workers have not joined the scheduler.")
     provision_sccache(cache)

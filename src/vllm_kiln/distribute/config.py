@@ -14,7 +14,7 @@ from pydantic import Field, PlainSerializer, PlainValidator
 
 from vllm_kiln.base.documents import read_toml, validate
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import holds
+from vllm_kiln.base.files import has_pattern
 from vllm_kiln.base.values import Frozen
 
 SCHEDULER_PORT = 10600
@@ -104,7 +104,7 @@ def _list_earlier_files(folder: Path) -> set[str]:
         message = f"{error.message} So the files there may not be vllm-kiln's."
         raise InputError(message, "Name a new or empty folder.") from None
     names = (CLIENT, _DESCRIPTION, *(f"{member}.toml" for member in members))
-    return {name for name in names if holds(folder / name, "scheduler|server_auth")}
+    return {name for name in names if has_pattern(folder / name, "scheduler|server_auth")}
 
 
 def write_cluster(folder: Path, cluster: Cluster, force: bool = False) -> list[Path]:

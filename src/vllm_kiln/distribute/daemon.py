@@ -17,8 +17,8 @@ from typing import Protocol
 from pydantic import BaseModel
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.files import Subpath, user_path
-from vllm_kiln.base.process import run, supervise, tail
+from vllm_kiln.base.files import Subpath, expand_user
+from vllm_kiln.base.process import read_tail, run, supervise
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.config import CLIENT
 from vllm_kiln.distribute.programs import provision_sccache
@@ -88,7 +88,7 @@ class Daemon:
         """Stop the build if the daemon is gone, since each client would compile here, with no regard to memory."""
         if self._ended.done():
             raise BuildError(
-                f"sccache's daemon stopped, with status {self._ended.result()}:\n{tail(self.log, 5)}",
+                f"sccache's daemon stopped, with status {self._ended.result()}:\n{read_tail(self.log, 5)}",
                 f"Check the cluster's {CLIENT}. Finished units are kept: the same command resumes.",
             )
 
@@ -97,7 +97,7 @@ class Daemon:
         remedy = f"Its log is {self.log}"
         return run([self.distributor, *arguments], "sccache's daemon does not answer", remedy, cwd=self.space.build)
 
-    def statistics(self) -> Statistics:
+    def read_statistics(self) -> Statistics:
         return Statistics.model_validate(json.loads(self._ask("--show-stats", "--stats-format=json"))["stats"])
 
     def zero_statistics(self) -> None:
@@ -125,7 +125,7 @@ def running_daemon(space: BuildFolder, cluster: Path, local_jobs: int) -> Iterat
         "TMPDIR": str(folder),
         "SCCACHE_DIR": str(folder / "cache"),
         "SCCACHE_DIRECT": "false",
-        "SCCACHE_CONF": str(user_path(cluster).resolve() / CLIENT),
+        "SCCACHE_CONF": str(expand_user(cluster).resolve() / CLIENT),
         "SCCACHE_SERVER_UDS": _SOCKET,
         "SCCACHE_START_SERVER": "1",
         "SCCACHE_NO_DAEMON": "1",

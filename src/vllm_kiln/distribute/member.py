@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import IO
 
 from vllm_kiln.base.documents import read_toml
-from vllm_kiln.base.errors import BuildError, InputError, did_you_mean
+from vllm_kiln.base.errors import BuildError, InputError, suggest_closest
 from vllm_kiln.base.process import run, supervise
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.programs import provision_bubblewrap, provision_sccache
@@ -32,7 +32,7 @@ def run_member(folder: Path, name: str, cache: Cache, log: IO[bytes]) -> None:
     if name not in members:
         raise InputError(
             f"{folder} has no settings for a scheduler or worker named '{name}'.",
-            f"{did_you_mean(name, members)}Copy its file from the folder that `vllm-kiln cluster` wrote.",
+            f"{suggest_closest(name, members)}Copy its file from the folder that `vllm-kiln cluster` wrote.",
         )
     settings = folder.resolve() / f"{name}.toml"
     # sccache would quote a faulty line, which may hold a token.

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.toolchain import conda, pypi
@@ -20,9 +20,9 @@ _FIRST_UNREADABLE_NVCC = Minor(13, 3)
 
 
 def require_x86() -> None:
-    if host_cpu() != CPU:
+    if get_host_cpu() != CPU:
         raise InputError(
-            f"sccache-dist runs only on x86-64, and this machine is {host_cpu()}.",
+            f"sccache-dist runs only on x86-64, and this machine is {get_host_cpu()}.",
             "Use x86-64 machines, which cross-compile for the Arm profiles, or build without --distribute.",
         )
 

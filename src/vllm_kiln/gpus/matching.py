@@ -4,13 +4,13 @@ import os
 import re
 from pathlib import Path
 
-from vllm_kiln.base.errors import InputError, did_you_mean
-from vllm_kiln.base.files import user_path
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.errors import InputError, suggest_closest
+from vllm_kiln.base.files import expand_user
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.combining import combine_profiles
 from vllm_kiln.gpus.names import UNSERVED_CARDS, parse_arch_name, spell_card
-from vllm_kiln.gpus.profile import Device, Profile, builtin_profiles, read_profile
+from vllm_kiln.gpus.profile import Device, Profile, read_profile, read_profiles
 from vllm_kiln.policy.arch import Arch
 
 _TOML = re.compile(r"\.toml\Z", re.IGNORECASE)
@@ -23,7 +23,7 @@ def match_gpu(gpu: Arch, cpu: str, driver: Minor | None = None) -> list[Profile]
         # A card's driver can be upgraded; a Jetson's comes with its JetPack, and each has its own profile.
         return not driver or not profile.platform.shared_memory or profile.platform.driver_cuda.major <= driver.major
 
-    fitting = (profile for profile in builtin_profiles() if profile.find_member(gpu) and suits_driver(profile))
+    fitting = (profile for profile in read_profiles() if profile.find_member(gpu) and suits_driver(profile))
     return sorted(fitting, key=lambda profile: (profile.cpu == cpu, profile.platform.driver_cuda), reverse=True)
 
 
@@ -43,7 +43,7 @@ def find_device(profile: Profile) -> Device:
 def match_card(name: str) -> tuple[list[Profile], str]:
     """Find the profiles that a card's name may mean. For a card that none serves, give its compute capability."""
     card = spell_card(name)
-    profiles = builtin_profiles()
+    profiles = read_profiles()
     by_pattern = [profile for profile in profiles if any(pattern.fullmatch(card) for pattern in profile.cards)]
     by_device = (profile for profile in profiles if profile.device and spell_card(profile.device.name) == card)
     unserved = (gpu for pattern, gpu in UNSERVED_CARDS.items() if re.fullmatch(pattern, card))
@@ -53,9 +53,9 @@ def match_card(name: str) -> tuple[list[Profile], str]:
 def _match_arch_or_card(name: str) -> list[Profile]:
     if arch := parse_arch_name(name):
         capability = str(arch)
-        same = match_gpu(arch, host_cpu())
+        same = match_gpu(arch, get_host_cpu())
         # An arch does not tell an H100 from a GH200, and this machine's CPU does.
-        fitting = [profile for profile in same if profile.cpu == host_cpu()] or same
+        fitting = [profile for profile in same if profile.cpu == get_host_cpu()] or same
     else:
         fitting, capability = match_card(name)
     if capability and not fitting:
@@ -71,7 +71,7 @@ def _spell_name(name: str) -> str:
 
 
 def _find_shipped(name: str) -> Profile:
-    known = {word: profile for profile in builtin_profiles() for word in (profile.name, *profile.aliases)}
+    known = {word: profile for profile in read_profiles() for word in (profile.name, *profile.aliases)}
     for word, profile in known.items():
         if _spell_name(word) == _spell_name(name):
             return profile
@@ -80,10 +80,10 @@ def _find_shipped(name: str) -> Profile:
     if fitting:
         choices = " or ".join(f"{profile.name} ({profile.title})" for profile in fitting)
         raise InputError(f"'{name}' could mean several profiles.", f"Choose {choices}.")
-    names = ", ".join(profile.name for profile in builtin_profiles())
+    names = ", ".join(profile.name for profile in read_profiles())
     raise InputError(
         f"There is no profile '{name}'.",
-        f"{did_you_mean(name.lower(), known)}Choose from {names}, name a card, or give the path of a TOML file.",
+        f"{suggest_closest(name.lower(), known)}Choose from {names}, name a card, or give the path of a TOML file.",
     )
 
 
@@ -94,6 +94,6 @@ def find_profile(name: str, folder: Path = Path()) -> Profile:
     """
     parts = [part.strip() for part in name.split("+")]
     is_list = len(parts) > 1 and all(part and ("/" not in part or _TOML.search(part)) for part in parts)
-    if is_list and not os.path.exists(folder / user_path(name)):  # noqa: PTH110 - Path's raises for a long name.
+    if is_list and not os.path.exists(folder / expand_user(name)):  # noqa: PTH110 - Path's raises for a long name.
         return combine_profiles(find_profile(part, folder) for part in parts)
-    return read_profile(folder / user_path(name)) if "/" in name or _TOML.search(name) else _find_shipped(name)
+    return read_profile(folder / expand_user(name)) if "/" in name or _TOML.search(name) else _find_shipped(name)

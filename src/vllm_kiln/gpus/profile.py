@@ -8,12 +8,12 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from vllm_kiln.base.documents import read_versioned_toml, validate
-from vllm_kiln.base.errors import did_you_mean
-from vllm_kiln.base.files import shipped
+from vllm_kiln.base.errors import suggest_closest
+from vllm_kiln.base.files import find_shipped
 from vllm_kiln.base.findings import Finding
-from vllm_kiln.base.values import Frozen, MinorField, unset
+from vllm_kiln.base.values import Frozen, MinorField, is_unset
 from vllm_kiln.policy.arch import Arch, ArchField, Status
-from vllm_kiln.policy.families import CORE, Families, Family, builtin_families, covers
+from vllm_kiln.policy.families import CORE, Families, Family, covers, read_families
 
 FORMAT = 1
 _CPU_NAMES = {"arm64": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
@@ -41,7 +41,7 @@ class ArchSets(Frozen):
     def named(self, name: str) -> tuple[Arch, ...]:
         return (self.core,) if name == "core" else tuple(getattr(self, name))
 
-    def every(self) -> set[Arch]:
+    def list_archs(self) -> set[Arch]:
         return {self.core, *self.cutlass, *self.fa2, *self.fa3, *self.marlin}
 
 
@@ -76,7 +76,7 @@ class Profile(Frozen):
     title: str
     aliases: tuple[str, ...] = ()
     # Patterns for the names of its cards, as `spell_card` writes them.
-    cards: tuple[re.Pattern[str], ...] = Field((), exclude_if=unset)
+    cards: tuple[re.Pattern[str], ...] = Field((), exclude_if=is_unset)
     gpu: ArchField
     cpu: _Cpu
     vllm: str
@@ -85,9 +85,9 @@ class Profile(Frozen):
     archs: tuple[ArchSets, ...] = Field(min_length=1)
     family: tuple[Family, ...] = ()
     # The table in profiles/costs that has its units' times and memory.
-    costs: Word = Field("", pattern=r"^[a-z0-9_-]*$", exclude_if=unset)
-    device: Device | None = Field(None, exclude_if=unset)
-    combines: tuple["Profile", ...] = Field((), exclude_if=unset)
+    costs: Word = Field("", pattern=r"^[a-z0-9_-]*$", exclude_if=is_unset)
+    device: Device | None = Field(None, exclude_if=is_unset)
+    combines: tuple["Profile", ...] = Field((), exclude_if=is_unset)
 
     @property
     def members(self) -> tuple["Profile", ...]:
@@ -106,7 +106,7 @@ class Profile(Frozen):
 
     @property
     def catalogue(self) -> Families:
-        return builtin_families().model_copy(update={"family": (*self.family, *builtin_families().family)})
+        return read_families().model_copy(update={"family": (*self.family, *read_families().family)})
 
     @property
     def reachable(self) -> tuple[str, ...]:
@@ -117,25 +117,27 @@ class Profile(Frozen):
         picks = {family.name: covers(family.called_on, gpu) for family in self.catalogue.family if family.called_on}
         return tuple(name for name in dict.fromkeys((*self.families, *picks)) if picks.get(name, True))
 
-    def needs(self, vllm: str | None) -> list[Family]:
+    def list_needed(self, vllm: str | None) -> list[Family]:
         """List the families that this release must have, or all that are listed if the release is unknown."""
         listed = (self.catalogue[name] for name in self.reachable if name in self.families)
         return [family for family in listed if vllm is None or covers(family.releases, vllm)]
 
-    def omits(self, vllm: str) -> list[Family]:
+    def list_omitted(self, vllm: str) -> list[Family]:
         """Find the families that this release calls on this GPU, and that are not listed."""
         if self.combines:
-            return list(dict.fromkeys(family for member in self.members for family in member.omits(vllm)))
+            return list(dict.fromkeys(family for member in self.members for family in member.list_omitted(vllm)))
         unlisted = (self.catalogue[name] for name in self.reachable if name not in self.families)
-        return [family for family in unlisted if covers(family.releases, vllm) and not family.refusal(self.gpu, vllm)]
+        return [
+            family for family in unlisted if covers(family.releases, vllm) and not family.find_refusal(self.gpu, vllm)
+        ]
 
-    def omission_findings(self, vllm: str) -> list[Finding]:
+    def check_omissions(self, vllm: str) -> list[Finding]:
         """Make a warning for each GPU whose profile omits something."""
         remedy = "Add them to the profile's `families`, so that a wheel without them is refused."
         return [
             Finding.warning("profile-incomplete", f"The profile omits {names}, which vLLM calls on {gpu.sm}.", remedy)
             for gpu, member in zip(self.gpus, self.members, strict=True)
-            if (names := ", ".join(family.name for family in member.omits(vllm)))
+            if (names := ", ".join(family.name for family in member.list_omitted(vllm)))
         ]
 
     def find_member(self, gpu: Arch) -> "Profile | None":
@@ -160,11 +162,11 @@ class Profile(Frozen):
         known = self.catalogue.names()
         for name in self.families:
             if name not in known:
-                raise ValueError(f"families: '{name}' is unknown. {did_you_mean(name, known)}".rstrip(". "))
+                raise ValueError(f"families: '{name}' is unknown. {suggest_closest(name, known)}".rstrip(". "))
         if CORE not in self.families:
             raise ValueError("families: 'core' must be listed")
-        for arch in sorted(arch for sets in self.archs for arch in sets.every()):
-            if arch.sass_on(self.gpu) == Status.ABSENT:
+        for arch in sorted(arch for sets in self.archs for arch in sets.list_archs()):
+            if arch.rate_sass_on(self.gpu) == Status.ABSENT:
                 raise ValueError(f"archs: code for {arch} does not run on a {self.gpu} GPU")
         return self
 
@@ -175,5 +177,5 @@ def read_profile(path: Path) -> Profile:
 
 
 @cache
-def builtin_profiles() -> tuple[Profile, ...]:
-    return tuple(read_profile(path) for path in sorted(shipped("profiles").glob("*.toml")))
+def read_profiles() -> tuple[Profile, ...]:
+    return tuple(read_profile(path) for path in sorted(find_shipped("profiles").glob("*.toml")))

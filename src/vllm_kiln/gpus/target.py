@@ -7,7 +7,7 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.values import Frozen, Minor, MinorField
 from vllm_kiln.gpus.profile import ArchSets, Profile
 from vllm_kiln.policy.manylinux import GLIBC
-from vllm_kiln.policy.releases import parse_release, release_facts
+from vllm_kiln.policy.releases import find_release, parse_release
 
 ARCH_SETS = ("cutlass", "fa2", "fa3", "marlin")
 
@@ -25,7 +25,7 @@ class Target(Frozen):
     @property
     def archs(self) -> ArchSets:
         """With several GPUs, each list has the archs of all, and `core` is the oldest's."""
-        each = [arch_sets(member, self.cuda) for member in self.profile.members]
+        each = [choose_arch_sets(member, self.cuda) for member in self.profile.members]
         lists = {name: tuple(arch for sets in each for arch in sets.named(name)) for name in ARCH_SETS}
         return each[0].model_copy(update=lists)
 
@@ -61,7 +61,7 @@ class Target(Frozen):
         }
 
 
-def arch_sets(profile: Profile, cuda: Minor) -> ArchSets:
+def choose_arch_sets(profile: Profile, cuda: Minor) -> ArchSets:
     usable = [sets for sets in profile.archs if sets.since_cuda <= cuda]
     if not usable:
         oldest = min(sets.since_cuda for sets in profile.archs)
@@ -85,7 +85,7 @@ def resolve(
     profile: Profile, vllm: str | None = None, cuda: Minor | None = None, python: Minor | None = None
 ) -> Target:
     version = parse_release(vllm or profile.vllm)
-    release = release_facts(version)
+    release = find_release(version)
     if gpu := next((gpu for gpu in profile.gpus if gpu in release.unknown_gpus), None):
         raise InputError(
             f"vLLM {version} cannot be built for {profile.name}: its list of supported archs lacks {gpu}, "
@@ -97,7 +97,7 @@ def resolve(
         profile=profile, vllm=str(version), cuda=cuda or platform.cuda or release.cuda, python=python or platform.python
     )
     for member in profile.members:
-        arch_sets(member, target.cuda)  # It refuses a CUDA that is too old.
+        choose_arch_sets(member, target.cuda)  # It refuses a CUDA that is too old.
     require_python(target.vllm, release.python, target.python)
     if target.cuda.major > platform.driver_cuda.major:
         raise InputError(
@@ -108,5 +108,5 @@ def resolve(
     return target
 
 
-def pytorch_index(cuda: Minor) -> str:
+def make_pytorch_index_url(cuda: Minor) -> str:
     return f"https://download.pytorch.org/whl/cu{cuda.major}{cuda.minor}"

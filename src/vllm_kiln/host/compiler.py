@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.base.values import Minor
-from vllm_kiln.host.environment import Environment, ask, first_line
+from vllm_kiln.host.environment import Environment, ask, summarise_output
 
 _NEWEST_GCC = ((Minor(13, 0), 15), (Minor(12, 8), 14), (Minor(12, 4), 13), (Minor(0, 0), 12))
 _PRINT_MACROS = ("-x", "c++", "-dM", "-E", "-include", "cstddef", "-include", "features.h", os.devnull)
@@ -41,7 +41,7 @@ def probe_compiler(variables: Mapping[str, str]) -> HostCompiler:
     settings = {name: variables[name] for name in _SETTINGS if name in variables}
     result = ask([*command, *_PRINT_MACROS], settings)
     if result.returncode:
-        return HostCompiler(command, settings, trouble=first_line(result))
+        return HostCompiler(command, settings, trouble=summarise_output(result))
     macros = {name: int(value) for name, value in re.findall(r"^#define (\w+) (\d+)$", result.stdout, re.MULTILINE)}
     glibc = Minor(2, macros["__GLIBC_MINOR__"]) if "__GLIBC_MINOR__" in macros else None
     return HostCompiler(command, settings, None if "__clang__" in macros else macros.get("__GNUC__"), glibc)
@@ -53,7 +53,7 @@ def find_own_compilers(environment: Environment) -> dict[str, str]:
     return {"CC": str(gxx).removesuffix("g++") + "gcc", "CXX": str(gxx), "NVCC_CCBIN": str(gxx)} if gxx else {}
 
 
-def newest_gcc(cuda: Minor) -> int:
+def find_newest_gcc(cuda: Minor) -> int:
     """Find the newest GCC that this CUDA accepts, for when no toolkit is at hand to say so itself."""
     return next(gcc for since, gcc in _NEWEST_GCC if cuda >= since)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.base.values import Minor
-from vllm_kiln.host.environment import Environment, text_of
+from vllm_kiln.host.environment import Environment, read_or_empty
 from vllm_kiln.host.toolkits import find_own_toolkit, find_pip_home
 from vllm_kiln.policy.arch import Arch
-from vllm_kiln.policy.compilers import compiler_faults, sound_series, upstream_series
+from vllm_kiln.policy.compilers import find_compiler_faults, find_sound_series, find_upstream_series
 
 _CCCL = "nvidia-cuda-cccl"
 MATCHED = ("nvidia-cuda-runtime", "nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt", _CCCL)
@@ -37,7 +37,7 @@ def choose_release(environment: Environment) -> Minor | None:
 def _pin(environment: Environment, name: str, cuda: Minor) -> str:
     # The cuda-toolkit package that torch pins names the very versions that belong together.
     toolkit = environment.packages.get("cuda-toolkit")
-    metadata = text_of(toolkit.info / "METADATA") if toolkit and toolkit.version.startswith(f"{cuda}.") else ""
+    metadata = read_or_empty(toolkit.info / "METADATA") if toolkit and toolkit.version.startswith(f"{cuda}.") else ""
     if pinned := re.search(rf"^Requires-Dist: ({name}==[\d.*]+)", metadata, re.MULTILINE):
         return pinned[1]
     return f"{name}=={cuda.major}.3.{cuda.minor}.*" if name == _CCCL and cuda >= Minor(13, 3) else f"{name}=={cuda}.*"
@@ -62,7 +62,7 @@ def is_stale(link: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Mend:
+class MendPlan:
     environment: Environment
     home: Path
     # Each requirement to install, and the version that it replaces.
@@ -71,7 +71,7 @@ class Mend:
     # The series from which on to look for another nvcc, if torch's own will not do on these GPUs.
     compiler_series: Minor | None = None
 
-    def steps(self) -> list[str]:
+    def list_steps(self) -> list[str]:
         steps = [f"install {new}" + (f" in place of {old}" if old else "") for new, old in self.packages.items()]
         stale = filter(is_stale, list_dangling_links(self.home))
         steps += [f"remove {link}, a link to the missing {link.readlink()}" for link in stale]
@@ -82,7 +82,7 @@ class Mend:
         if not (self.home / STUB).exists():
             steps.append(f"in {self.home}, compile {STUB}, a stand-in for the driver that only the linker reads")
         if self.compiler_series:
-            nvcc = f"an nvcc {sound_series(self.compiler_series, self.gpus)} that has no known fault"
+            nvcc = f"an nvcc {find_sound_series(self.compiler_series, self.gpus)} that has no known fault"
             steps.append(f"in {self.environment.extras / 'cuda'}, install {nvcc}, with its headers")
         return steps
 
@@ -93,10 +93,10 @@ def _keeps_sound_nvcc(environment: Environment, gpus: Sequence[Arch], replaced: 
     if not own or not own.nvcc_version or (replaced and own.home == find_pip_home(environment)):
         return False
     is_whole = own.home == find_pip_home(environment) or (own.home / "lib").exists()
-    return is_whole and not compiler_faults(own.nvcc_version, gpus)
+    return is_whole and not find_compiler_faults(own.nvcc_version, gpus)
 
 
-def plan_mend(environment: Environment, gpus: Sequence[Arch] = ()) -> Mend | None:
+def plan_mend(environment: Environment, gpus: Sequence[Arch] = ()) -> MendPlan | None:
     if (cuda := choose_release(environment)) is None:
         return None
     releases = read_releases(environment)
@@ -104,5 +104,7 @@ def plan_mend(environment: Environment, gpus: Sequence[Arch] = ()) -> Mend | Non
     # A torch that uses the machine's libraries leaves no folder yet.
     home = find_pip_home(environment) or environment.purelib / f"nvidia/cu{cuda.major}"
     packages = {_pin(environment, name, cuda): versions.get(name) for name in MATCHED if releases.get(name) != cuda}
-    series = None if _keeps_sound_nvcc(environment, gpus, bool(packages)) else upstream_series(environment.read, cuda)
-    return Mend(environment, home, packages, gpus, series)
+    series = (
+        None if _keeps_sound_nvcc(environment, gpus, bool(packages)) else find_upstream_series(environment.read, cuda)
+    )
+    return MendPlan(environment, home, packages, gpus, series)

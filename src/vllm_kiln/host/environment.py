@@ -14,8 +14,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from vllm_kiln.base.errors import InputError, refusing
-from vllm_kiln.base.files import Subpath, user_path
-from vllm_kiln.base.process import Command, base_environment, capture
+from vllm_kiln.base.files import Subpath, expand_user
+from vllm_kiln.base.process import Command, capture, make_environment
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.records.lock import LOCK
@@ -34,14 +34,14 @@ _PYTHON_SETTINGS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONNOUSERSITE",
 def ask(command: Command, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
     """Put a quick question to a tool that may be broken, and may hang."""
     limited = [shutil.which("timeout") or "/usr/bin/timeout", "-s", "KILL", str(ANSWER_SECONDS), *command]
-    return capture(limited, base_environment() | dict(env or {}), Path("/"))
+    return capture(limited, make_environment() | dict(env or {}), Path("/"))
 
 
-def first_line(result: subprocess.CompletedProcess[str]) -> str:
+def summarise_output(result: subprocess.CompletedProcess[str]) -> str:
     return (result.stderr + result.stdout).strip().partition("\n")[0] or f"exit status {result.returncode}"
 
 
-def text_of(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
     return path.read_text(errors="replace") if path.is_file() else ""
 
 
@@ -84,16 +84,16 @@ class Environment:
         return next((site / relative for site in self.sites if (site / relative).exists()), None)
 
     def read(self, relative: str) -> str:
-        return text_of(file) if (file := self.find(relative)) else ""
+        return read_or_empty(file) if (file := self.find(relative)) else ""
 
-    def torch_fact(self, name: str) -> str | None:
+    def read_torch_fact(self, name: str) -> str | None:
         """Read a string from torch/version.py."""
         match = re.search(rf"^{name}\b[^=\n]*= *['\"](.+)['\"]", self.read("torch/version.py"), re.MULTILINE)
         return match[1] if match else None
 
     @property
     def torch_cuda(self) -> Minor | None:
-        match = re.match(r"\d{1,3}\.\d{1,3}", self.torch_fact("cuda") or "")
+        match = re.match(r"\d{1,3}\.\d{1,3}", self.read_torch_fact("cuda") or "")
         return Minor.parse(match[0]) if match else None
 
     def read_profile(self) -> Profile | None:
@@ -110,9 +110,9 @@ class Environment:
             return Profile.model_validate(json.loads(record.read_bytes())["profile"])
 
 
-def python_of(environment: Path) -> Path | None:
+def locate_python(environment: Path) -> Path | None:
     """Find an environment's python, given that, its folder or its site-packages. Links stay: a venv's is one."""
-    path = user_path(environment).absolute()
+    path = expand_user(environment).absolute()
     if path.is_file():
         return path if re.fullmatch(r"python[\d.]*", path.name) else None
     prefixes = (path, *path.parents[2:4]) if path.name.endswith("-packages") else (path,)
@@ -123,8 +123,8 @@ def python_of(environment: Path) -> Path | None:
 def find_python(given: Path | None, subject: Path | None = None) -> Path:
     """Find the Python that was named, or that of the environment under test, or the active one."""
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    wanted = given or (subject and python_of(subject)) or Path(active or "python3")
-    if not (found := python_of(wanted) or shutil.which(user_path(wanted))):
+    wanted = given or (subject and locate_python(subject)) or Path(active or "python3")
+    if not (found := locate_python(wanted) or shutil.which(expand_user(wanted))):
         raise InputError(
             f"There is no Python at {wanted}: it is not a Python or an environment.",
             "Give the folder of an environment, or its bin/python.",
@@ -137,7 +137,7 @@ def open_environment(wanted: Path | None) -> Environment:
     python = find_python(wanted)
     settings = {name: os.environ[name] for name in _PYTHON_SETTINGS if name in os.environ}
     result = ask([python, "-B", "-c", _QUESTION], settings)
-    message = f"{python} does not run as Python 3: {first_line(result)}."
+    message = f"{python} does not run as Python 3: {summarise_output(result)}."
     remedy = "Give the folder of a working environment, or its bin/python."
     with refusing((ValueError, IndexError, TypeError), message, remedy):
         executable, prefix, base, version, purelib, *includes, sites = json.loads(result.stdout.splitlines()[-1])

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from vllm_kiln.base.process import base_environment, run
+from vllm_kiln.base.process import make_environment, run
 
 
-def git_environment(cwd: Path | None = None) -> dict[str, str]:
-    return base_environment() | {
+def make_git_environment(cwd: Path | None = None) -> dict[str, str]:
+    return make_environment() | {
         "PATH": os.environ.get("PATH", os.defpath),
         "GIT_TERMINAL_PROMPT": "0",
         # A cache inside someone's repository must not be taken for part of it.
@@ -15,7 +15,7 @@ def git_environment(cwd: Path | None = None) -> dict[str, str]:
     }
 
 
-def git(*arguments: str | Path, cwd: Path | None = None) -> str:
+def run_git(*arguments: str | Path, cwd: Path | None = None) -> str:
     verb = next(word for word in map(str, arguments) if word.replace("-", "").isalpha() and word[0] != "-")
     remedy = "Check that git is installed and can reach the repository."
-    return run(["git", *arguments], f"git {verb} failed", remedy, git_environment(cwd), cwd)
+    return run(["git", *arguments], f"git {verb} failed", remedy, make_git_environment(cwd), cwd)

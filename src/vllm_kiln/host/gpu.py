@@ -9,7 +9,7 @@ import psutil
 
 from vllm_kiln.base.documents import parse_minor
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.combining import combine_profiles
 from vllm_kiln.gpus.matching import find_profile, fit_profile
@@ -91,7 +91,7 @@ def detect_hardware(root: Path = Path("/"), cpu: str | None = None) -> Hardware:
     on_board = (Gpu(name=name, arch=Arch.parse(arch)) for chip, (name, arch) in _TEGRA.items() if chip in board)
     gpus = driver.gpus or tuple(on_board)
     return Hardware(
-        cpu=cpu or host_cpu(),
+        cpu=cpu or get_host_cpu(),
         gpus=gpus,
         driver_cuda=(driver.cuda if driver.gpus else None) or jetpack_cuda,
         jetpack=jetpack,
@@ -109,7 +109,7 @@ def advise_on_driver(hardware: Hardware) -> str:
     return "Install NVIDIA's driver (Ubuntu: `sudo ubuntu-drivers install`), or start the container with `--gpus all`."
 
 
-def with_driver(profile: Profile, driver: Minor | None) -> Profile:
+def replace_driver(profile: Profile, driver: Minor | None) -> Profile:
     platform = profile.platform.model_copy(update={"driver_cuda": driver or profile.platform.driver_cuda})
     return profile.model_copy(update={"platform": platform})
 
@@ -128,7 +128,7 @@ def match_profile(hardware: Hardware) -> Profile:
             f"{upgrade} how to write one for --profile FILE.toml in docs/profiles.md.",
         )
     try:
-        return with_driver(combine_profiles(fitting), hardware.driver_cuda)
+        return replace_driver(combine_profiles(fitting), hardware.driver_cuda)
     except InputError as error:
         raise InputError(error.message, "Choose one with --profile, or with CUDA_VISIBLE_DEVICES.") from None
 

@@ -35,7 +35,7 @@ def _read_numbers(*files: Path) -> list[int]:
     return [int(word) for word in words if word.isdigit()]
 
 
-def cgroup_cores(root: Path = Path("/")) -> int | None:
+def read_cgroup_cores(root: Path = Path("/")) -> int | None:
     quotas = [
         _read_numbers(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         for folder in _list_cgroups(root, "cpu")
@@ -43,7 +43,7 @@ def cgroup_cores(root: Path = Path("/")) -> int | None:
     return min((math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2), default=None)
 
 
-def cgroup_memory_mib(root: Path = Path("/")) -> int | None:
+def read_cgroup_memory_mib(root: Path = Path("/")) -> int | None:
     room = []
     for folder in _list_cgroups(root, "memory"):
         if limits := _read_numbers(folder / "memory.max", folder / "memory.high", folder / "memory.limit_in_bytes"):
@@ -55,7 +55,7 @@ def cgroup_memory_mib(root: Path = Path("/")) -> int | None:
     return min(room, default=None)
 
 
-def requested_jobs(jobs: int | None) -> int | None:
+def read_requested_jobs(jobs: int | None) -> int | None:
     """Take `--jobs`, or else MAX_JOBS."""
     text = os.environ.get("MAX_JOBS", "").strip()
     if jobs is not None and jobs < 1:
@@ -67,9 +67,9 @@ def requested_jobs(jobs: int | None) -> int | None:
     return int(text)
 
 
-def capacity(jobs: int | None = None, memory_mib: int | None = None) -> Capacity:
+def measure_capacity(jobs: int | None = None, memory_mib: int | None = None) -> Capacity:
     """Take the least of what the machine has, what its cgroup allows and what the user asks for."""
-    cores = (len(os.sched_getaffinity(0)), cgroup_cores(), requested_jobs(jobs))
+    cores = (len(os.sched_getaffinity(0)), read_cgroup_cores(), read_requested_jobs(jobs))
     # A stated budget may count on swap, but nothing lifts a cgroup's limit.
-    memory = (memory_mib or psutil.virtual_memory().available // MIB, cgroup_memory_mib())
+    memory = (memory_mib or psutil.virtual_memory().available // MIB, read_cgroup_memory_mib())
     return Capacity(min(filter(None, cores)), min(limit for limit in memory if limit is not None))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vllm_kiln.base.files import Subpath
 from vllm_kiln.base.values import Minor
-from vllm_kiln.host.environment import Environment, ask, text_of
+from vllm_kiln.host.environment import Environment, ask, read_or_empty
 
 _DEFAULT_HOME = Path("/usr/local/cuda")
 _HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
@@ -45,7 +45,7 @@ class Toolkit:
 
     @property
     def header_version(self) -> Minor | None:
-        match = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", text_of(self.find_header("cuda_runtime_api.h")))
+        match = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", read_or_empty(self.find_header("cuda_runtime_api.h")))
         return Minor(int(match[1]) // 1000, int(match[1]) % 1000 // 10) if match else None
 
     def is_same(self, other: "Toolkit | None") -> bool:
@@ -91,7 +91,7 @@ def list_toolkits(environment: Environment, variables: Mapping[str, str]) -> lis
     return found
 
 
-def best_toolkit(environment: Environment, variables: Mapping[str, str]) -> Toolkit | None:
+def choose_toolkit(environment: Environment, variables: Mapping[str, str]) -> Toolkit | None:
     """Take the environment's own toolkit, or else a whole one of the machine's that is closest to torch's CUDA."""
     own = find_own_toolkit(environment)
     cuda = environment.torch_cuda

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import sha256
-from vllm_kiln.host.git import git
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.host.git import run_git
 
 _NOT_SOURCE = {".git", ".venv", ".deps", "build", "dist", "__pycache__"}
 
 
 def copy_tree(tree: Path, destination: Path, only: Iterable[str | Path] | None = None) -> None:
-    for relative in tree_files(tree) if only is None else only:
+    for relative in list_tree_files(tree) if only is None else only:
         (destination / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(tree / relative, destination / relative)
 
@@ -32,17 +32,17 @@ def _walk(tree: Path, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield from _walk(tree, folder / entry.name, above | {real})
 
 
-def tree_files(tree: Path) -> Iterator[Path]:
+def list_tree_files(tree: Path) -> Iterator[Path]:
     """List what git would commit in a checkout, and elsewhere all but the usual build products."""
     if not (tree / ".git").exists():
         yield from _walk(tree, Path(), frozenset())
         return
-    listed = git("ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=tree)
+    listed = run_git("ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=tree)
     for path in sorted({Path(name) for name in listed.split("\0") if name}):
         if (tree / path).is_file():
             yield path
         elif (tree / path / ".git").exists():
-            yield from (path / inner for inner in tree_files(tree / path))  # A submodule.
+            yield from (path / inner for inner in list_tree_files(tree / path))  # A submodule.
         elif (tree / path).is_symlink() and (tree / path).is_dir():
             yield from _walk(tree, path, frozenset([(tree / path).parent.resolve()]))
 
@@ -59,12 +59,12 @@ def require_inner_links(tree: Path, name: str) -> None:
                 )
 
 
-def tree_digest(tree: Path) -> str:
-    listing = "".join(f"{sha256(tree / path)} {path}\n" for path in sorted(tree_files(tree)))
+def hash_tree(tree: Path) -> str:
+    listing = "".join(f"{hash_file(tree / path)} {path}\n" for path in sorted(list_tree_files(tree)))
     return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
 
 def require_digest(tree: Path, digest: str) -> None:
     """Check a folder that was hashed for the lock, and copied only after the toolchain was installed."""
-    if tree_digest(tree) != digest:
+    if hash_tree(tree) != digest:
         raise InputError(f"{tree} changed as the build started.", "Run the same command again.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.base.values import Minor
-from vllm_kiln.host.environment import Environment, ask, first_line, text_of
+from vllm_kiln.host.environment import Environment, ask, read_or_empty, summarise_output
 from vllm_kiln.policy.arch import Arch
 
 
@@ -22,7 +22,7 @@ def find_triton_ptxas(environment: Environment, gpu: Arch, variables: Mapping[st
     if not (backend := environment.find("triton/backends/nvidia")):
         return None
     # From Triton 3.6, Blackwell has a ptxas and a variable of its own, and ignores TRITON_PTXAS_PATH.
-    blackwell = gpu.major >= 10 and "ptxas_blackwell" in text_of(backend / "compiler.py")
+    blackwell = gpu.major >= 10 and "ptxas_blackwell" in read_or_empty(backend / "compiler.py")
     name, variable = ("ptxas-blackwell", "TRITON_PTXAS_BLACKWELL_PATH") if blackwell else ("ptxas", "TRITON_PTXAS_PATH")
     named = Path(variables.get(variable, ""))
     return Ptxas(named if named.is_file() and os.access(named, os.X_OK) else backend / "bin" / name, variable)
@@ -33,7 +33,7 @@ def find_ptxas_fault(ptxas: Path, gpu: Arch, driver: Minor | None) -> str | None
     arch = Arch(*gpu.capability, "a" if gpu.major >= 9 else "")
     result = ask([ptxas, f"--gpu-name={arch.sm}", "--version"])
     if result.returncode:
-        return first_line(result)
+        return summarise_output(result)
     release = re.search(r"release (\d+)\.\d+", result.stdout)
     if release and driver and int(release[1]) > driver.major:
         return f"it is of CUDA {release[0]}, whose code a CUDA {driver} driver does not load"

@@ -12,7 +12,7 @@ from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.compiler import find_own_compilers
 from vllm_kiln.host.environment import Environment
-from vllm_kiln.host.machine import MIB, Capacity, capacity
+from vllm_kiln.host.machine import MIB, Capacity, measure_capacity
 from vllm_kiln.host.toolkits import Toolkit
 from vllm_kiln.host.triton import find_ptxas_fault, find_triton_ptxas
 from vllm_kiln.policy.arch import Arch
@@ -29,7 +29,7 @@ class Variables:
     # Folders that go in front of what a search path already holds.
     paths: dict[str, list[str]]
 
-    def over(self, inherited: Mapping[str, str]) -> dict[str, str]:
+    def prepend_to(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """Give only our variables, with each search path continued by the inherited one."""
         joined = {name: ":".join(filter(None, [*ours, inherited.get(name)])) for name, ours in self.paths.items()}
         return self.values | joined
@@ -37,7 +37,7 @@ class Variables:
 
 def measure_compile_room(shared_memory: bool) -> Capacity:
     """Measure the room beside the server, which by default takes nine tenths of a GPU's memory."""
-    whole = capacity(os.cpu_count() or 1, psutil.virtual_memory().total // MIB)
+    whole = measure_capacity(os.cpu_count() or 1, psutil.virtual_memory().total // MIB)
     return Capacity(whole.cores, whole.memory_mib // (10 if shared_memory else 2))
 
 
@@ -45,7 +45,7 @@ def count_jit_jobs(room: Capacity, job_mib: int = HEAVY_JOB_MIB) -> int:
     return max(1, min(room.cores, room.memory_mib // job_mib))
 
 
-def flashinfer_arch(gpu: Arch, cuda: Minor) -> Arch:
+def choose_flashinfer_arch(gpu: Arch, cuda: Minor) -> Arch:
     """Choose the arch that FlashInfer would if it saw this GPU alone."""
     if gpu.capability == (12, 0) and cuda >= Minor(12, 9):
         return Arch(12, 0, "f")
@@ -71,14 +71,14 @@ def _list_search_paths(environment: Environment, toolkit: Toolkit | None) -> dic
     return paths
 
 
-def serving_variables(
+def make_serving_variables(
     environment: Environment, toolkit: Toolkit | None, profile: Profile, jobs: int | None = None
 ) -> Variables:
     platform = profile.platform
     cuda = (toolkit and toolkit.version) or platform.driver_cuda
     values = {"CUDA_HOME": str(toolkit.home)} if toolkit else {}
     values |= {
-        "FLASHINFER_CUDA_ARCH_LIST": " ".join(str(flashinfer_arch(gpu, cuda)) for gpu in profile.gpus),
+        "FLASHINFER_CUDA_ARCH_LIST": " ".join(str(choose_flashinfer_arch(gpu, cuda)) for gpu in profile.gpus),
         # It is set, not unset, since neither an env file nor a unit can undo an image's. torch rejects the suffix f.
         "TORCH_CUDA_ARCH_LIST": ";".join(str(gpu.capability) for gpu in profile.gpus),
         "MAX_JOBS": str(jobs or count_jit_jobs(measure_compile_room(platform.shared_memory))),

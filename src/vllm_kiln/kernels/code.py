@@ -39,7 +39,7 @@ _RESERVED_SINCE = 9
 _NUMBERED = ("$str", "__unnamed_")
 
 
-def comparable_name(name: str) -> str:
+def make_comparable_name(name: str) -> str:
     """Take out of a mangled name the namespaces that differ from build to build."""
     for pattern in (_UNIT_NAMESPACE, _ARCH_NAMESPACE):
         while namespace := pattern.search(name):
@@ -130,11 +130,11 @@ def read_codes(data: bytes) -> dict[str, Code]:
     cubin = Cubin(data)
     symbols = list(cubin.read_symbols())
     initial = {symbol.name: cubin.read_initial_bytes(symbol) for symbol in symbols if symbol.is_variable}
-    variables = {comparable_name(name): value for name, value in initial.items() if not name.startswith(_NUMBERED)}
+    variables = {make_comparable_name(name): value for name, value in initial.items() if not name.startswith(_NUMBERED)}
     addresses: dict[int, tuple[bytes | str, int]] = {}
     for offset, number, addend in _RELOCATION.iter_unpack(cubin.read_section(f".rela.nv.constant{_ADDRESS_BANK}")):
         name = symbols[number].name
-        addresses[offset] = (initial[name] if name.startswith(_NUMBERED) else comparable_name(name), addend)
+        addresses[offset] = (initial[name] if name.startswith(_NUMBERED) else make_comparable_name(name), addend)
     reserved = _RESERVED_SHARED_BYTES if read_cubin_arch(data).major >= _RESERVED_SINCE else 0
 
     def read_resources(name: str) -> tuple[bytes, int, int]:

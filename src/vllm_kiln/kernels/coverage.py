@@ -8,10 +8,10 @@ from typing import BinaryIO
 
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.profile import Profile
-from vllm_kiln.kernels.cubin import cubin_compiler, is_blank, make_bare_container, read_image_kernels
+from vllm_kiln.kernels.cubin import is_blank, make_bare_container, read_image_kernels, read_ptxas_version
 from vllm_kiln.kernels.elf import Library, find_registered_kernels, refusing_damage
-from vllm_kiln.kernels.fatbin import MAGIC, Container, Image, UnreadError, container_at
-from vllm_kiln.kernels.stand_in import MARK
+from vllm_kiln.kernels.fatbin import MAGIC, Container, Image, UnreadError, read_container
+from vllm_kiln.kernels.stub import MARK
 from vllm_kiln.policy.arch import ORIN, ORIN_JOINS_AMPERE, Arch, Status
 
 NAMELESS = "(kernels whose names could not be read)"
@@ -29,20 +29,20 @@ class Kernel:
     # The policy has never seen it, and `family` is only that of its library.
     unknown: bool = False
     # Its code only says that it was left out.
-    stand_in: bool = False
+    is_stub: bool = False
     # The version of the ptxas that made its machine code, if the cubin says.
     compiler: str | None = None
 
 
 def _judge_image(image: Image, gpu: Arch) -> Status:
     if image.kind == "cubin":
-        return Status.COMPATIBLE if image.serves_orin else image.arch.sass_on(gpu)
+        return Status.COMPATIBLE if image.serves_orin else image.arch.rate_sass_on(gpu)
     if image.kind == "ptx":
-        return image.arch.ptx_on(gpu)
-    return Status.ABSENT if image.arch.ptx_on(gpu) == Status.ABSENT else Status.UNREAD
+        return image.arch.rate_ptx_on(gpu)
+    return Status.ABSENT if image.arch.rate_ptx_on(gpu) == Status.ABSENT else Status.UNREAD
 
 
-def as_driver_sees(stream: BinaryIO, container: Container, gpu: Arch, driver: Minor | None) -> Container:
+def mark_orin_images(stream: BinaryIO, container: Container, gpu: Arch, driver: Minor | None) -> Container:
     """Mark the images that an Orin takes although they are for an earlier Ampere."""
     if gpu.capability != ORIN or not driver or driver < ORIN_JOINS_AMPERE:
         return container
@@ -52,14 +52,14 @@ def as_driver_sees(stream: BinaryIO, container: Container, gpu: Arch, driver: Mi
     def mark(image: Image) -> Image:
         with suppress(UnreadError):
             if image.kind == "cubin" and image.arch in (Arch(8, 0), Arch(8, 6)):
-                version = cubin_compiler(image.code(stream))
+                version = read_ptxas_version(image.code(stream))
                 return replace(image, serves_orin=version is not None and Minor.parse(version) >= ORIN_JOINS_AMPERE)
         return image
 
     return replace(container, images=tuple(map(mark, container.images)))
 
 
-def best_image(container: Container, gpu: Arch, driver: Minor | None = None) -> Image | None:
+def choose_image(container: Container, gpu: Arch, driver: Minor | None = None) -> Image | None:
     """Pick as the driver does: SASS before PTX, then the newest arch, then the most specific."""
 
     def rank(image: Image) -> tuple[int, bool, Minor, int]:
@@ -85,8 +85,8 @@ def _list_container_kernels(
             continue
         is_sass = source is image and source.kind == "cubin"
         is_stub = is_sass and MARK in code
-        compiler = cubin_compiler(code) if is_sass else None
-        families = profile.catalogue.of_kernels(library, list(bodies))
+        compiler = read_ptxas_version(code) if is_sass else None
+        families = profile.catalogue.classify_kernels(library, list(bodies))
         for (name, body), family in zip(bodies.items(), families, strict=True):
             is_gemm = family.gemm and family.gemm.search(name)
             is_hollow = is_stub or (is_sass and is_blank(body)) or (source is image and is_gemm and not has_mma(body))
@@ -97,16 +97,16 @@ def _list_container_kernels(
     raise UnreadError(status)
 
 
-def library_kernels(library: Library, profile: Profile, driver: Minor | None = None) -> list[Kernel]:
+def list_kernels(library: Library, profile: Profile, driver: Minor | None = None) -> list[Kernel]:
     """List every kernel in the library, as the profile's GPU would find it."""
-    if not profile.has_use_for(profile.catalogue.of_library(library.name)):
+    if not profile.has_use_for(profile.catalogue.classify_library(library.name)):
         return []
     kernels: list[Kernel] = []
     nameless = [Status.UNREAD] if library.unread else []
     with refusing_damage(library.name), library.file.open("rb") as stream:
         for stored in library.containers:
-            container = as_driver_sees(stream, stored, profile.gpu, driver)
-            image = best_image(container, profile.gpu, driver)
+            container = mark_orin_images(stream, stored, profile.gpu, driver)
+            image = choose_image(container, profile.gpu, driver)
             try:
                 kernels += _list_container_kernels(stream, library.name, container, image, profile)
             except UnreadError:
@@ -117,17 +117,17 @@ def library_kernels(library: Library, profile: Profile, driver: Minor | None = N
     if not orphans and status == Status.UNREAD:
         orphans = [NAMELESS]
     for name in orphans:
-        family = profile.catalogue.of_kernels(library.name, [name])[0]
+        family = profile.catalogue.classify_kernels(library.name, [name])[0]
         unknown = status == Status.ABSENT and not family.knows_kernel(name)
         kernels.append(Kernel(name, library.name, family.name, status, None, None, unknown))
     return kernels
 
 
-def kernels_at(library: str, file: Path, offset: int, profile: Profile, driver: Minor) -> list[Kernel]:
+def list_kernels_at(library: str, file: Path, offset: int, profile: Profile, driver: Minor) -> list[Kernel]:
     """List the kernels of one container in a library, or of a cubin or PTX file that a run-time compiler made."""
     with refusing_damage(library), file.open("rb") as stream:
         is_packed = offset or stream.read(4) == MAGIC.to_bytes(4, "little")
-        stored = container_at(stream, offset) if is_packed else make_bare_container(file.read_bytes())
-        container = as_driver_sees(stream, stored, profile.gpu, driver)
-        image = best_image(container, profile.gpu, driver)
+        stored = read_container(stream, offset) if is_packed else make_bare_container(file.read_bytes())
+        container = mark_orin_images(stream, stored, profile.gpu, driver)
+        image = choose_image(container, profile.gpu, driver)
         return list(_list_container_kernels(stream, library, container, image, profile))

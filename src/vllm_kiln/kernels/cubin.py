@@ -118,7 +118,7 @@ def _read_string(table: bytes, start: int) -> str:
     return table[start:end].decode(errors="replace")
 
 
-def cubin_kernels(cubin: bytes) -> Iterator[tuple[str, memoryview]]:
+def read_cubin_kernels(cubin: bytes) -> Iterator[tuple[str, memoryview]]:
     """Read each kernel's mangled name and machine code."""
     yield from Cubin(cubin).read_kernels()
 
@@ -147,13 +147,13 @@ def is_blank(code: memoryview) -> bool:
     return not code or bytes(2 * INSTRUCTION_BYTES) in bytes(code)
 
 
-def cubin_compiler(cubin: bytes) -> str | None:
+def read_ptxas_version(cubin: bytes) -> str | None:
     """Read the version of the ptxas that made it, which newer ones write in a note."""
     match = re.search(rb"Cuda compilation tools, release [\d.]+, V(\d{1,3}\.\d{1,3}\.\d{1,4})", cubin)
     return match[1].decode() if match else None
 
 
-def cubin_options(cubin: bytes) -> list[str]:
+def read_cubin_options(cubin: bytes) -> list[str]:
     """Read the options that ptxas was given, from the same note, but for the arch and the word size."""
     note = re.search(rb"\0Build cuda_[^\0]*\0([^\0]*)", cubin)
     options = re.sub(r"-(arch|m) \S+", "", note[1].decode(errors="replace")) if note else ""
@@ -208,7 +208,7 @@ class PtxModule:
         return False
 
 
-def ptx_kernels(ptx: bytes) -> Iterator[tuple[str, memoryview]]:
+def read_ptx_kernels(ptx: bytes) -> Iterator[tuple[str, memoryview]]:
     """Read each kernel's mangled name and text."""
     return iter(PtxModule(ptx).kernels.items())
 
@@ -218,7 +218,7 @@ def read_image_kernels(image: Image, code: bytes) -> tuple[dict[str, memoryview]
     if image.kind == "ptx":
         module = PtxModule(code)
         return module.kernels, module.has_mma
-    kernels = dict(cubin_kernels(code))
+    kernels = dict(read_cubin_kernels(code))
     if (arch := read_cubin_arch(code)).capability != image.arch.capability:
         raise CorruptError(f"the {image.arch.sm} image at {image.offset:#x} holds {arch.sm} code")
     return kernels, has_sass_mma

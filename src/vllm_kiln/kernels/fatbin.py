@@ -11,7 +11,7 @@ import lz4.block
 import zstandard
 
 from vllm_kiln.base.values import Minor
-from vllm_kiln.policy.arch import Arch, cuda_of_ptx
+from vllm_kiln.policy.arch import Arch, find_cuda_for_ptx
 
 MAGIC = 0xBA55ED50
 MAX_IMAGE_BYTES = 512 << 20
@@ -59,13 +59,13 @@ class Image:
     def needs_driver(self) -> Minor:
         """Give the oldest CUDA whose driver can unpack it and, if it is PTX, compile it."""
         unpacks = ZSTD_SINCE if self.flags & _ZSTD else Minor(0, 0)
-        return max(unpacks, cuda_of_ptx(self.isa)) if self.kind == "ptx" else unpacks
+        return max(unpacks, find_cuda_for_ptx(self.isa)) if self.kind == "ptx" else unpacks
 
     def entry(self, stream: IO[bytes]) -> bytes:
         """Read the image as it is stored, header and all."""
         return _read(stream, self.offset, self.size)
 
-    def ptxas_options(self, stream: IO[bytes]) -> list[str]:
+    def read_ptxas_options(self, stream: IO[bytes]) -> list[str]:
         """Read the options that nvcc left for whoever compiles this PTX."""
         header = _read(stream, self.offset, self.header_size)
         if not self.options_offset or self.options_offset + 8 > len(header):
@@ -153,14 +153,14 @@ def read_containers(stream: IO[bytes], offset: int, size: int) -> list[Container
     return containers
 
 
-def container_at(stream: IO[bytes], offset: int) -> Container:
+def read_container(stream: IO[bytes], offset: int) -> Container:
     magic, _, header, body = _CONTAINER.unpack(_read(stream, offset, _CONTAINER.size))
     if magic != MAGIC:
         raise CorruptError(f"there is no container at {offset:#x}")
     return read_containers(stream, offset, header + body)[0]
 
 
-def entries_of(fatbin: bytes) -> list[bytes]:
+def read_entries(fatbin: bytes) -> list[bytes]:
     """Read the stored images in a file that NVIDIA's fatbinary wrote."""
     stream = io.BytesIO(fatbin)
     return [image.entry(stream) for container in read_containers(stream, 0, len(fatbin)) for image in container.images]

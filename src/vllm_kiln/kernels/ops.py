@@ -9,15 +9,15 @@ from pathlib import Path
 import psutil
 
 from vllm_kiln.base.findings import Finding, sample
-from vllm_kiln.base.process import base_environment, capture, host_cpu
+from vllm_kiln.base.process import capture, get_host_cpu, make_environment
 from vllm_kiln.kernels.subject import Subject
 from vllm_kiln.policy.families import Family
 
 
 def check_ops(subject: Subject, families: Sequence[Family], python: Path, build: str) -> Iterator[Finding]:
     libraries = [library for library in subject.libraries if library.containers]
-    if any(library.cpu != host_cpu() for library in libraries):
-        message = f"Op registration is unread: the libraries are not for this {host_cpu()} machine."
+    if any(library.cpu != get_host_cpu() for library in libraries):
+        message = f"Op registration is unread: the libraries are not for this {get_host_cpu()} machine."
         yield Finding.warning("ops-unread", message, "Run the check on the target.")
         return
     request = {
@@ -29,7 +29,7 @@ def check_ops(subject: Subject, families: Sequence[Family], python: Path, build:
             # Registering ops calls nothing in the driver, so any library can stand in under its name.
             libm = next(area.path for area in psutil.Process().memory_maps() if "/libm" in area.path)
             Path(folder, "libcuda.so.1").symlink_to(libm)
-        env = base_environment() | {"LD_LIBRARY_PATH": folder}
+        env = make_environment() | {"LD_LIBRARY_PATH": folder}
         result = capture([python, "-I", "-B", Path(__file__).with_name("load_ops.py"), json.dumps(request)], env)
     if result.returncode:
         answer = {"failures": [f"exit status {result.returncode}", *result.stderr.strip().splitlines()[-2:]]}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from vllm_kiln.base.findings import Finding, gravest_first
+from vllm_kiln.base.findings import Finding, sort_by_severity
 from vllm_kiln.records.report import FamilyResult, FeatureResult, GpuResult, Report, Verdict
 
 _BEST_FIRST: tuple[Verdict, ...] = ("works", "slow to start", "not on this GPU", "left out", "unknown", "fails")
@@ -40,7 +40,7 @@ def join_reports(reports: Mapping[str, Report]) -> Report:
         "ok": all(report.ok for report in reports.values()),
         "families": {name: _find_worst_family(name, reports) for name in families},
         "features": {name: _find_worst_feature(name, reports) for name in first.features},
-        "findings": tuple(gravest_first(dict.fromkeys(_join_findings(reports)))),
+        "findings": tuple(sort_by_severity(dict.fromkeys(_join_findings(reports)))),
         "gpus": gpus,
         "compilers": dict(sum((Counter(report.compilers) for report in reports.values()), Counter[str]())),
     }

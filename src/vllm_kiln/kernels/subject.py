@@ -20,14 +20,14 @@ from packaging.version import Version
 from vllm_kiln.base.errors import InputError, refusing
 from vllm_kiln.base.values import Minor
 from vllm_kiln.kernels.elf import Library, is_elf, read_library
-from vllm_kiln.policy.known import module_policy
+from vllm_kiln.policy.known import read_module_policy
 from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
 from vllm_kiln.records.lock import LOCK
 from vllm_kiln.records.stored import read_lock
 from vllm_kiln.wheels.archive import is_binary, open_wheel, read_headers, unpack
 from vllm_kiln.wheels.contents import Files
 from vllm_kiln.wheels.imports import Package, read_package
-from vllm_kiln.wheels.record import Fault, file_faults
+from vllm_kiln.wheels.record import Fault, find_record_faults
 from vllm_kiln.wheels.tags import Labels, read_labels
 
 _LOCK = f"vllm-*.dist-info/{LOCK}"
@@ -88,8 +88,8 @@ def _apply_lock(whole: Distribution, root: Path) -> Distribution:
 def _read_contents(files: Files, labels: Labels | None, pythons: Iterable[Minor]) -> Contents:
     entry_points = files.text(f"{files.info}/entry_points.txt").decode(errors="replace")
     scripts = tuple(re.findall(r"(?m)^vllm *= *(vllm\.[\w.]+)", entry_points))
-    package = read_package(files, module_policy().required)
-    return Contents(tuple(file_faults(files)), labels, tuple(pythons), package, scripts)
+    package = read_package(files, read_module_policy().required)
+    return Contents(tuple(find_record_faults(files)), labels, tuple(pythons), package, scripts)
 
 
 def _read_libraries(root: Path, folder: Path) -> tuple[Library, ...]:

@@ -5,21 +5,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vllm_kiln.base.findings import Finding, Severity, gravest_first, has_errors, sample
+from vllm_kiln.base.findings import Finding, Severity, has_errors, sample, sort_by_severity
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.compilers import check_compilers, count_by_compiler
-from vllm_kiln.kernels.coverage import NAMELESS, Kernel, library_kernels
+from vllm_kiln.kernels.coverage import NAMELESS, Kernel, list_kernels
 from vllm_kiln.kernels.elf import Library
 from vllm_kiln.kernels.features import FamilyVerdicts
 from vllm_kiln.kernels.linkage import Providers, check_linkage
 from vllm_kiln.kernels.ops import check_ops
 from vllm_kiln.kernels.several import join_reports
 from vllm_kiln.kernels.subject import Subject
-from vllm_kiln.kernels.wholeness import check_containers, wholeness_findings
+from vllm_kiln.kernels.wholeness import check_containers, check_wholeness
 from vllm_kiln.policy.arch import Status
 from vllm_kiln.policy.families import CORE, MOE, UNKNOWN, Family, covers
-from vllm_kiln.policy.known import plain_name
+from vllm_kiln.policy.known import unmangle
 from vllm_kiln.policy.releases import BUILDABLE
 from vllm_kiln.records.report import FamilyResult, Report, Verdict
 
@@ -42,7 +42,7 @@ class Check:
     inherited: bool = False
 
 
-def build_command(profile: Profile, vllm: str | None) -> str:
+def suggest_build(profile: Profile, vllm: str | None) -> str:
     buildable = vllm and covers(BUILDABLE, vllm)
     return f"vllm-kiln build --profile {profile.name}" + (f" --vllm {vllm}" if buildable else "")
 
@@ -67,9 +67,9 @@ def _find_needed_cuda(kernels: Iterable[Kernel]) -> Minor:
 
 def _check_family(family: Family, kernels: Sequence[Kernel], check: Check, subject: Subject) -> Iterator[Finding]:
     label = f"{family.title} ({family.name})"
-    build = f"Build it: {build_command(check.profile, subject.vllm)}"
+    build = f"Build it: {suggest_build(check.profile, subject.vllm)}"
     retarget = f"Make it native: vllm-kiln retarget WHEEL --profile {check.profile.name}"
-    refusal = family.refusal(check.profile.gpu, subject.vllm, subject.patches)
+    refusal = family.find_refusal(check.profile.gpu, subject.vllm, subject.patches)
     # A family that vLLM will not call cannot hurt a user, but our own wheels must still have it.
     error: Severity = "note" if refusal and not check.strict else "error"
     warning: Severity = "error" if check.strict else "warning"
@@ -109,7 +109,7 @@ def _check_unknown(family: Family, kernels: Sequence[Kernel], check: Check, subj
     def report(group: list[Kernel], severity: Severity, what: str) -> Finding:
         message = f"{len(group)} kernels are unknown to the policy, and have {what}."
         remedy = "Upgrade vllm-kiln, or give them a family: see docs/families.md."
-        evidence = _list_evidence({plain_name(kernel.name): kernel for kernel in group}.values(), 20)
+        evidence = _list_evidence({unmangle(kernel.name): kernel for kernel in group}.values(), 20)
         return Finding.of(severity, "unknown-kernel", message, remedy, evidence)
 
     if absent := [kernel for kernel in kernels if kernel.status == Status.ABSENT]:
@@ -127,7 +127,7 @@ def _check_old_arch_name(kernels: Sequence[Kernel], check: Check) -> Iterator[Fi
             "Kernels are for sm_101, Thor's name before CUDA 13. They count as Thor's here, "
             "but whether a CUDA 13 driver loads them is untested."
         )
-        remedy = f"Build with CUDA 13: {build_command(check.profile, None)}"
+        remedy = f"Build with CUDA 13: {suggest_build(check.profile, None)}"
         yield Finding.warning("old-arch-name", message, remedy, _list_evidence(old))
 
 
@@ -148,7 +148,7 @@ def _judge_family(family: Family, kernels: Sequence[Kernel], check: Check, subje
         verdict = "fails"
     elif status in (Status.JIT, Status.UNREAD):
         verdict = "slow to start" if status == Status.JIT else "unknown"
-    refused = family.refusal(check.profile.gpu, subject.vllm, subject.patches)
+    refused = family.find_refusal(check.profile.gpu, subject.vllm, subject.patches)
     return FamilyResult(status=status, kernels=len(kernels), verdict=verdict, refused=refused)
 
 
@@ -157,9 +157,9 @@ def _group_kernels(subject: Subject, check: Check) -> dict[str, list[Kernel]]:
     found: dict[str, list[Kernel]] = {name: [] for name in check.profile.reachable}
     unknown: list[Kernel] = []
     for library in subject.libraries:
-        for kernel in library_kernels(library, check.profile, check.driver):
+        for kernel in list_kernels(library, check.profile, check.driver):
             # A stub that the lock does not account for is a hollow kernel.
-            if kernel.stand_in and subject.left_out.narrow_to_kernel(kernel.family, kernel.name):
+            if kernel.is_stub and subject.left_out.narrow_to_kernel(kernel.family, kernel.name):
                 continue
             if kernel.family in found:
                 (unknown if kernel.unknown else found[kernel.family]).append(kernel)
@@ -169,9 +169,11 @@ def _group_kernels(subject: Subject, check: Check) -> dict[str, list[Kernel]]:
         if not found[name] and subject.vllm and not check.profile.catalogue[name].external:
             # If none of a library's kernels is known, it is judged on those that it has.
             found[name] = nameless + [kernel for kernel in unknown if kernel.family == name]
-    needed = {family.name for family in check.profile.needs(subject.vllm)}
+    needed = {family.name for family in check.profile.list_needed(subject.vllm)}
     # What the host code can launch is judged, even if the profile does not ask for it.
-    needed |= {family.name for family in check.profile.omits(subject.vllm or check.profile.vllm) if found[family.name]}
+    needed |= {
+        family.name for family in check.profile.list_omitted(subject.vllm or check.profile.vllm) if found[family.name]
+    }
 
     def is_counted(name: str, kernels: list[Kernel]) -> bool:
         if name in needed:
@@ -194,17 +196,17 @@ def verify(subject: Subject, check: Check) -> Report:
 def _verify_for_one(subject: Subject, check: Check) -> Report:
     profile = check.profile
     vllm = subject.vllm
-    build = build_command(profile, vllm)
+    build = suggest_build(profile, vllm)
     findings = list(check_linkage(subject, profile, check.driver, check.providers, build))
     if vllm and not covers(_KNOWN_RELEASES, vllm):
         # A build from a clone with no tags calls itself 0.1.dev.
         message = f"Version {vllm} is not of a known release, so the families of {profile.vllm} are expected."
         findings.append(Finding.warning("unknown-release", message))
         subject = replace(subject, vllm=profile.vllm)
-    findings += wholeness_findings(subject, profile, "error" if check.strict and not check.inherited else "warning")
+    findings += check_wholeness(subject, profile, "error" if check.strict and not check.inherited else "warning")
     loads = not has_errors(findings)
     grouped = _group_kernels(subject, check)
-    omitted = [family.name for family in profile.omits(subject.vllm)] if subject.vllm else []
+    omitted = [family.name for family in profile.list_omitted(subject.vllm)] if subject.vllm else []
     unjudged = [name for name in omitted if name not in grouped]
     findings += [*check_containers(subject, profile), *_check_omissions(omitted, unjudged, profile)]
     optional = {family.name for family in profile.catalogue.family if family.formats}
@@ -240,6 +242,6 @@ def _verify_for_one(subject: Subject, check: Check) -> Report:
         families=results,
         features={feature.name: verdicts.judge_feature(feature) for feature in profile.catalogue.feature if vllm},
         libraries={library.name: count_images(library) for library in libraries},
-        findings=tuple(gravest_first(findings)),
+        findings=tuple(sort_by_severity(findings)),
         compilers=count_by_compiler(judged),
     )

@@ -8,8 +8,8 @@ from vllm_kiln.base.findings import Finding, Severity, sample
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.elf import read_exports
 from vllm_kiln.kernels.subject import Contents, Subject
-from vllm_kiln.policy.known import module_policy
-from vllm_kiln.wheels.imports import Import, module_name
+from vllm_kiln.policy.known import read_module_policy
+from vllm_kiln.wheels.imports import Import, name_module
 from vllm_kiln.wheels.tags import Labels
 
 _REMEDY = "Download, build or install it again."
@@ -53,15 +53,15 @@ def _is_of_unused_project(missing: Import, subject: Subject, contents: Contents,
 
 def _check_imports(subject: Subject, contents: Contents, profile: Profile, doubtful: Severity) -> Iterator[Finding]:
     package = contents.package
-    policy = module_policy()
+    policy = read_module_policy()
     roots = {*policy.roots, *contents.scripts}
     required = {"vllm", *contents.scripts, *package.mentioned}
     of_roots = (imported.whole for root in roots for imported in package.imports.get(root, ()))
-    at_start = package.loaded_with([*required, *of_roots])
-    needed = profile.needs(subject.vllm)
+    at_start = package.find_loaded_with([*required, *of_roots])
+    needed = profile.list_needed(subject.vllm)
 
     def grade(missing: Import) -> Severity | None:
-        family = profile.catalogue.of_library(missing.whole)
+        family = profile.catalogue.classify_library(missing.whole)
         if family.external:
             return "error" if family in needed else None
         if missing.importer in roots or (missing.unconditional and missing.importer in at_start):
@@ -86,9 +86,9 @@ def _find_library_faults(subject: Subject, profile: Profile) -> Iterator[str]:
     imports = chain.from_iterable(contents.package.imports.values() if contents else ())
     imported = {name for statement in imports for name in (statement.module, statement.whole)}
     libraries = [library for library in subject.libraries if ".so" in library.name and not library.unread]
-    modules = {library.name: module_name(library.name) for library in libraries}
+    modules = {library.name: name_module(library.name) for library in libraries}
     for library in libraries:
-        if not profile.has_use_for(family := profile.catalogue.of_library(library.name)):
+        if not profile.has_use_for(family := profile.catalogue.classify_library(library.name)):
             continue
         module = modules[library.name]
         is_module = module in imported or (_EXTENSION.search(library.name) and not library.containers)
@@ -106,7 +106,7 @@ def _find_library_faults(subject: Subject, profile: Profile) -> Iterator[str]:
                 break
 
 
-def wholeness_findings(subject: Subject, profile: Profile, doubtful: Severity) -> Iterator[Finding]:
+def check_wholeness(subject: Subject, profile: Profile, doubtful: Severity) -> Iterator[Finding]:
     """Check the files, tags and imports. What may do no harm gets the severity `doubtful`."""
     if contents := subject.contents:
         yield from _check_record(contents, doubtful)
@@ -121,7 +121,7 @@ def check_containers(subject: Subject, profile: Profile) -> Iterator[Finding]:
     lines = []
     for library in subject.libraries:
         held = sum(bool(container.images) for container in library.containers)
-        is_used = profile.has_use_for(profile.catalogue.of_library(library.name))
+        is_used = profile.has_use_for(profile.catalogue.classify_library(library.name))
         if is_used and not library.unread and held < library.registered:
             lines.append(f"{library.name}: {held} of {library.registered} are left")
     yield from _report_any("error", "container-lost", "Host code registers device code that is not there.", lines)

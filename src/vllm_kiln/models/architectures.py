@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vllm_kiln.wheels.imports import imports_in
+from vllm_kiln.wheels.imports import find_imports
 
 _MODELS = "vllm.model_executor.models"
 _MODEL_PACKAGES = (f"{_MODELS}.", "vllm.models.")
@@ -24,7 +24,7 @@ def _find_registered(tree: Path, architecture: str) -> list[str]:
     return [name if name.startswith("vllm.") else f"{_MODELS}.{name}" for name in entry.findall(registry)]
 
 
-def model_code(tree: Path, architectures: Sequence[str]) -> str | None:
+def read_model_code(tree: Path, architectures: Sequence[str]) -> str | None:
     """Read their modules, and all the model code that those import. Give None if one of them is not registered."""
     roots = [_find_registered(tree, name) for name in architectures]
     waiting = [file for modules in roots for module in modules for file in _list_files(tree, module)]
@@ -35,7 +35,7 @@ def model_code(tree: Path, architectures: Sequence[str]) -> str | None:
         if (file := waiting.pop()) in code:
             continue
         code[file] = file.read_bytes()
-        for entry in imports_in(file.relative_to(tree).as_posix(), code[file]):
+        for entry in find_imports(file.relative_to(tree).as_posix(), code[file]):
             for name in (entry.module, entry.whole):
                 if name.startswith(_MODEL_PACKAGES) and name not in _SHARED:
                     waiting += _list_files(tree, name)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kiln.base.errors import InputError, refusing
-from vllm_kiln.base.files import user_path
-from vllm_kiln.base.values import as_list
-from vllm_kiln.models.scheme import DamagedError, Scheme, word
-from vllm_kiln.models.scheme_methods import Settings, schemes_of
+from vllm_kiln.base.files import expand_user
+from vllm_kiln.base.values import ensure_list
+from vllm_kiln.models.scheme import DamagedError, Scheme, normalise
+from vllm_kiln.models.scheme_methods import Settings, read_schemes
 from vllm_kiln.models.selection import Needs
 
 # By file name.
@@ -63,18 +63,18 @@ def _walk_items(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         for key, value in parts.popleft().items():
             yield key, value
             if key not in _QUANTISATION_KEYS:
-                parts.extend(part for part in as_list(value) if isinstance(part, dict))
+                parts.extend(part for part in ensure_list(value) if isinstance(part, dict))
 
 
 def _has_experts(config: dict[str, Any]) -> bool:
     return any(
-        _EXPERT_TYPE.search(word(value)) if key in ("model_type", "architectures") else _EXPERT_KEY.search(key)
+        _EXPERT_TYPE.search(normalise(value)) if key in ("model_type", "architectures") else _EXPERT_KEY.search(key)
         for key, value in _walk_items(config)
         if value and value != "0"
     )
 
 
-def stated_settings(config: dict[str, Any]) -> list[Any]:
+def list_stated_settings(config: dict[str, Any]) -> list[Any]:
     """List the quantisation settings in the config itself, outermost first."""
     return [value for key, value in _walk_items(config) if key in _QUANTISATION_KEYS and value]
 
@@ -85,9 +85,9 @@ def _flatten(settings: Settings) -> Settings:
     return settings | inner if isinstance(inner, dict) else settings
 
 
-def undetected_method(files: ModelFiles) -> tuple[str, str] | None:
+def find_undetected_method(files: ModelFiles) -> tuple[str, str] | None:
     """Find the sidecar and its method, if vLLM will see that the model is quantised only with `--quantization`."""
-    if stated_settings(files[CONFIG]) or files.get(MODELOPT_SIDECAR):
+    if list_stated_settings(files[CONFIG]) or files.get(MODELOPT_SIDECAR):
         return None
     for name, method in _SIDECAR_METHODS.items():
         if settings := files.get(name):
@@ -96,50 +96,50 @@ def undetected_method(files: ModelFiles) -> tuple[str, str] | None:
 
 
 def _collect_settings(files: ModelFiles) -> list[Settings]:
-    if undetected := undetected_method(files):
+    if undetected := find_undetected_method(files):
         return [files[undetected[0]] | {"quant_method": undetected[1]}]
     config = files[CONFIG]
     modelopt = _flatten(files.get(MODELOPT_SIDECAR, {}))
     found = []
-    for stated in stated_settings(config) or ([modelopt] if modelopt else []):
+    for stated in list_stated_settings(config) or ([modelopt] if modelopt else []):
         if not isinstance(stated, dict):
             raise DamagedError("its settings are not a JSON object")
         settings = _flatten(stated)
-        method = word(settings.get("quant_method"))
+        method = normalise(settings.get("quant_method"))
         if not method or method.startswith("modelopt") or settings.get("quant_algo"):
             settings = modelopt | {key: value for key, value in settings.items() if value}
         if method == "deepseek_v4_fp8" or (
-            method == "fp8" and word(config.get("model_type")).startswith("deepseek_v4")
+            method == "fp8" and normalise(config.get("model_type")).startswith("deepseek_v4")
         ):
             settings = {"expert_dtype": dict(_walk_items(config)).get("expert_dtype", "fp4")} | settings
         found.append(settings)
     return found
 
 
-def model_schemes(files: ModelFiles, name: str) -> list[Scheme]:
+def find_schemes(files: ModelFiles, name: str) -> list[Scheme]:
     """Find a model's schemes. One that shows no quantisation has none."""
     config = files[CONFIG]
     message = f"{name}: vLLM cannot read this form of quantisation:"
     with refusing(DamagedError, message, "Download the model's config again, or name the kernels with --families."):
         settings = _collect_settings(files)
-        if settings and "inkling2" in word(config.get("architectures")):
+        if settings and "inkling2" in normalise(config.get("architectures")):
             return [Scheme.unknown("vLLM chooses Inkling2's kernels tensor by tensor")]
         if config.get("text_model_id") and not config.get("text_config"):
             return [Scheme.unknown("the config of its language model is in another repository")]
-        return [scheme for each in settings for scheme in schemes_of(each, _has_experts(config))]
+        return [scheme for each in settings for scheme in read_schemes(each, _has_experts(config))]
 
 
 def may_lack_sidecar(files: ModelFiles, name: str) -> bool:
     """Say whether a config that shows no quantisation was read without the other files of its model."""
-    if files.keys() - {CONFIG, UNSEEN} or stated_settings(files[CONFIG]):
+    if files.keys() - {CONFIG, UNSEEN} or list_stated_settings(files[CONFIG]):
         return False
-    path = user_path(name)
+    path = expand_user(name)
     folder = path if path.is_dir() else path.parent
     return UNSEEN in files or (path.exists() and not any(any(folder.glob(pattern)) for pattern in _WEIGHTS))
 
 
-def needs_of(files: ModelFiles, name: str) -> Needs:
-    schemes = model_schemes(files, name)
+def find_needs(files: ModelFiles, name: str) -> Needs:
+    schemes = find_schemes(files, name)
     return Needs(
         frozenset().union(*(scheme.formats for scheme in schemes)),
         _has_experts(files[CONFIG]),

@@ -3,20 +3,20 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.findings import Finding, gravest_first
+from vllm_kiln.base.findings import Finding, sort_by_severity
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.models.config import (
     CONFIG,
     MODELOPT_SIDECAR,
     ModelFiles,
+    find_needs,
+    find_schemes,
+    find_undetected_method,
     may_lack_sidecar,
-    model_schemes,
-    needs_of,
-    undetected_method,
 )
 from vllm_kiln.models.parts import ModelCode, find_unused_parts
 from vllm_kiln.models.scheme import Scheme
-from vllm_kiln.models.selection import left_out_families
+from vllm_kiln.models.selection import find_unused_families
 from vllm_kiln.models.size import PLAIN_BITS, count_parameters
 from vllm_kiln.policy.parts import LeftOut
 
@@ -25,10 +25,10 @@ _MARGIN = 0.9
 _BITS_WITH_A_SIDECAR = 4
 
 
-def needed_families(files: ModelFiles, name: str, profile: Profile) -> set[str]:
+def find_needed_families(files: ModelFiles, name: str, profile: Profile) -> set[str]:
     """Find the profile's families that a build for this model keeps."""
-    left_out = left_out_families(profile, (), [needs_of(files, name)])
-    return {family.name for family in profile.needs(None)} - {*left_out}
+    left_out = find_unused_families(profile, (), [find_needs(files, name)])
+    return {family.name for family in profile.list_needed(None)} - {*left_out}
 
 
 def _check_limits(schemes: list[Scheme], name: str, profile: Profile, vllm: str) -> Iterator[Finding]:
@@ -52,7 +52,7 @@ def _warn_of_assumptions(files: ModelFiles, schemes: list[Scheme], name: str) ->
     for plugin in dict.fromkeys(scheme.plugin for scheme in schemes if scheme.plugin):
         message = f"Recent releases of vLLM run {name} only with the package {plugin}, which brings its own kernels."
         yield Finding.warning("model-needs-plugin", message, f"Install {plugin} beside vLLM.")
-    if undetected := undetected_method(files):
+    if undetected := find_undetected_method(files):
         message = f"{name} is quantised according to its {undetected[0]}, which vLLM reads only when told to."
         yield Finding.warning("model-needs-option", message, f"Serve it with --quantization {undetected[1]:.40}.")
     if may_lack_sidecar(files, name):
@@ -69,8 +69,8 @@ def _check_size(files: ModelFiles, schemes: list[Scheme], name: str, memory_gib:
         message = f"The size of {name} cannot be estimated from its config, so it is assumed to fit."
         yield Finding.warning("model-size-unknown", message, f"Compare its files' size with {memory_gib:.0f} GiB.")
         return
-    size = parameters.gib(min((scheme.bits for scheme in schemes), default=PLAIN_BITS))
-    least = parameters.gib(_BITS_WITH_A_SIDECAR) if may_lack_sidecar(files, name) else size
+    size = parameters.estimate_gib(min((scheme.bits for scheme in schemes), default=PLAIN_BITS))
+    least = parameters.estimate_gib(_BITS_WITH_A_SIDECAR) if may_lack_sidecar(files, name) else size
     figures = f"an estimate from its config is {size:.1f} GiB, and the GPU has {memory_gib:.1f} GiB"
     remedy = "Choose a smaller model, or a copy with fewer bits."
     if least * _MARGIN > memory_gib:
@@ -80,19 +80,19 @@ def _check_size(files: ModelFiles, schemes: list[Scheme], name: str, memory_gib:
         yield Finding.warning("model-barely-fits", message, remedy)
 
 
-def model_findings(
+def check_model_fit(
     files: ModelFiles, name: str, profile: Profile, memory_gib: float | None = None, vllm: str | None = None
 ) -> list[Finding]:
     """Give errors if vLLM cannot run the model on this GPU, or in `memory_gib`, and warnings for what was assumed.
 
     `name` is the MODEL as the user gave it. `vllm` is a release, by default the profile's.
     """
-    schemes = model_schemes(files, name)
+    schemes = find_schemes(files, name)
     findings = list(_check_limits(schemes, name, profile, vllm or profile.vllm))
     findings += _warn_of_assumptions(files, schemes, name)
     if memory_gib:
         findings += _check_size(files, schemes, name, memory_gib)
-    return gravest_first(findings)
+    return sort_by_severity(findings)
 
 
 def choose_families(
@@ -101,11 +101,11 @@ def choose_families(
     """Leave out the families that are neither named nor used, with warnings. A model that cannot run is refused."""
     if not models and not families:
         return LeftOut(), []
-    findings = [found for name, files in models.items() for found in model_findings(files, name, profile, vllm=vllm)]
+    findings = [found for name, files in models.items() for found in check_model_fit(files, name, profile, vllm=vllm)]
     if errors := [finding for finding in findings if finding.severity == "error"]:
         raise InputError(errors[-1].message, errors[-1].remedy, errors[:-1])
-    needs = [needs_of(files, name) for name, files in models.items()]
-    return LeftOut(left_out_families(profile, families, needs)), findings
+    needs = [find_needs(files, name) for name, files in models.items()]
+    return LeftOut(find_unused_families(profile, families, needs)), findings
 
 
 def choose_parts(
@@ -117,7 +117,7 @@ def choose_parts(
 
 def find_needed(lacking: LeftOut, models: Mapping[str, ModelFiles], profile: Profile, code: ModelCode) -> LeftOut:
     """Find what these models may launch, of all that a wheel is `lacking`."""
-    kept = {family for name, files in models.items() for family in needed_families(files, name, profile)}
+    kept = {family for name, files in models.items() for family in find_needed_families(files, name, profile)}
     unused = find_unused_parts(models, kept, code)
     return LeftOut(
         tuple(name for name in lacking.families if name in kept),

@@ -8,7 +8,7 @@ from logging import CRITICAL
 from pathlib import Path
 
 from vllm_kiln.base.errors import BuildError, InputError, KilnError
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.base.network import OFFLINE
 from vllm_kiln.models.config import (
     CONFIG,
@@ -16,8 +16,8 @@ from vllm_kiln.models.config import (
     SIDECARS,
     UNSEEN,
     ModelFiles,
+    list_stated_settings,
     read_model_files,
-    stated_settings,
 )
 
 # huggingface_hub is imported late throughout, since that takes a quarter of a second.
@@ -123,7 +123,7 @@ def _fetch_config(name: str) -> Path:
 
 def _locate(model: str | Path) -> tuple[Path, bool]:
     """Find the config, and say whether all its sidecars are known. A path that exists wins over a name."""
-    path = user_path(model)
+    path = expand_user(model)
     if not (text := str(model).strip()):
         raise InputError("The model's name is empty.", f"Give its name on Hugging Face, {_OR_FOLDER}.")
     if page := _PAGE.match(text):
@@ -133,7 +133,7 @@ def _locate(model: str | Path) -> tuple[Path, bool]:
     with _silencing_hub():
         config = _fetch_config(text)
         # Only ModelOpt's file can add to what the config states. `all` gives up after the first that goes unanswered.
-        sidecars = [MODELOPT_SIDECAR] if stated_settings(read_model_files(config)[CONFIG]) else SIDECARS
+        sidecars = [MODELOPT_SIDECAR] if list_stated_settings(read_model_files(config)[CONFIG]) else SIDECARS
         return config, all(_fetch_sidecar(text, file, config.parent.name) for file in sidecars)
 
 

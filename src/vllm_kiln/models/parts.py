@@ -3,15 +3,15 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from vllm_kiln.models.config import ModelFiles
-from vllm_kiln.models.shape import Shape, shape_of
-from vllm_kiln.policy.parts import Part, builtin_parts
+from vllm_kiln.models.shape import Shape, find_shape
+from vllm_kiln.policy.parts import Part, read_parts
 
 # The Python code of a model's architectures, or None if one of them is not found.
 ModelCode = Callable[[Sequence[str]], str | None]
 
 
 def _round_head_size(head_size: int) -> int:
-    sizes = [part.head_size for part in builtin_parts() if part.head_size]
+    sizes = [part.head_size for part in read_parts() if part.head_size]
     return min((size for size in sizes if size >= head_size), default=max(sizes))
 
 
@@ -35,7 +35,7 @@ def find_unused_parts(
     models: Mapping[str, ModelFiles], families: Collection[str], code: ModelCode | None
 ) -> tuple[Part, ...]:
     """Find the parts of these families that none of the models launches. With no model, all are used."""
-    shapes = (shape_of(files, name) for name, files in models.items())
+    shapes = (find_shape(files, name) for name, files in models.items())
     known = [(shape, code(shape.architectures) if code and shape.architectures else None) for shape in shapes]
-    present = (part for part in builtin_parts() if any(name in families for name in part.families))
+    present = (part for part in read_parts() if any(name in families for name in part.families))
     return tuple(part for part in present if known and not any(_may_launch(part, *model) for model in known))

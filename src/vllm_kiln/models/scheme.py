@@ -46,11 +46,11 @@ class Scheme:
 MXFP8 = Scheme.of(8, "fp8", WEIGHTS_ONLY)
 
 
-def word(value: object) -> str:
+def normalise(value: object) -> str:
     return str(value or "").strip().lower().replace("-", "_")
 
 
-def bits_of(settings: dict[str, Any], *keys: str, default: int) -> int:
+def read_bits(settings: dict[str, Any], *keys: str, default: int) -> int:
     value = next((settings[key] for key in keys if key in settings), default)
     if str(value).strip().removesuffix(".0") not in map(str, range(1, 33)):
         raise DamagedError(f"{value!r:.40} is not a number of bits")

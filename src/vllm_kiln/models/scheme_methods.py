@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_kiln.models import limits
-from vllm_kiln.models.scheme import MXFP8, WEIGHTS_ONLY, Scheme, bits_of, word
-from vllm_kiln.models.scheme_groups import compressed_tensors, quark
+from vllm_kiln.models.scheme import MXFP8, WEIGHTS_ONLY, Scheme, normalise, read_bits
+from vllm_kiln.models.scheme_groups import read_compressed_tensors, read_quark
 
 Settings = dict[str, Any]
 
@@ -42,7 +42,7 @@ _PLAIN_METHODS = {
 
 def _look_up_algorithm(name: object) -> Scheme:
     doubt = f"vllm-kiln does not know ModelOpt's algorithm '{name!s:.40}', and vLLM may refuse it"
-    return _MODELOPT_ALGORITHMS.get(word(name)) or Scheme.unknown(doubt)
+    return _MODELOPT_ALGORITHMS.get(normalise(name)) or Scheme.unknown(doubt)
 
 
 def _read_modelopt(settings: Settings) -> Iterator[Scheme]:
@@ -50,10 +50,10 @@ def _read_modelopt(settings: Settings) -> Iterator[Scheme]:
     groups = settings.get("config_groups") or {}
     if not algorithm:
         yield Scheme.unknown("its ModelOpt settings name no quant_algo")
-    elif word(algorithm) == "nvfp4" and any(group.get("input_activations") is None for group in groups.values()):
+    elif normalise(algorithm) == "nvfp4" and any(group.get("input_activations") is None for group in groups.values()):
         # vLLM then runs it as W4A16. Older releases do not look, so both kinds of kernel stay.
         yield from (_look_up_algorithm(name) for name in (algorithm, "w4a16_nvfp4"))
-    elif word(algorithm) != "mixed_precision":
+    elif normalise(algorithm) != "mixed_precision":
         yield _look_up_algorithm(algorithm)
     elif layers := settings.get("quantized_layers"):
         # Its config_groups only summarise these, and call weight-only layers W4A4.
@@ -63,32 +63,32 @@ def _read_modelopt(settings: Settings) -> Iterator[Scheme]:
 
 
 def _read_awq(settings: Settings, _experts: bool) -> Iterator[Scheme]:
-    bits = bits_of(settings, "w_bit", "bits", default=4)
+    bits = read_bits(settings, "w_bit", "bits", default=4)
     yield Scheme.of(bits, "awq", limits=(limits.AWQ_BITS,) if bits != 4 else ())
 
 
 def _read_gptq(settings: Settings, _experts: bool) -> Iterator[Scheme]:
-    bits = bits_of(settings, "bits", default=4)
+    bits = read_bits(settings, "bits", default=4)
     broken = {
         limits.GPTQ_TYPE: bits not in (4, 8) or settings.get("sym") is False,
         limits.GPTQ_ACT_ORDER: settings.get("desc_act") is True and settings.get("group_size", -1) != -1,
     }
     yield Scheme.of(bits, WEIGHTS_ONLY, limits=tuple(limit for limit, holds in broken.items() if holds))
     for layers in (settings.get("dynamic") or {}).values():
-        yield Scheme.of(bits_of(layers or {}, "bits", default=bits), WEIGHTS_ONLY)
+        yield Scheme.of(read_bits(layers or {}, "bits", default=bits), WEIGHTS_ONLY)
 
 
 def _read_fp8(settings: Settings, _experts: bool) -> Iterator[Scheme]:
     yield Scheme.fp8(settings.get("weight_block_size"))
-    if "fp4" in word(settings.get("store_dtype") or settings.get("expert_dtype")):
+    if "fp4" in normalise(settings.get("store_dtype") or settings.get("expert_dtype")):
         yield Scheme.of(4, "mxfp4")
 
 
 def _read_auto_round(settings: Settings, _experts: bool) -> Iterator[Scheme]:
     overrides = (settings.get("extra_config") or {}).values()
     for layers in (settings, *(settings | override for override in overrides)):
-        bits = bits_of(layers, "bits", default=4)
-        kind = word(layers.get("data_type") or "int")
+        bits = read_bits(layers, "bits", default=4)
+        kind = normalise(layers.get("data_type") or "int")
         if bits >= 16:
             continue
         if kind == "int":
@@ -106,13 +106,13 @@ _READERS: dict[str, Callable[[Settings, bool], Iterable[Scheme]]] = {
     r"(auto_)?gptq(_marlin)?": _read_gptq,
     r"(deepseek_v4_)?fp8": _read_fp8,
     r"auto_round|inc": _read_auto_round,
-    r"compressed_tensors": compressed_tensors,
-    r"quark": quark,
+    r"compressed_tensors": read_compressed_tensors,
+    r"quark": read_quark,
 }
 
 
 def _read_by_method(settings: Settings, experts: bool) -> Iterator[Scheme]:
-    method = word(settings.get("quant_method"))
+    method = normalise(settings.get("quant_method"))
     by_modelopt = method.startswith("modelopt") or (not method and "quant_algo" in settings)
     if by_modelopt or settings.get("quant_algo"):
         yield from _read_modelopt(settings)
@@ -128,7 +128,7 @@ def _read_by_method(settings: Settings, experts: bool) -> Iterator[Scheme]:
         yield Scheme.unknown(f"vllm-kiln does not know the method '{method:.40}', and vLLM may need a plugin for it")
 
 
-def schemes_of(settings: Settings, experts: bool) -> list[Scheme]:
+def read_schemes(settings: Settings, experts: bool) -> list[Scheme]:
     try:
         return list(dict.fromkeys(_read_by_method(settings, experts)))
     except (LookupError, TypeError, AttributeError):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from vllm_kiln.base.errors import InputError, did_you_mean
+from vllm_kiln.base.errors import InputError, suggest_closest
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.policy.families import Family
@@ -25,7 +25,7 @@ class Needs:
 
 
 def _list_optional(profile: Profile) -> list[Family]:
-    return [family for family in profile.needs(None) if family.formats]
+    return [family for family in profile.list_needed(None) if family.formats]
 
 
 def _choose_for_one_gpu(profile: Profile, needs: Needs) -> set[str]:
@@ -53,11 +53,11 @@ def _choose_by_name(profile: Profile, word: str) -> set[str]:
     choices = [*(family.name for family in _list_optional(profile)), *formats]
     raise InputError(
         f"--families: {profile.name} has no family or format '{word}'.",
-        f"{did_you_mean(word, choices)}Choose from {', '.join(dict.fromkeys(choices))}, or none.",
+        f"{suggest_closest(word, choices)}Choose from {', '.join(dict.fromkeys(choices))}, or none.",
     )
 
 
-def left_out_families(profile: Profile, names: Collection[str], models: Iterable[Needs]) -> tuple[str, ...]:
+def find_unused_families(profile: Profile, names: Collection[str], models: Iterable[Needs]) -> tuple[str, ...]:
     """Find the quantisation families that are neither named, by family or by format, nor used by one of the models."""
     words = [word.strip().lower().replace("-", "_") for name in names for word in name.split(",") if word.strip()]
     if names and not words:

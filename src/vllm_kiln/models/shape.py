@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_kiln.models.config import CONFIG, ModelFiles, model_schemes, needs_of
-from vllm_kiln.models.scheme import Scheme, word
+from vllm_kiln.models.config import CONFIG, ModelFiles, find_needs, find_schemes
+from vllm_kiln.models.scheme import Scheme, normalise
 
 _HEAD_SIZE = re.compile(r"head_?(dim|size)|kv_channels")
 # Any other table in a config may describe a further network, such as a vision tower.
@@ -46,7 +46,7 @@ def _is_one_of(kinds: str, config: dict[str, Any]) -> bool:
 def _find_dtype(config: dict[str, Any]) -> str | None:
     """Find the data type, unless it is in doubt: what vLLM makes of float32 depends on the GPU and the task."""
     tables = (config, *_list_tables(config))
-    stated = {word(table.get(key)) for table in tables for key in ("dtype", "torch_dtype")} - {""}
+    stated = {normalise(table.get(key)) for table in tables for key in ("dtype", "torch_dtype")} - {""}
     if stated == {"float16"} and _is_one_of(f"{_DIVIDING} {_STATING}", config):
         return "float16"
     return "bfloat16" if stated == {"bfloat16"} else None
@@ -80,9 +80,9 @@ def _list_architectures(config: dict[str, Any]) -> tuple[str, ...]:
     return tuple(map(str, names)) if isinstance(names, list) and not _list_tables(config) else ()
 
 
-def shape_of(files: ModelFiles, name: str) -> Shape:
+def find_shape(files: ModelFiles, name: str) -> Shape:
     config = files[CONFIG]
-    needs = needs_of(files, name)
-    weights = None if needs.unsure else _find_weights(model_schemes(files, name))
+    needs = find_needs(files, name)
+    weights = None if needs.unsure else _find_weights(find_schemes(files, name))
     experts = needs.experts or not _is_one_of(TEXT_ONLY, config)
     return Shape(_find_dtype(config), _find_head_sizes(config), weights, experts, _list_architectures(config))

@@ -16,7 +16,7 @@ class Parameters:
     embeddings: int
     layers: int
 
-    def gib(self, bits: float) -> float:
+    def estimate_gib(self, bits: float) -> float:
         return (self.embeddings * PLAIN_BITS + self.layers * bits) / 8 / 2**30
 
 

@@ -13,16 +13,16 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import replacing, text_sha256
-from vllm_kiln.base.process import COMPILER_HEAP, base_environment, host_cpu, run
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import hash_text, replacing
+from vllm_kiln.base.process import COMPILER_HEAP, get_host_cpu, make_environment, run
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.once import pin_once
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.kernels.fatbin import ZSTD_SINCE, container_at
+from vllm_kiln.kernels.fatbin import ZSTD_SINCE, read_container
 from vllm_kiln.policy.arch import Arch
-from vllm_kiln.policy.compilers import NVCC, describe_faults, sound_versions
+from vllm_kiln.policy.compilers import NVCC, describe_faults, find_sound_versions
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.wheels.package import Pins
 
@@ -47,13 +47,13 @@ def choose_assembler_series(ptx_cuda: Minor, driver: Minor) -> Minor:
 def _pin(cache: Cache, major: int, versions: str) -> Pins:
     # CUDA 12's package has ptxas alone, so fatbinary comes from a later one.
     wanted = [NVCC + versions] if major >= 13 else [f"{NVCC}==13.0.*", f"{NVCC}-cu12{versions}"]
-    name = text_sha256(repr(wanted))[:16]
-    return pin_once(cache, name, _PINS, lambda: pypi.pin(cache, wanted, _PYTHON, host_cpu(), dependencies=False))
+    name = hash_text(repr(wanted))[:16]
+    return pin_once(cache, name, _PINS, lambda: pypi.pin(cache, wanted, _PYTHON, get_host_cpu(), dependencies=False))
 
 
 def pin_assembler(cache: Cache, cuda: Minor, gpus: Collection[Arch] = ()) -> Pins:
     """Pin the first ptxas from this series on that has no known fault on these GPUs. CUDA 12 has none to go on to."""
-    return _pin(cache, cuda.major, sound_versions(cuda, gpus) if cuda.major >= 13 else f"=={cuda}.*")
+    return _pin(cache, cuda.major, find_sound_versions(cuda, gpus) if cuda.major >= 13 else f"=={cuda}.*")
 
 
 def pin_exact_assembler(cache: Cache, version: str) -> Pins:
@@ -64,7 +64,7 @@ def warn_of_ptxas(pins: Pins, gpus: Collection[Arch]) -> None:
     """Warn of a ptxas with a known fault, which only a stored lock or a driver for CUDA 12 brings."""
     ptxas = max(pins, key=lambda package: package.name, default=None)
     if ptxas and (faults := describe_faults("ptxas", ptxas.version, gpus)):
-        reporter().warn(faults)
+        get_reporter().warn(faults)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Assembler:
             with replacing(path) as unfinished, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 Path(scratch, "unit.ptx").write_bytes(ptx)
                 command: list[str | Path] = [ptxas, f"-arch={arch.sm}", *options, "unit.ptx", "-o", "unit.cubin"]
-                env = base_environment() | COMPILER_HEAP
+                env = make_environment() | COMPILER_HEAP
                 run(command, f"ptxas could not assemble a unit for {arch.sm}", remedy, env, Path(scratch))
                 image = f"--image3=kind=elf,sm={arch.sm.removeprefix('sm_')},file=unit.cubin"
                 mode = f"--compress-mode={'speed' if self.lz4 else 'size' if tight else 'default'}"
@@ -97,10 +97,10 @@ class Assembler:
 
     def assemble_cubin(self, ptx: bytes, arch: Arch, options: list[str]) -> bytes:
         stream = io.BytesIO(self.assemble(ptx, arch, options))
-        return container_at(stream, 0).images[0].code(stream)
+        return read_container(stream, 0).images[0].code(stream)
 
 
 def provision_assembler(cache: Cache, pins: Pins, driver: Minor = ZSTD_SINCE) -> Assembler:
     name = "-".join(package.version for package in pins)
-    folder = cache.folder(f"assemblers/{name}", partial(pypi.install_in_folder, cache, pins, _PYTHON, host_cpu()))
+    folder = cache.folder(f"assemblers/{name}", partial(pypi.install_in_folder, cache, pins, _PYTHON, get_host_cpu()))
     return Assembler(cache, folder, lz4=driver < ZSTD_SINCE)

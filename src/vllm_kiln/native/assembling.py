@@ -8,19 +8,19 @@ from contextlib import closing
 from itertools import product
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.threads import Threads
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.kernels.elf import Library, refusing_damage
-from vllm_kiln.kernels.fatbin import entries_of, pack
-from vllm_kiln.kernels.stand_in import stand_in_ptx
+from vllm_kiln.kernels.fatbin import pack, read_entries
+from vllm_kiln.kernels.stub import make_stub_ptx
 from vllm_kiln.native.assembler import Assembler, choose_assembler_series, pin_assembler, provision_assembler
 from vllm_kiln.native.relocate import relocate
 from vllm_kiln.native.rewrite import Edit, Rewrite, is_wanted, plan_edits
-from vllm_kiln.policy.arch import cuda_of_ptx
+from vllm_kiln.policy.arch import find_cuda_for_ptx
 from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
 
 PTXAS_MIB = 1024
@@ -39,17 +39,17 @@ def plan_rewrite(
     rewrite = Rewrite(tuple(edit for (name, offset, made), edit in edits.items() if made or (name, offset) not in used))
     if not rewrite.assemblies:
         return rewrite
-    series = choose_assembler_series(max(cuda_of_ptx(edit.image.isa) for edit in rewrite.assemblies), driver)
+    series = choose_assembler_series(max(find_cuda_for_ptx(edit.image.isa) for edit in rewrite.assemblies), driver)
     return Rewrite(rewrite.edits, pin_assembler(cache, series, rewrite.assembled_for), driver)
 
 
 def _assemble_container(edit: Edit, assembler: Assembler, in_place: bool) -> bytes:
     with refusing_damage(edit.library.name), edit.library.file.open("rb") as stream:
         ptx = edit.image.code(stream)
-        options = edit.image.ptxas_options(stream)
-    ptx = stand_in_ptx(ptx) if edit.left_out else ptx
+        options = edit.image.read_ptxas_options(stream)
+    ptx = make_stub_ptx(ptx) if edit.left_out else ptx
     for tight in (False,) if assembler.lz4 else (False, True):
-        container = pack(entries_of(assembler.assemble(ptx.rstrip(b"\0"), edit.arch, options, tight)))
+        container = pack(read_entries(assembler.assemble(ptx.rstrip(b"\0"), edit.arch, options, tight)))
         if len(container) <= edit.room or not in_place:
             return container
     raise BuildError(
@@ -71,9 +71,9 @@ def _make_containers(cache: Cache, rewrite: Rewrite, capacity: Capacity) -> Gene
         return
     assembler = provision_assembler(cache, rewrite.assembler, rewrite.driver)
     archs = " and ".join(arch.sm for arch in rewrite.assembled_for)
-    stand_ins = sum(bool(edit.left_out) for edit in assemblies)
-    others = f", and stand-ins for {stand_ins} that are left out" if stand_ins else ""
-    reporter().step(f"Assembling {len(assemblies) - stand_ins} PTX units for {archs}{others}")
+    stubs = sum(bool(edit.left_out) for edit in assemblies)
+    others = f", and stand-ins for {stubs} that are left out" if stubs else ""
+    get_reporter().step(f"Assembling {len(assemblies) - stubs} PTX units for {archs}{others}")
     total = remaining = sum(edit.ptx_bytes for edit in assemblies)
     started = time.monotonic()
     with Threads(max(1, min(capacity.cores, capacity.memory_mib // PTXAS_MIB))) as pool:
@@ -82,7 +82,7 @@ def _make_containers(cache: Cache, rewrite: Rewrite, capacity: Capacity) -> Gene
             yield jobs[job], job.result()
             remaining -= jobs[job].ptx_bytes
             left = (time.monotonic() - started) * remaining / max(1, total - remaining)
-            reporter().advance("PTX units", done, len(assemblies), left)
+            get_reporter().advance("PTX units", done, len(assemblies), left)
 
 
 def _write_together(made: Iterable[tuple[Edit, bytes]]) -> None:
@@ -91,7 +91,7 @@ def _write_together(made: Iterable[tuple[Edit, bytes]]) -> None:
     libraries: dict[str, dict[int, Edit]] = defaultdict(dict)
     # Assemblies end in any order, and the wheel's bytes must not depend on it.
     for edit, container in sorted(made, key=lambda pair: (pair[0].arch, pair[0].image.offset)):
-        entries[edit.library.name, edit.container.offset] += entries_of(container)
+        entries[edit.library.name, edit.container.offset] += read_entries(container)
         libraries[edit.library.name][edit.container.offset] = edit
     for name, edits in libraries.items():
         joined = {offset: pack(entries[name, offset]) for offset in edits}

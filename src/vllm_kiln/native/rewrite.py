@@ -12,12 +12,12 @@ from typing import Literal
 
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.profile import Profile
-from vllm_kiln.gpus.target import arch_sets
-from vllm_kiln.kernels.coverage import Kernel, as_driver_sees, best_image, library_kernels
+from vllm_kiln.gpus.target import choose_arch_sets
+from vllm_kiln.kernels.coverage import Kernel, choose_image, list_kernels, mark_orin_images
 from vllm_kiln.kernels.elf import Library, refusing_damage
 from vllm_kiln.kernels.fatbin import ZSTD_SINCE, Container, Image, pack
 from vllm_kiln.native.assembler import choose_assembler_series
-from vllm_kiln.policy.arch import Arch, cuda_of_ptx
+from vllm_kiln.policy.arch import Arch, find_cuda_for_ptx
 from vllm_kiln.policy.families import HELPERS
 from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
 from vllm_kiln.wheels.package import Pins
@@ -92,15 +92,15 @@ class Rewrite:
 
 def is_wanted(library: Library, profile: Profile) -> bool:
     """Say whether the GPU has a use for the library. Only Hopper has one for FA3, for example."""
-    return profile.has_use_for(profile.catalogue.of_library(library.name))
+    return profile.has_use_for(profile.catalogue.classify_library(library.name))
 
 
 def _choose_image(library: Library, container: Container, gpu: Arch, driver: Minor) -> Image | None:
     """Choose the best. Orin is left with an earlier Ampere's code only where it has no PTX to make its own from."""
-    if image := best_image(container, gpu):
+    if image := choose_image(container, gpu):
         return image
     with refusing_damage(library.name), library.file.open("rb") as stream:
-        return best_image(as_driver_sees(stream, container, gpu, driver), gpu)
+        return choose_image(mark_orin_images(stream, container, gpu, driver), gpu)
 
 
 def _narrow_to_container(left_out: LeftOut, kernels: Iterable[Kernel]) -> LeftOut:
@@ -111,7 +111,7 @@ def _narrow_to_container(left_out: LeftOut, kernels: Iterable[Kernel]) -> LeftOu
 
 def _choose_archs(image: Image, families: Collection[str], profile: Profile, driver: Minor) -> Sequence[Arch]:
     """Take the profile's arch set for these families. PTX with an `a` or `f` needs the same on its SASS."""
-    sets = arch_sets(profile, choose_assembler_series(cuda_of_ptx(image.isa), driver))
+    sets = choose_arch_sets(profile, choose_assembler_series(find_cuda_for_ptx(image.isa), driver))
     if image.arch.suffix:
         return [replace(sets.core, suffix=image.arch.suffix)]
     names = {profile.catalogue[family].arch_set for family in families}
@@ -123,7 +123,7 @@ def _choose_archs(image: Image, families: Collection[str], profile: Profile, dri
 def plan_edits(library: Library, profile: Profile, driver: Minor, left_out: LeftOut) -> Iterator[Edit]:
     """Say what each container of a library becomes for one GPU."""
     kernels: dict[int, list[Kernel]] = {}
-    for kernel in library_kernels(library, profile):
+    for kernel in list_kernels(library, profile):
         if kernel.container and kernel.family != HELPERS:
             kernels.setdefault(kernel.container.offset, []).append(kernel)
     ends = [*(container.offset for container in library.containers[1:]), library.device_code_end]

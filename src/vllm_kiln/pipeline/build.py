@@ -8,13 +8,13 @@ from packaging.version import Version
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.findings import sample
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.gpu import choose_driver
 from vllm_kiln.pipeline.compare.stage import compare_wheel
 from vllm_kiln.pipeline.compare.units import drop_objects_without_ptx
 from vllm_kiln.pipeline.compile.run import MergeError, PieceError
-from vllm_kiln.pipeline.compile.stage import compile_stage, reuse_stage
+from vllm_kiln.pipeline.compile.stage import run_compile_stage, run_reuse_stage
 from vllm_kiln.pipeline.finish.deliver import require_writable
 from vllm_kiln.pipeline.finish.stage import Built, Gate3, Published, finish
 from vllm_kiln.pipeline.finish.staging import complete_staging
@@ -26,7 +26,7 @@ from vllm_kiln.pipeline.workspace.emptied import find_emptied_sources
 from vllm_kiln.pipeline.workspace.folder import UNFINISHED
 from vllm_kiln.pipeline.workspace.journal import read_journal
 from vllm_kiln.records.manifest import UnitCost
-from vllm_kiln.simulator.gate3 import gate_3
+from vllm_kiln.simulator.gate3 import prepare_gate_3
 from vllm_kiln.simulator.run import Setting
 from vllm_kiln.wheels.pack import require_torch
 
@@ -35,12 +35,12 @@ def _compile(ready: Planned) -> tuple[Path, list[UnitCost]]:
     """Make vLLM's own wheel, and list its units, the slowest first."""
     space = ready.workspace
     if ready.reused:
-        return reuse_stage(space, ready.supply.rewrite, ready.inputs.request), []
+        return run_reuse_stage(space, ready.supply.rewrite, ready.inputs.request), []
     (space.root / UNFINISHED).write_text(ready.lock.compilation.cutlass.route)
     if ready.reference:
         drop_objects_without_ptx(space)
     thinned = [unit.source for unit in ready.plan.units if find_emptied_sources(unit, space.left_out)]
-    compiled = compile_stage(space, ready.plan, ready.costs, ready.supply.rewrite, ready.inputs.request, thinned)
+    compiled = run_compile_stage(space, ready.plan, ready.costs, ready.supply.rewrite, ready.inputs.request, thinned)
     (space.root / UNFINISHED).unlink()
     if space.cache.is_cold:
         space.forget()
@@ -56,7 +56,7 @@ def _publish(ready: Planned, out: Path, gate3: Gate3 | None) -> Published:
     space = ready.workspace
     request = ready.inputs.request
     if unknown := [unit.source for unit in ready.plan.units if unit.unknown]:
-        reporter().step(f"Units that the policy does not know: {', '.join(sample(unknown, 10))}")
+        get_reporter().step(f"Units that the policy does not know: {', '.join(sample(unknown, 10))}")
     compiled, units = _compile(ready)
     files = complete_staging(ready, compiled)
     ready.seal.require_unchanged()
@@ -77,7 +77,7 @@ def build_wheel(request: Request, cache: Cache, out: Path) -> Published:
         raise InputError("vLLM does not import without flash-attention.", "Use --externals none with `plan` only.")
     require_writable(out)
     setting = Setting(request.profile, choose_driver(request.profile))
-    gate3 = gate_3(cache, setting, request.for_model) if request.rehearse else None
+    gate3 = prepare_gate_3(cache, setting, request.for_model) if request.rehearse else None
     while True:
         with planning(request, cache) as ready:
             try:
@@ -86,10 +86,12 @@ def build_wheel(request: Request, cache: Cache, out: Path) -> Published:
                 if ready.inputs.repeated_lock:
                     raise
                 for unit, reason in error.reasons.items():
-                    reporter().warn(f"The sources of {unit} do not compile together, and so compile apart: {reason}")
+                    get_reporter().warn(
+                        f"The sources of {unit} do not compile together, and so compile apart: {reason}"
+                    )
                     (ready.workspace.source / unit).unlink()
             except PieceError as error:
                 if ready.inputs.repeated_lock or error.patch in request.skip_patches:
                     raise
-                reporter().warn(f"The patch '{error.patch}' is left out, since {error.message}")
+                get_reporter().warn(f"The patch '{error.patch}' is left out, since {error.message}")
                 request = replace(request, skip_patches=(*request.skip_patches, error.patch))

@@ -9,8 +9,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, PlainValidator
 
-from vllm_kiln.base.files import user_path
-from vllm_kiln.base.values import Minor, as_list
+from vllm_kiln.base.files import expand_user
+from vllm_kiln.base.values import Minor, ensure_list
 from vllm_kiln.gpus.profile import Profile, Word
 from vllm_kiln.host.gpu import find_target
 from vllm_kiln.records.lock import Lock
@@ -53,16 +53,16 @@ def _parse_text(value: object) -> str:
 
 def _parse_python(value: object) -> Minor | Path:
     is_path = isinstance(value, str | os.PathLike) and not re.fullmatch(r"[\d.\s]*", str(value))
-    return user_path(str(value)) if is_path else Minor.parse(value)
+    return expand_user(str(value)) if is_path else Minor.parse(value)
 
 
 def _parse_lock(lock: object) -> Lock:
-    return lock if isinstance(lock, Lock) else read_lock(user_path(_parse_text(lock)))
+    return lock if isinstance(lock, Lock) else read_lock(expand_user(_parse_text(lock)))
 
 
-ONE_OR_MANY = BeforeValidator(as_list)
+ONE_OR_MANY = BeforeValidator(ensure_list)
 Text = Annotated[str, PlainValidator(_parse_text)]
-UserPath = Annotated[Path, PlainValidator(lambda value: user_path(_parse_text(value)))]
+UserPath = Annotated[Path, PlainValidator(lambda value: expand_user(_parse_text(value)))]
 UserPaths = Annotated[tuple[UserPath, ...], ONE_OR_MANY]
 Words = Annotated[tuple[Word, ...], ONE_OR_MANY]
 PythonChoice = Annotated[Minor | Path, PlainValidator(_parse_python)]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from vllm_kiln.base.errors import GateError
 from vllm_kiln.base.findings import Finding
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.distribute.client import probe_cluster
 from vllm_kiln.host.gpu import choose_driver
@@ -15,20 +15,20 @@ from vllm_kiln.kernels.verify import Check
 from vllm_kiln.native.assembler import provision_assembler, warn_of_ptxas
 from vllm_kiln.pipeline.compare.reference import fetch_reference
 from vllm_kiln.pipeline.compile import costs
-from vllm_kiln.pipeline.inputs.gathering import Inputs, gather
+from vllm_kiln.pipeline.inputs.gathering import Inputs, gather_inputs
 from vllm_kiln.pipeline.libraries.earlier_build import name_libraries_entry, take_libraries
 from vllm_kiln.pipeline.libraries.place import Supply
-from vllm_kiln.pipeline.merge.groups import choose_groups, wants_groups, write_groups
+from vllm_kiln.pipeline.merge.groups import choose_groups, is_grouping_due, write_groups
 from vllm_kiln.pipeline.plan.arch_sets import write_arch_sets
-from vllm_kiln.pipeline.plan.cmake import configure, flag_sets, idle_patches
-from vllm_kiln.pipeline.plan.gate1 import plan_findings, plan_notes
+from vllm_kiln.pipeline.plan.cmake import configure, find_idle_patches, read_flag_sets
+from vllm_kiln.pipeline.plan.gate1 import check_plan, list_plan_notes
 from vllm_kiln.pipeline.planned import Planned
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.emptied import find_emptied_sources, is_emptied
-from vllm_kiln.pipeline.workspace.folder import Workspace, entry_name, stray_variables
+from vllm_kiln.pipeline.workspace.folder import Workspace, list_stray_variables, name_work_folder
 from vllm_kiln.pipeline.workspace.launcher import is_derived
-from vllm_kiln.pipeline.workspace.probe import probe, providers
-from vllm_kiln.pipeline.workspace.seal import sealed
+from vllm_kiln.pipeline.workspace.probe import make_providers, probe
+from vllm_kiln.pipeline.workspace.seal import sealing
 from vllm_kiln.records.lock import BuildLock
 from vllm_kiln.records.manifest import Reused
 from vllm_kiln.records.plan import Plan
@@ -39,33 +39,38 @@ def _make_plan(space: Workspace, inputs: Inputs) -> Plan:
     """Run CMake until it has the profile's archs and the merged units. With --reuse-release, the plan is empty."""
     if inputs.compilation.reuse_release:
         return Plan(targets=(), units=())
-    reporter().step(f"Configuring; the log is {space.log}")
-    if inputs.repeated_lock and wants_groups(space.source):
+    get_reporter().step(f"Configuring; the log is {space.log}")
+    if inputs.repeated_lock and is_grouping_due(space.source):
         write_groups(space.source, inputs.repeated_lock.merged)
     with space.explaining():
         plan = configure(space)
         if write_arch_sets(space.source, plan, space.target):
             plan = configure(space)
-        if not wants_groups(space.source):
+        if not is_grouping_due(space.source):
             return plan
-        apart = costs.reference_costs(plan.units, space.target.profile, space.target.vllm)
-        write_groups(space.source, groups := choose_groups(space.source, plan, flag_sets(space), apart))
+        apart = costs.estimate_by_reference(plan.units, space.target.profile, space.target.vllm)
+        write_groups(space.source, groups := choose_groups(space.source, plan, read_flag_sets(space), apart))
         return configure(space) if groups else plan
 
 
 def _pass_gate_1(space: Workspace, inputs: Inputs, plan: Plan, supply: Supply) -> tuple[Finding, ...]:
     """Stop if the plan does not meet the profile. Otherwise, give what is worth a note."""
     profile = space.target.profile
-    notes = (*profile.omission_findings(space.target.vllm), *plan_notes(plan, idle_patches(space, inputs.patches)))
+    notes = (
+        *profile.check_omissions(space.target.vllm),
+        *list_plan_notes(plan, find_idle_patches(space, inputs.patches)),
+    )
     external = [family.name for family in profile.catalogue.family if family.external]
     not_compiled = external if inputs.externals.route == "none" else list(supply.families)
     projects = [project.pin.name for project in inputs.externals.projects]
-    if findings := [*plan_findings(plan, space.target, not_compiled, projects), *supply.faults]:
+    if findings := [*check_plan(plan, space.target, not_compiled, projects), *supply.faults]:
         message = f"Gate 1: the plan does not meet the {profile.name} profile. Nothing was compiled."
         remedy = f"CMake's log is {space.log}" if plan.units else "Leave --reuse-release out, so that it is compiled."
         raise GateError(message, remedy, [*findings, *notes])
     emptied = sum(is_emptied(unit, space.left_out) for unit in plan.units)
-    reporter().step(f"Gate 1 passed: {len(plan.units)} units" + (f", {emptied} of them left out" if emptied else ""))
+    get_reporter().step(
+        f"Gate 1 passed: {len(plan.units)} units" + (f", {emptied} of them left out" if emptied else "")
+    )
     return notes
 
 
@@ -94,25 +99,27 @@ def planning(request: Request, cache: Cache) -> Iterator[Planned]:
     """Make a plan that has passed gate 1. Its work folder is locked while the block runs."""
     if request.distribute:
         probe_cluster(request.cluster, cache)
-    inputs = gather(request, cache)
+    inputs = gather_inputs(request, cache)
     target = inputs.target
     compilation = inputs.compilation
     pins = compilation.toolchain
-    if stray := stray_variables():
-        reporter().warn(f"Ignoring {', '.join(stray)} from the environment: the profile and the toolchain decide.")
+    if stray := list_stray_variables():
+        get_reporter().warn(f"Ignoring {', '.join(stray)} from the environment: the profile and the toolchain decide.")
     reference = fetch_reference(cache, inputs) if request.compare else None
     toolchain = provision.provision(cache, pins, inputs.request.own)
     if not compilation.reuse_release:
-        reporter().step("Probing " + ", ".join(f"{name} {version}" for name, version in pins.versions().items()))
+        get_reporter().step("Probing " + ", ".join(f"{name} {version}" for name, version in pins.versions().items()))
         for member in target.members:
             probe(toolchain, member)
     python = None if pins.cross else toolchain.python
-    check = Check(target.profile, choose_driver(target.profile), True, providers(toolchain), python, inherited=True)
+    check = Check(
+        target.profile, choose_driver(target.profile), True, make_providers(toolchain), python, inherited=True
+    )
 
-    with cache.locked(entry_name(target, cache)) as root, ExitStack() as stack:
+    with cache.locked(name_work_folder(target, cache)) as root, ExitStack() as stack:
         settings = (compilation.flags, compilation.environment, inputs.externals, compilation.left_out)
         space = Workspace(root, cache, target, toolchain, inputs.cutlass.tree, *settings)
-        seal = stack.enter_context(sealed(space))
+        seal = stack.enter_context(sealing(space))
         pinned_groups = "".join(map(str, inputs.repeated_lock.merged if inputs.repeated_lock else ()))
         space.prepare(inputs.source, inputs.patches, compilation.digest() + pinned_groups)
         plan = _make_plan(space, inputs)
@@ -124,7 +131,7 @@ def planning(request: Request, cache: Cache) -> Iterator[Planned]:
 
         entry = name_libraries_entry(space, compilation, plan)
         if reused := _reuse_libraries(space, inputs, entry):
-            reporter().step(f"No compiled input has changed, so the libraries of {reused.wheel.name} are reused")
+            get_reporter().step(f"No compiled input has changed, so the libraries of {reused.wheel.name} are reused")
         if request.locked and request.locked.assembler:
             supply = replace(supply, rewrite=replace(supply.rewrite, assembler=request.locked.assembler))
         if supply.rewrite.assembler:

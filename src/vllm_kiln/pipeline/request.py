@@ -12,10 +12,10 @@ from pydantic_core import ArgsKwargs
 
 from vllm_kiln.base.documents import describe_problems
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor, MinorField
 from vllm_kiln.gpus.profile import ANY_CASE
-from vllm_kiln.host.machine import Capacity, capacity
+from vllm_kiln.host.machine import Capacity, measure_capacity
 from vllm_kiln.pipeline.options import (
     ONE_OR_MANY,
     LockChoice,
@@ -177,8 +177,8 @@ class Request:
         ]
 
     def measure_capacity(self) -> Capacity:
-        limits = capacity(self.jobs, round(self.memory * 1024) if self.memory else None)
-        on_the_device = self.profile.platform.shared_memory and self.profile.cpu == host_cpu()
+        limits = measure_capacity(self.jobs, round(self.memory * 1024) if self.memory else None)
+        on_the_device = self.profile.platform.shared_memory and self.profile.cpu == get_host_cpu()
         if on_the_device and self.memory is None:
             # The GPU's driver draws on the same RAM, and stalls the machine when there is none.
             return replace(limits, memory_mib=limits.memory_mib * 9 // 10)

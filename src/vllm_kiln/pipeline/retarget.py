@@ -17,8 +17,8 @@ from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.kernels.subject import read_wheel
-from vllm_kiln.kernels.verify import Check, build_command
-from vllm_kiln.models.architectures import model_code
+from vllm_kiln.kernels.verify import Check, suggest_build
+from vllm_kiln.models.architectures import read_model_code
 from vllm_kiln.models.fit import choose_families, choose_parts, find_needed
 from vllm_kiln.models.hub import read_models
 from vllm_kiln.native.assembler import warn_of_ptxas
@@ -28,7 +28,7 @@ from vllm_kiln.pipeline.finish.deliver import require_writable
 from vllm_kiln.pipeline.finish.stage import Built, Published, finish
 from vllm_kiln.pipeline.libraries.place import Supply
 from vllm_kiln.records.lock import Pinned, RetargetLock
-from vllm_kiln.simulator.gate3 import gate_3
+from vllm_kiln.simulator.gate3 import prepare_gate_3
 from vllm_kiln.simulator.run import Setting
 from vllm_kiln.wheels.pack import relabel
 
@@ -55,7 +55,7 @@ def retarget_wheel(
     require_writable(out)
     require_disk(cache.root, _DISK_GIB)
     tags = _read_tags(wheel)
-    gate3 = gate_3(cache, Setting(profile, driver), for_model) if rehearse else None
+    gate3 = prepare_gate_3(cache, Setting(profile, driver), for_model) if rehearse else None
     models = read_models(for_model)
     with cache.locked(f"work/{profile.name}-retarget") as root:
         tree = root / "staging"
@@ -66,10 +66,10 @@ def retarget_wheel(
             shutil.rmtree(tree)
             raise GateError(
                 f"{wheel.name} cannot be made native for {profile.name}: assembling PTX does not mend the above.",
-                f"Build from source: {build_command(profile, subject.vllm)}",
+                f"Build from source: {suggest_build(profile, subject.vllm)}",
                 survey.faults,
             )
-        if needed := find_needed(subject.left_out, models, profile, partial(model_code, tree)):
+        if needed := find_needed(subject.left_out, models, profile, partial(read_model_code, tree)):
             shutil.rmtree(tree)
             raise InputError(
                 f"{wheel.name} was made for other models, and lacks {', '.join(sample(needed.names))}.",

@@ -68,7 +68,7 @@ class Arch:
         written = Minor(self.major, self.minor)
         return THOR if written == THOR_BEFORE_CUDA_13 else written
 
-    def sass_on(self, gpu: "Arch") -> Status:
+    def rate_sass_on(self, gpu: "Arch") -> Status:
         code = self.capability
         target = gpu.capability
         if code == target:
@@ -78,8 +78,8 @@ class Arch:
             return Status.ABSENT
         return Status.COMPATIBLE if code.major == target.major and code < target else Status.ABSENT
 
-    def ptx_on(self, gpu: "Arch") -> Status:
-        reaches = self.sass_on(gpu) != Status.ABSENT if self.suffix else self.capability <= gpu.capability
+    def rate_ptx_on(self, gpu: "Arch") -> Status:
+        reaches = self.rate_sass_on(gpu) != Status.ABSENT if self.suffix else self.capability <= gpu.capability
         return Status.JIT if reaches else Status.ABSENT
 
 
@@ -88,7 +88,7 @@ ArchField = Annotated[Arch, PlainValidator(Arch.parse), PlainSerializer(str)]
 _CUDA_OF_ISA_8 = {0: 0, 1: 1, 2: 2, 3: 3, 4: 4, 5: 5, 6: 7, 7: 8, 8: 9}
 
 
-def cuda_of_ptx(isa: Minor) -> Minor:
+def find_cuda_for_ptx(isa: Minor) -> Minor:
     """Find the first CUDA release, and so the oldest driver, that reads this PTX ISA."""
     if isa.major == 8:
         return Minor(12, _CUDA_OF_ISA_8.get(isa.minor, 9))

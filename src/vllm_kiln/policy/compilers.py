@@ -36,14 +36,14 @@ def _find_faults_on(gpus: Iterable[Arch]) -> list[CompilerFault]:
     return [fault for fault in faults if not fault.gpus or present & {gpu.capability for gpu in fault.gpus}]
 
 
-def compiler_faults(version: str, gpus: Iterable[Arch]) -> list[CompilerFault]:
+def find_compiler_faults(version: str, gpus: Iterable[Arch]) -> list[CompilerFault]:
     """Find the faults that this version of nvcc or ptxas has on any of these GPUs."""
     return [fault for fault in _find_faults_on(gpus) if Version(fault.since) <= Version(version) < Version(fault.fixed)]
 
 
 def describe_faults(tool: str, version: str, gpus: Collection[Arch]) -> str:
     """Say what is wrong with a compiler in one sentence, or nothing if no fault is known."""
-    faults = compiler_faults(version, gpus)
+    faults = find_compiler_faults(version, gpus)
     archs = " or ".join(gpu.sm for gpu in gpus) or "any GPU"
     return f"{tool} {version} is known to make wrong code for {archs}: {'; '.join(map(str, faults))}." if faults else ""
 
@@ -51,23 +51,23 @@ def describe_faults(tool: str, version: str, gpus: Collection[Arch]) -> str:
 def _find_first_sound(series: Minor, gpus: Collection[Arch]) -> Version:
     """Find the oldest version, from this series on, that has no known fault on these GPUs."""
     version = Version(str(series))
-    while faults := compiler_faults(str(version), gpus):
+    while faults := find_compiler_faults(str(version), gpus):
         version = max(Version(fault.fixed) for fault in faults)
     return version
 
 
-def sound_series(series: Minor, gpus: Collection[Arch]) -> Minor:
+def find_sound_series(series: Minor, gpus: Collection[Arch]) -> Minor:
     return Minor.parse(str(_find_first_sound(series, gpus)))
 
 
-def sound_versions(series: Minor, gpus: Collection[Arch]) -> str:
+def find_sound_versions(series: Minor, gpus: Collection[Arch]) -> str:
     """Give the specifier of the versions without a fault, in the first series from this one on that has any."""
     first = _find_first_sound(series, gpus)
     later = (f",<{fault.since}" for fault in _find_faults_on(gpus) if Version(fault.since) > first)
     return f"=={first.major}.{first.minor}.*,>={first}" + "".join(later)
 
 
-def upstream_series(read: Callable[[str], str], runtime: Minor) -> Minor:
+def find_upstream_series(read: Callable[[str], str], runtime: Minor) -> Minor:
     """Find the CUDA that vLLM is built with, by reading its files. Code of another major than torch's does not load."""
     stated = (re.search(pattern, read(name)) for name, pattern in _UPSTREAM_CUDA.items())
     series = next((Minor.parse(match[1]) for match in stated if match), runtime)

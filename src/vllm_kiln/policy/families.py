@@ -10,9 +10,9 @@ from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, Field
 
 from vllm_kiln.base.documents import read_builtin
-from vllm_kiln.base.values import Frozen, unset
+from vllm_kiln.base.values import Frozen, is_unset
 from vllm_kiln.policy.arch import Arch, ArchField
-from vllm_kiln.policy.known import known, plain_name
+from vllm_kiln.policy.known import read_known, unmangle
 
 CORE = "core"
 MOE = "moe"
@@ -49,18 +49,18 @@ class Family(Frozen):
     ops: tuple[str, ...] = ()
     refused: tuple[Refusal, ...] = ()
     # The quantisation formats that it computes. A family with none is always built.
-    formats: tuple[str, ...] = Field((), exclude_if=unset)
-    fallback_formats: tuple[str, ...] = Field((), exclude_if=unset)
-    experts_only: bool = Field(False, exclude_if=unset)
-    kept_with: tuple[str, ...] = Field((), exclude_if=unset)
+    formats: tuple[str, ...] = Field((), exclude_if=is_unset)
+    fallback_formats: tuple[str, ...] = Field((), exclude_if=is_unset)
+    experts_only: bool = Field(False, exclude_if=is_unset)
+    kept_with: tuple[str, ...] = Field((), exclude_if=is_unset)
     # The compute capabilities for which vLLM's dispatch picks it, whatever a profile lists.
-    called_on: Releases = Field("", exclude_if=unset)
+    called_on: Releases = Field("", exclude_if=is_unset)
 
     def knows_kernel(self, name: str) -> bool:
         """Say no only for a kernel that is in this family just because it lies in its library."""
-        return self.name not in (CORE, MOE) or plain_name(name) in known().kernels or _is_found(self.kernel, name)
+        return self.name not in (CORE, MOE) or unmangle(name) in read_known().kernels or _is_found(self.kernel, name)
 
-    def refusal(self, gpu: Arch, vllm: str | None, patches: Collection[str] = ()) -> str | None:
+    def find_refusal(self, gpu: Arch, vllm: str | None, patches: Collection[str] = ()) -> str | None:
         on_gpu = (rule for rule in self.refused if gpu.capability in {arch.capability for arch in rule.gpus})
         rules = (rule for rule in on_gpu if rule.unless_patch not in patches)
         return next((rule.reason for rule in rules if vllm and covers(rule.vllm, vllm)), None)
@@ -96,25 +96,25 @@ class Families(Frozen):
     def names(self) -> list[str]:
         return [family.name for family in self.family]
 
-    def of_library(self, library: str) -> Family:
+    def classify_library(self, library: str) -> Family:
         return next((family for family in self.family if _is_found(family.library, library)), self[CORE])
 
-    def of_kernels(self, library: str, kernels: Sequence[str]) -> list[Family]:
+    def classify_kernels(self, library: str, kernels: Sequence[str]) -> list[Family]:
         """Find the family of each kernel of one unit."""
-        owner = self.of_library(library)
+        owner = self.classify_library(library)
         candidates = [self[HELPERS]] if owner.external else self.family
         found = [next((family for family in candidates if _is_found(family.kernel, name)), owner) for name in kernels]
         whole = next((family for family in found if family.whole_unit), None)
         return [whole] * len(kernels) if whole else found
 
-    def of_source(self, library: str, source: str, wanted: Collection[str]) -> Family:
+    def classify_source(self, library: str, source: str, wanted: Collection[str]) -> Family:
         """Find a source's family. It may hold one for each of several GPUs, and then the wanted one counts."""
         found = [family for family in self.family if _is_found(family.source, source)]
-        return min(found, key=lambda family: family.name not in wanted, default=self.of_library(library))
+        return min(found, key=lambda family: family.name not in wanted, default=self.classify_library(library))
 
     def knows_source(self, library: str, source: str) -> bool:
         in_family = any(_is_found(family.source, source) for family in self.family)
-        return in_family or Path(source).name in known().sources or self.of_library(library).external
+        return in_family or Path(source).name in read_known().sources or self.classify_library(library).external
 
 
 def _is_found(pattern: re.Pattern[str] | None, text: str) -> bool:
@@ -122,5 +122,5 @@ def _is_found(pattern: re.Pattern[str] | None, text: str) -> bool:
 
 
 @cache
-def builtin_families() -> Families:
+def read_families() -> Families:
     return read_builtin(Families, Path(__file__).with_name("families.toml"))

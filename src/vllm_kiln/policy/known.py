@@ -26,7 +26,7 @@ def _split(mangled: str) -> tuple[str, str]:
     return name, mangled[place:]
 
 
-def plain_name(mangled: str) -> str:
+def unmangle(mangled: str) -> str:
     """Find a function's own name, without namespaces, template arguments or parameters."""
     return _split(mangled)[0] if mangled.startswith("_Z") else mangled
 
@@ -45,7 +45,7 @@ class Known(Frozen):
 
 
 @cache
-def known() -> Known:
+def read_known() -> Known:
     return read_builtin(Known, KNOWN_FILE)
 
 
@@ -57,5 +57,5 @@ class ModulePolicy(Frozen):
 
 
 @cache
-def module_policy() -> ModulePolicy:
+def read_module_policy() -> ModulePolicy:
     return read_builtin(ModulePolicy, Path(__file__).with_name("modules.toml"))

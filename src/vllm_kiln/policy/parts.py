@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import PlainSerializer, PlainValidator
 
 from vllm_kiln.base.documents import read_builtin_list
-from vllm_kiln.base.files import text_sha256
+from vllm_kiln.base.files import hash_text
 from vllm_kiln.base.values import Frozen
 
 
@@ -26,7 +26,7 @@ class Part(Frozen):
     latent_attention: bool = False
 
 
-def builtin_parts() -> tuple[Part, ...]:
+def read_parts() -> tuple[Part, ...]:
     return read_builtin_list(Part, Path(__file__).with_name("parts.toml"), "part")
 
 
@@ -44,7 +44,7 @@ class LeftOut:
             return names
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise ValueError("it is not a list of names")
-        parts = {part.name: part for part in builtin_parts() if part.name in names}
+        parts = {part.name: part for part in read_parts() if part.name in names}
         return cls(tuple(dict.fromkeys(name for name in names if name not in parts)), tuple(parts.values()))
 
     @property
@@ -60,7 +60,7 @@ class LeftOut:
     @property
     def label(self) -> str:
         """This follows `.partial` in a wheel's version, and differs for wheels that lack different kernels."""
-        return f".k{text_sha256(' '.join(sorted(self.names)))[:7]}" if self else ""
+        return f".k{hash_text(' '.join(sorted(self.names)))[:7]}" if self else ""
 
     @property
     def thinned_families(self) -> set[str]:

@@ -25,7 +25,7 @@ def parse_release(text: str) -> Version:
         return Version(text.strip().lower().removeprefix("vllm=="))
 
 
-def release_facts(vllm: Version) -> Release:
+def find_release(vllm: Version) -> Release:
     releases: tuple[Release, ...] = read_builtin_list(Release, Path(__file__).with_name("releases.toml"), "release")
     known = [release for release in releases if Version(release.since) <= Version(vllm.base_version)]
     if not known:

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from pydantic import Field
 
-from vllm_kiln.base.files import PACKAGE, shipped, text_sha256
-from vllm_kiln.base.process import base_environment, capture
-from vllm_kiln.base.values import Frozen, unset
+from vllm_kiln.base.files import PACKAGE, find_shipped, hash_text
+from vllm_kiln.base.process import capture, make_environment
+from vllm_kiln.base.values import Frozen, is_unset
 
 
 class CodePin(Frozen):
     # Of the package and its patches. The profile does not count, since a lock holds it whole.
     sha256: str
     # In a git checkout: the last commit that changed them, and whether they were edited after it.
-    commit: str = Field("", exclude_if=unset)
-    edited: bool = Field(False, exclude_if=unset)
+    commit: str = Field("", exclude_if=is_unset)
+    edited: bool = Field(False, exclude_if=is_unset)
 
 
 def read_shipped_files(folder: Path) -> dict[str, bytes]:
@@ -31,16 +31,16 @@ def read_shipped_files(folder: Path) -> dict[str, bytes]:
 def hash_code() -> str:
     package = read_shipped_files(PACKAGE).items()
     own = [(name, content) for name, content in package if not name.startswith(("profiles/", "patches/"))]
-    return text_sha256(repr((own, read_shipped_files(shipped("patches")))))
+    return hash_text(repr((own, read_shipped_files(find_shipped("patches")))))
 
 
 @cache
 def pin_code() -> CodePin:
     # Once installed, that is the package itself, so a repository of the user's around it is never asked.
-    checkout = shipped("patches").parent
+    checkout = find_shipped("patches").parent
 
     def ask_git(*arguments: str) -> str:
-        env = base_environment() | {"PATH": os.environ.get("PATH", os.defpath)}
+        env = make_environment() | {"PATH": os.environ.get("PATH", os.defpath)}
         return capture(["git", "--no-optional-locks", *arguments, "--", "src", "patches"], env, checkout).stdout.strip()
 
     if not (checkout / ".git").exists():

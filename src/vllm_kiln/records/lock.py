@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator
 
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.redaction import redact
-from vllm_kiln.base.values import Frozen, MinorField, unset
+from vllm_kiln.base.values import Frozen, MinorField, is_unset
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut, LeftOutField
 from vllm_kiln.records.code import CodePin, hash_code, pin_code
@@ -21,11 +21,11 @@ MERGEABLE = r"^csrc/([\w-]+/)*[\w.-]+\.cu$"
 _MergedSource = Annotated[str, Field(pattern=MERGEABLE)]
 
 
-def without_secrets(profile: Profile) -> Profile:
+def redact_profile(profile: Profile) -> Profile:
     """Copy a profile as a record may hold it, with no login in its index."""
     index = profile.platform.torch_index
     platform = profile.platform.model_copy(update={"torch_index": index and redact(index)})
-    return profile.model_copy(update={"platform": platform, "combines": tuple(map(without_secrets, profile.combines))})
+    return profile.model_copy(update={"platform": platform, "combines": tuple(map(redact_profile, profile.combines))})
 
 
 class Pinned(Frozen):
@@ -34,12 +34,12 @@ class Pinned(Frozen):
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        return cls(name=path.name, sha256=sha256(path))
+        return cls(name=path.name, sha256=hash_file(path))
 
 
 class PatchPin(Pinned):
     # One of vllm-kiln's own, and not the user's.
-    shipped: bool = Field(False, exclude_if=unset)
+    shipped: bool = Field(False, exclude_if=is_unset)
 
 
 class Compilation(Frozen):
@@ -47,15 +47,15 @@ class Compilation(Frozen):
 
     source: Pinned
     patches: tuple[PatchPin, ...]
-    skipped_patches: tuple[str, ...] = Field((), exclude_if=unset)
+    skipped_patches: tuple[str, ...] = Field((), exclude_if=is_unset)
     cutlass: CutlassPin
     toolchain: ToolchainPins
     environment: dict[str, str]
     flags: dict[str, str]
-    externals: tuple[ExternalPin, ...] = Field((), exclude_if=unset)
-    left_out: LeftOutField = Field(NOTHING_LEFT_OUT, exclude_if=unset)
+    externals: tuple[ExternalPin, ...] = Field((), exclude_if=is_unset)
+    left_out: LeftOutField = Field(NOTHING_LEFT_OUT, exclude_if=is_unset)
     # Nothing is compiled: every library is the release wheel's.
-    reuse_release: bool = Field(False, exclude_if=unset)
+    reuse_release: bool = Field(False, exclude_if=is_unset)
 
 
 class _CommonLock(Frozen):
@@ -72,7 +72,7 @@ class _CommonLock(Frozen):
     @classmethod
     def _hide_secrets(cls, profile: object) -> object:
         # A stored lock's comes as a dict, and keeps its bytes.
-        return without_secrets(profile) if isinstance(profile, Profile) else profile
+        return redact_profile(profile) if isinstance(profile, Profile) else profile
 
     @property
     def is_by_this_code(self) -> bool:
@@ -98,7 +98,7 @@ class BuildLock(_CommonLock):
     release_wheel: Pinned | None
     compilation: Compilation
     # The sources of each unit that vllm-kiln merged.
-    merged: tuple[Annotated[tuple[_MergedSource, ...], Field(min_length=2)], ...] = Field((), exclude_if=unset)
+    merged: tuple[Annotated[tuple[_MergedSource, ...], Field(min_length=2)], ...] = Field((), exclude_if=is_unset)
 
     @property
     def left_out(self) -> LeftOut:
@@ -109,9 +109,9 @@ class RetargetLock(_CommonLock):
     kind: Literal["retarget"] = "retarget"
     release_wheel: Pinned
     compilation: None = None
-    left_out: LeftOutField = Field(NOTHING_LEFT_OUT, exclude_if=unset)
+    left_out: LeftOutField = Field(NOTHING_LEFT_OUT, exclude_if=is_unset)
     # What follows `.partial` in the wheel's version.
-    partial_label: str = Field("", pattern=r"^(\.k[0-9a-f]+)?$", exclude_if=unset)
+    partial_label: str = Field("", pattern=r"^(\.k[0-9a-f]+)?$", exclude_if=is_unset)
 
 
 Lock = BuildLock | RetargetLock

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from vllm_kiln.base.values import Frozen, unset
+from vllm_kiln.base.values import Frozen, is_unset
 from vllm_kiln.records.comparison import Comparison
 from vllm_kiln.records.lock import Pinned
 from vllm_kiln.records.rehearsal import Rehearsal
@@ -29,7 +29,7 @@ class UnitCost(Frozen):
     peak_mib: int
     cached: bool
     # Its cost then shows only what this machine spent.
-    distributed: bool = Field(False, exclude_if=unset)
+    distributed: bool = Field(False, exclude_if=is_unset)
 
 
 class Reused(Frozen):
@@ -51,6 +51,6 @@ class Manifest(Frozen):
     left_out: tuple[str, ...]
     verification: Report
     units: tuple[UnitCost, ...] = ()
-    reused: Reused | None = Field(None, exclude_if=unset)
-    comparison: Comparison | None = Field(None, exclude_if=unset)
-    rehearsal: Rehearsal | None = Field(None, exclude_if=unset)
+    reused: Reused | None = Field(None, exclude_if=is_unset)
+    comparison: Comparison | None = Field(None, exclude_if=is_unset)
+    rehearsal: Rehearsal | None = Field(None, exclude_if=is_unset)

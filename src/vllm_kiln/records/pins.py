@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from vllm_kiln.base.values import Frozen, Minor, MinorField, unset
+from vllm_kiln.base.values import Frozen, Minor, MinorField, is_unset
 from vllm_kiln.wheels.package import PythonPackage
 
 CutlassRoute = Literal["pinned", "bundled"]
@@ -53,7 +53,7 @@ class ToolchainPins(Frozen):
     target_packages: tuple[PythonPackage, ...]
     target_python: tuple[CondaPackage, ...]
     # What the user brought, in place of packages above. Written only if any: the digest names the toolchain's folder.
-    own: tuple[OwnPin, ...] = Field((), exclude_if=unset)
+    own: tuple[OwnPin, ...] = Field((), exclude_if=is_unset)
 
     @property
     def cross(self) -> bool:
@@ -63,10 +63,10 @@ class ToolchainPins(Frozen):
     def nvcc_series(self) -> Minor:
         return Minor.parse(self.versions()["nvcc"])
 
-    def compiler_digest(self) -> str:
+    def hash_compilers(self) -> str:
         """Hash the programs that make an object. ccache hashes the headers itself."""
         gnu = [pin.sha256 for pin in self.compilers if pin.name.startswith(("gcc_impl", "gxx_impl", "binutils_impl"))]
-        others = [*(pin.requirement() for pin in self.cuda_compiler), *(pin.sha256 for pin in self.own)]
+        others = [*(pin.format_requirement() for pin in self.cuda_compiler), *(pin.sha256 for pin in self.own)]
         return hashlib.sha256(repr((gnu, others)).encode()).hexdigest()
 
     def versions(self) -> dict[str, str]:

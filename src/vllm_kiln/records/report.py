@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from vllm_kiln.base.findings import Finding
-from vllm_kiln.base.values import Frozen, MinorField, unset
+from vllm_kiln.base.values import Frozen, MinorField, is_unset
 from vllm_kiln.policy.arch import Status
 
 Verdict = Literal["works", "slow to start", "unknown", "fails", "not on this GPU", "left out"]
@@ -40,6 +40,6 @@ class Report(Frozen):
     libraries: dict[str, dict[str, dict[str, int]]]
     findings: tuple[Finding, ...]
     # For a profile of several GPUs: the verdicts on each, of which the two tables above give the worst.
-    gpus: dict[str, GpuResult] = Field({}, exclude_if=unset)
+    gpus: dict[str, GpuResult] = Field({}, exclude_if=is_unset)
     # How many of the kernels each version of NVIDIA's compiler has made.
-    compilers: dict[str, int] = Field({}, exclude_if=unset)
+    compilers: dict[str, int] = Field({}, exclude_if=is_unset)

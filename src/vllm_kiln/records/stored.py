@@ -6,10 +6,10 @@ from typing import IO, Any
 
 from vllm_kiln.base.documents import read_text, validate
 from vllm_kiln.base.errors import InputError, refusing
-from vllm_kiln.base.files import sha256, text_sha256
+from vllm_kiln.base.files import hash_file, hash_text
 from vllm_kiln.records.lock import LOCK, BuildLock, Lock, RetargetLock
 from vllm_kiln.records.manifest import MANIFEST, Manifest
-from vllm_kiln.wheels.archive import dist_info, open_wheel
+from vllm_kiln.wheels.archive import find_dist_info, open_wheel
 
 MAX_RECORD_BYTES = 16 << 20
 REBUILD = "Copy the result folder again, or build the wheel again."
@@ -52,7 +52,7 @@ def _parse_lock(stream: IO[bytes], path: Path) -> Lock:
 def read_carried_lock(wheel: Path) -> Lock | None:
     """Read the lock in a wheel, which has none unless vllm-kiln made it."""
     with open_wheel(wheel) as archive:
-        if (name := f"{dist_info(archive)}/{LOCK}") not in archive.namelist():
+        if (name := f"{find_dist_info(archive)}/{LOCK}") not in archive.namelist():
             return None
         with archive.open(name) as stream:
             return _parse_lock(stream, wheel / name)
@@ -78,7 +78,7 @@ def _read_manifest(path: Path) -> Manifest:
         return Manifest.model_validate_json(read_text(path))
 
 
-def record_prefix(wheel: Path) -> str | None:
+def find_record_prefix(wheel: Path) -> str | None:
     """Find what the names of this wheel's records start with, which is nothing for a folder's newest wheel."""
     for prefix in ("", f"{wheel.name}."):
         path = wheel.with_name(prefix + MANIFEST)
@@ -91,9 +91,9 @@ def read_published(wheel: Path, prefix: str = "") -> tuple[Manifest, Lock]:
     """Read the records beside a wheel, and check that the three belong together."""
     manifest = _read_manifest(wheel.with_name(prefix + MANIFEST))
     lock_file = wheel.with_name(prefix + LOCK)
-    if (digest := sha256(wheel)) != manifest.wheel.sha256:
+    if (digest := hash_file(wheel)) != manifest.wheel.sha256:
         raise InputError(f"{wheel} has SHA-256 {digest}, and its manifest says {manifest.wheel.sha256}.", REBUILD)
     lock = read_lock(lock_file)
-    if text_sha256(read_text(lock_file)) != manifest.lock_sha256:
+    if hash_text(read_text(lock_file)) != manifest.lock_sha256:
         raise InputError(f"{lock_file} is not the lock that the manifest names.", REBUILD)
     return manifest, lock

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import write_atomically
-from vllm_kiln.base.process import host_cpu
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.process import get_host_cpu
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.compiler import has_glibc_clash, newest_gcc, probe_compiler
+from vllm_kiln.host.compiler import find_newest_gcc, has_glibc_clash, probe_compiler
 from vllm_kiln.host.environment import open_environment
 from vllm_kiln.toolchain import conda
-from vllm_kiln.toolchain.pins import gcc_specs, gcc_versions
+from vllm_kiln.toolchain.pins import list_gcc_specs, list_gcc_versions
 
 
 def _find_machine_python(cache: Cache, version: Minor) -> Path | None:
@@ -36,7 +36,9 @@ def _find_machine_python(cache: Cache, version: Minor) -> Path | None:
 
 def _has_fitting_gcc(cuda: Minor) -> bool:
     compiler = probe_compiler(os.environ)
-    return not (compiler.trouble or (compiler.gcc or 0) > newest_gcc(cuda) or has_glibc_clash(compiler.glibc, cuda))
+    return not (
+        compiler.trouble or (compiler.gcc or 0) > find_newest_gcc(cuda) or has_glibc_clash(compiler.glibc, cuda)
+    )
 
 
 def _escape_specs(prefix: Path) -> None:
@@ -52,9 +54,9 @@ def provide_base(cache: Cache, prefix: Path, python: Minor, cuda: Minor, own_gcc
     # A distribution's Python.h includes files from /usr/include, which conda-forge's GCC does not search.
     if not own_gcc and (found := _find_machine_python(cache, python)):
         return found
-    cpu = host_cpu()
-    compilers = gcc_specs(cpu, gcc_versions(newest_gcc(cuda))) if own_gcc else []
-    reporter().step(f"Installing Python {python}{' and GCC' if own_gcc else ''} from conda-forge")
+    cpu = get_host_cpu()
+    compilers = list_gcc_specs(cpu, list_gcc_versions(find_newest_gcc(cuda))) if own_gcc else []
+    get_reporter().step(f"Installing Python {python}{' and GCC' if own_gcc else ''} from conda-forge")
     packages = conda.solve_preferring(cache, [[f"python {python}.*"], *compilers], cpu)
     conda.install(cache, packages, prefix, cpu, copied=True)
     _escape_specs(prefix)

@@ -12,18 +12,18 @@ from packaging.version import Version
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.files import replacing, write_atomically
 from vllm_kiln.base.process import capture, run
-from vllm_kiln.base.progress import reporter
-from vllm_kiln.base.redaction import with_quoted_login
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.base.redaction import quote_login
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.environment import Environment, open_environment, text_of
+from vllm_kiln.host.environment import Environment, open_environment, read_or_empty
 from vllm_kiln.host.machine import Capacity
 from vllm_kiln.host.variables import HEAVY_JOB_MIB, LIGHT_JOB_MIB, count_jit_jobs
 from vllm_kiln.policy.arch import Arch, Status
 from vllm_kiln.records.rehearsal import Recipe
 from vllm_kiln.toolchain import pypi
-from vllm_kiln.wheels.contents import file_blocks
-from vllm_kiln.wheels.record import record_hash
+from vllm_kiln.wheels.contents import read_blocks
+from vllm_kiln.wheels.record import hash_for_record
 
 INDEX = "https://flashinfer.ai/whl"
 PACKAGE = "flashinfer-python"
@@ -34,10 +34,10 @@ _HEAVY = re.compile("cutlass|gemm|moe|mla|fmha")
 
 def _list_arch_packages(environment: Environment, gpus: Sequence[Arch]) -> list[str]:
     """List the packages for these GPUs. Newer releases have one for each arch, which the first package only names."""
-    metadata = text_of(environment.packages[_PREBUILT].info / "METADATA")
+    metadata = read_or_empty(environment.packages[_PREBUILT].info / "METADATA")
     listed = re.findall(rf"(?m)^Requires-Dist: ({_PREBUILT}-sm(\d+[af]?) ?==\S+)", metadata)
     offered = {Arch.parse(f"sm_{sm}"): requirement for requirement, sm in listed}
-    usable = ([arch for arch in offered if arch.sass_on(gpu) != Status.ABSENT] for gpu in gpus)
+    usable = ([arch for arch in offered if arch.rate_sass_on(gpu) != Status.ABSENT] for gpu in gpus)
     return [offered[max(archs)] for archs in usable if archs]
 
 
@@ -48,7 +48,7 @@ def install_prebuilt(cache: Cache, environment: Environment, cuda: Minor, gpus: 
     labels = [f"cu{cuda.major}{minor}" for minor in dict.fromkeys((cuda.minor, 0))]
 
     def install(folder: str, *wanted: str) -> bool:
-        where = f"--default-index={with_quoted_login(index.rstrip('/'))}/{folder}"
+        where = f"--default-index={quote_login(index.rstrip('/'))}/{folder}"
         options = ("--python", environment.python, "--no-deps", where)
         try:
             pypi.pip_install(cache, environment.prefix, *options, *wanted, failure="")
@@ -56,13 +56,13 @@ def install_prebuilt(cache: Cache, environment: Environment, cuda: Minor, gpus: 
             return False
         return True
 
-    reporter().step(f"Asking {index} for FlashInfer's prebuilt kernels")
+    get_reporter().step(f"Asking {index} for FlashInfer's prebuilt kernels")
     if not (label := next((label for label in labels if install(label, f"{_PREBUILT}=={version}+{label}")), None)):
-        reporter().warn(f"{index} cannot be reached, or has no {_PREBUILT} {version} for CUDA {cuda}.")
+        get_reporter().warn(f"{index} cannot be reached, or has no {_PREBUILT} {version} for CUDA {cuda}.")
         return
     providers = _list_arch_packages(open_environment(environment.python), gpus)
     if not install("", f"flashinfer-cubin=={version}") or (providers and not install(label, *providers)):
-        reporter().warn(f"Some of FlashInfer's prebuilt kernels could not be installed from {index}.")
+        get_reporter().warn(f"Some of FlashInfer's prebuilt kernels could not be installed from {index}.")
 
 
 def count_jobs(recipe: Recipe, room: Capacity) -> int:
@@ -75,8 +75,8 @@ def _add_to_record(environment: Environment, library: Path) -> None:
     record = environment.packages[PACKAGE].info / "RECORD"
     row = io.StringIO()
     name = library.resolve().relative_to(record.parent.parent.resolve())
-    csv.writer(row, lineterminator="\n").writerow((name, record_hash(file_blocks(library)), library.stat().st_size))
-    write_atomically(record, text_of(record).rstrip("\n") + "\n" + row.getvalue())
+    csv.writer(row, lineterminator="\n").writerow((name, hash_for_record(read_blocks(library)), library.stat().st_size))
+    write_atomically(record, read_or_empty(record).rstrip("\n") + "\n" + row.getvalue())
 
 
 def compile_ahead(
@@ -87,7 +87,7 @@ def compile_ahead(
         with cache.locked("work/compile"):
             jobs = count_jobs(recipe, room)
             ninja = ("ninja", "-C", recipe.folder)
-            reporter().step(f"Compiling FlashInfer's {recipe.name}: {recipe.units} units, with {jobs} jobs")
+            get_reporter().step(f"Compiling FlashInfer's {recipe.name}: {recipe.units} units, with {jobs} jobs")
             if capture([*ninja, f"-j{jobs}"], variables).returncode:
                 # Alone, in case a unit was killed for memory.
                 remedy = "Run the same command with --update, or pass --no-kernels to leave this to the first start."

@@ -30,7 +30,7 @@ def _render_exports(variables: Variables) -> list[str]:
 def expand_values(variables: Variables, style: Format) -> dict[str, str]:
     """End the search paths in the system's usual folders, for readers that expand nothing."""
     driver = {"LD_LIBRARY_PATH": _MOUNTED_DRIVER} if style == Format.DOCKER else {}
-    return variables.over({"PATH": _SYSTEM_PATH, **driver})
+    return variables.prepend_to({"PATH": _SYSTEM_PATH, **driver})
 
 
 def render(variables: Variables, style: Format) -> str:

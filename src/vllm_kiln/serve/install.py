@@ -12,16 +12,16 @@ from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import write_atomically
-from vllm_kiln.base.process import host_cpu
-from vllm_kiln.base.progress import reporter
-from vllm_kiln.base.redaction import with_quoted_login
+from vllm_kiln.base.process import get_host_cpu
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.base.redaction import quote_login
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.cuda_packages import plan_mend
 from vllm_kiln.host.environment import Environment, open_environment
-from vllm_kiln.host.toolkits import best_toolkit
-from vllm_kiln.records.lock import without_secrets
+from vllm_kiln.host.toolkits import choose_toolkit
+from vllm_kiln.records.lock import redact_profile
 from vllm_kiln.serve.base import provide_base
 from vllm_kiln.serve.mend import apply_mend
 from vllm_kiln.serve.nvcc import provide_cuda12
@@ -30,7 +30,7 @@ from vllm_kiln.toolchain import pypi
 
 
 @dataclass(frozen=True)
-class Order:
+class InstallOptions:
     wheel: WheelNeeds
     profile: Profile
     venv: Path
@@ -50,9 +50,9 @@ def _require_python(wheel: WheelNeeds, python: Minor) -> None:
 
 def require_room_for(venv: Path, profile: Profile, update: bool) -> bool:
     """Check that the environment can be made or updated here, and say whether it will be a new one."""
-    if profile.cpu != host_cpu():
+    if profile.cpu != get_host_cpu():
         raise InputError(
-            f"{profile.name} has an {profile.cpu} CPU, and this machine is {host_cpu()}.",
+            f"{profile.name} has an {profile.cpu} CPU, and this machine is {get_host_cpu()}.",
             "Run this on the machine that will serve, or pass --profile auto.",
         )
     if ":" in str(venv):
@@ -79,19 +79,19 @@ def _undoing_on_failure(venv: Path) -> Iterator[None]:
         raise
 
 
-def _install_packages(cache: Cache, order: Order) -> None:
+def _install_packages(cache: Cache, order: InstallOptions) -> None:
     wheel = order.wheel
     install = partial(pypi.pip_install, cache, order.venv, "--python", order.venv / "bin/python")
     built_with = wheel.toolchain.target_packages if wheel.toolchain else ()
     pins = [f"torch=={package.version.partition('+')[0]}" for package in built_with if package.name == "torch"]
     if index := order.torch_index or order.profile.platform.torch_index or wheel.torch_index:
         # Apart from the rest: such an index also has stale copies of common packages, which uv would prefer.
-        reporter().step(f"Installing torch from {index}")
+        get_reporter().step(f"Installing torch from {index}")
         wanted = [*(f"{member.name}{member.specifier}" for member in wheel.torch_family), *pins, "torch"]
         wanted += [f"--reinstall-package={member.name}" for member in wheel.torch_family]
-        install(f"--index={with_quoted_login(index)}", *wanted, failure=f"Installing torch from {index} failed")
+        install(f"--index={quote_login(index)}", *wanted, failure=f"Installing torch from {index} failed")
         pins = [f"torch=={open_environment(order.venv).packages['torch'].version}"]
-    reporter().step(f"Installing {wheel.path.name} and its dependencies (several GB the first time)")
+    get_reporter().step(f"Installing {wheel.path.name} and its dependencies (several GB the first time)")
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
         constraints.write("".join(f"{pin}\n" for pin in pins))
         constraints.flush()
@@ -101,24 +101,24 @@ def _install_packages(cache: Cache, order: Order) -> None:
 
 def _install_toolkit(cache: Cache, environment: Environment, profile: Profile) -> None:
     if mend := plan_mend(environment, profile.gpus):
-        reporter().step("Setting up the CUDA toolkit for the run-time compilers")
+        get_reporter().step("Setting up the CUDA toolkit for the run-time compilers")
         apply_mend(cache, mend, os.environ)
     elif cuda := environment.torch_cuda:
-        toolkit = best_toolkit(environment, os.environ)
+        toolkit = choose_toolkit(environment, os.environ)
         if not toolkit or toolkit.version != cuda:
             provide_cuda12(cache, environment, cuda)
 
 
-def _fill(cache: Cache, order: Order) -> Environment:
+def _fill(cache: Cache, order: InstallOptions) -> Environment:
     _install_packages(cache, order)
     environment = open_environment(order.venv)
     _install_toolkit(cache, environment, order.profile)
-    record = {"wheel": str(order.wheel.path), "profile": without_secrets(order.profile).model_dump(mode="json")}
+    record = {"wheel": str(order.wheel.path), "profile": redact_profile(order.profile).model_dump(mode="json")}
     write_atomically(environment.extras / "install.json", json.dumps(record, indent=1) + "\n")
     return open_environment(order.venv)
 
 
-def install(cache: Cache, order: Order) -> Environment:
+def install(cache: Cache, order: InstallOptions) -> Environment:
     wheel = order.wheel
     venv = order.venv
     if not require_room_for(venv, order.profile, order.update):
@@ -136,5 +136,5 @@ def install(cache: Cache, order: Order) -> Environment:
         cuda = wheel.cuda or order.profile.platform.driver_cuda
         base = provide_base(cache, venv / "kiln/base", python, cuda, order.own_gcc)
         options = ("--no-project", "--allow-existing", "--python", base)
-        pypi.uv(cache, "venv", *options, venv, failure="Making a virtual environment failed")
+        pypi.run_uv(cache, "venv", *options, venv, failure="Making a virtual environment failed")
         return _fill(cache, order)

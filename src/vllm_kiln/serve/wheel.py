@@ -11,10 +11,10 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from vllm_kiln.base.errors import InputError, refusing
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
-from vllm_kiln.gpus.target import pytorch_index
-from vllm_kiln.policy.releases import release_facts
+from vllm_kiln.gpus.target import make_pytorch_index_url
+from vllm_kiln.policy.releases import find_release
 from vllm_kiln.records.lock import BuildLock, Lock
 from vllm_kiln.records.pins import ToolchainPins
 from vllm_kiln.records.stored import read_carried_lock
@@ -43,7 +43,7 @@ class WheelNeeds:
     def pypi_cuda(self) -> Minor | None:
         """This is the CUDA of the torch that PyPI has for this release."""
         with suppress(InputError):
-            return release_facts(self.version).cuda
+            return find_release(self.version).cuda
         return None
 
     @property
@@ -57,7 +57,7 @@ class WheelNeeds:
     def torch_index(self) -> str | None:
         """This is PyTorch's own index, for a wheel of another CUDA major than PyPI's torch."""
         if self.cuda and self.pypi_cuda and self.cuda.major != self.pypi_cuda.major:
-            return pytorch_index(self.cuda)
+            return make_pytorch_index_url(self.cuda)
         return None
 
 
@@ -70,9 +70,9 @@ def read_wheel_needs(path: Path) -> WheelNeeds:
         requires = [Requirement(str(line)) for line in metadata.get_all("Requires-Dist", [])]
         requires_python = SpecifierSet(str(metadata.get("Requires-Python", "")))
     lock = read_carried_lock(path)
-    if not any(tag.platform == "any" or tag.platform.endswith(host_cpu()) for tag in tags):
+    if not any(tag.platform == "any" or tag.platform.endswith(get_host_cpu()) for tag in tags):
         raise InputError(
-            f"{path.name} is not for this machine's {host_cpu()} CPU.",
+            f"{path.name} is not for this machine's {get_host_cpu()} CPU.",
             "Copy it to the machine that will serve, and run `vllm-kiln install` there.",
         )
     abi = re.fullmatch(r"cp3(\d+)", next(iter(tags)).abi)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_kiln.base.errors import GateError
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.simulator.models import Model, open_models
@@ -21,7 +21,7 @@ def _hide_path(model: Model) -> Model:
     return replace(model, name=(path if path.is_dir() else path.parent).resolve().name)
 
 
-def gate_3(cache: Cache, setting: Setting, wanted: Sequence[str | Path]) -> Callable[[Path], Rehearsal]:
+def prepare_gate_3(cache: Cache, setting: Setting, wanted: Sequence[str | Path]) -> Callable[[Path], Rehearsal]:
     """Make the check before the wheel, so that a wrong model or profile is refused at once."""
     require_devices(setting.profile)
     models = list(map(_hide_path, open_models(wanted)))
@@ -37,7 +37,7 @@ def gate_3(cache: Cache, setting: Setting, wanted: Sequence[str | Path]) -> Call
                 f"It is kept for inspection at {wheel}",
                 (finding for finding in report.findings if finding.severity != "note"),
             )
-        reporter().step(f"Gate 3 passed: {len(report.models)} models start")
+        get_reporter().step(f"Gate 3 passed: {len(report.models)} models start")
         return report
 
     return check

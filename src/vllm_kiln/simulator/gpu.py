@@ -14,7 +14,7 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_device
 from vllm_kiln.gpus.profile import Device, Profile
-from vllm_kiln.kernels.coverage import Kernel, kernels_at
+from vllm_kiln.kernels.coverage import Kernel, list_kernels_at
 from vllm_kiln.policy.arch import Status
 
 COMPILED_AT_RUN_TIME = "(compiled at run time)"
@@ -105,7 +105,7 @@ class SimulatedGpu:
 
     def _read_container(self, library: str, file: str, offset: str) -> dict[str, Kernel]:
         try:
-            found = kernels_at(library, Path(file), int(offset), self._profile, self._driver)
+            found = list_kernels_at(library, Path(file), int(offset), self._profile, self._driver)
         except InputError:
             return {}
         return {kernel.name: kernel for kernel in found}
@@ -117,7 +117,7 @@ class SimulatedGpu:
             names = (path.relative_to(site).as_posix() for site in self._sites if path.is_relative_to(site))
             library = next(names, COMPILED_AT_RUN_TIME)
             held = self._read_container_once(library, file, offset)
-            family = self._profile.catalogue.of_kernels(library, [name])[0].name
+            family = self._profile.catalogue.classify_kernels(library, [name])[0].name
             image, container = next(((other.image, other.container) for other in held.values()), (None, None))
             missing = Kernel(name, library, family, Status.ABSENT, image, container)
             self._loaded[file, offset, name] = held.get(name or next(iter(held), ""), missing)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vllm_kiln.base.documents import read_builtin
-from vllm_kiln.base.errors import InputError, choose_from
+from vllm_kiln.base.errors import InputError, suggest_choices
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.subject import Subject
-from vllm_kiln.models.config import read_model_files, undetected_method
-from vllm_kiln.models.fit import needed_families
+from vllm_kiln.models.config import find_undetected_method, read_model_files
+from vllm_kiln.models.fit import find_needed_families
 from vllm_kiln.models.hub import locate_config
 from vllm_kiln.simulator.shrink import shrink
 
@@ -39,7 +39,7 @@ class Model:
 
     def list_lacking_families(self, profile: Profile, subject: Subject) -> tuple[str, ...]:
         """List the families that a build for this model would keep, and that this wheel leaves out."""
-        needed = needed_families(self.files, self.name, profile)
+        needed = find_needed_families(self.files, self.name, profile)
         return tuple(name for name in subject.left_out.families if name in needed)
 
     def make_engine_options(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Model:
         if config.keys() & {"vision_config", "audio_config"}:
             # Its encoders would need the processor's files.
             options["limit_mm_per_prompt"] = dict.fromkeys(("image", "video", "audio"), 0)
-        if undetected := undetected_method(self.files):
+        if undetected := find_undetected_method(self.files):
             options["quantization"] = undetected[1]
         return options | self.options
 
@@ -69,19 +69,19 @@ class _Samples(Frozen):
 
     def model(self, name: str) -> Model:
         if name not in self.sample:
-            raise InputError(f"There is no sample '{name}'.", choose_from(name, self.sample))
+            raise InputError(f"There is no sample '{name}'.", suggest_choices(name, self.sample))
         config = {key: value for part in self.sample[name].parts for key, value in self.part[part].items()}
         return Model(SAMPLE + name, {"config.json": config}, self.sample[name].options)
 
 
 @cache
-def samples() -> _Samples:
+def read_samples() -> _Samples:
     return read_builtin(_Samples, Path(__file__).with_name("samples.toml"))
 
 
 def _open_model(name: str) -> Model:
     if name.lower().startswith(SAMPLE):
-        return samples().model(name.lower().removeprefix(SAMPLE))
+        return read_samples().model(name.lower().removeprefix(SAMPLE))
     return Model(name, read_model_files(locate_config(name)))
 
 
@@ -91,10 +91,12 @@ def open_models(wanted: Sequence[str | Path]) -> list[Model]:
 
 def list_called_families(profile: Profile, subject: Subject) -> list[str]:
     """List the families that this wheel should have, and that vLLM calls on the GPU."""
-    kept = (family for family in profile.needs(subject.vllm) if family.name not in subject.left_out.families)
-    return [family.name for family in kept if not family.refusal(profile.gpu, subject.vllm, subject.patches)]
+    kept = (family for family in profile.list_needed(subject.vllm) if family.name not in subject.left_out.families)
+    return [family.name for family in kept if not family.find_refusal(profile.gpu, subject.vllm, subject.patches)]
 
 
 def choose_samples(profile: Profile, subject: Subject) -> list[Model]:
     families = set(list_called_families(profile, subject))
-    return [samples().model(name) for name, sample in samples().sample.items() if families & {*sample.families}]
+    return [
+        read_samples().model(name) for name, sample in read_samples().sample.items() if families & {*sample.families}
+    ]

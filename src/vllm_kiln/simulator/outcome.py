@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kiln.base.findings import Finding, sample
-from vllm_kiln.base.process import tail
+from vllm_kiln.base.process import read_tail
 from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.explain import explain_file
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.coverage import Kernel
-from vllm_kiln.kernels.verify import build_command
+from vllm_kiln.kernels.verify import suggest_build
 from vllm_kiln.policy.arch import Status
 from vllm_kiln.records.rehearsal import Launch, ModelResult
 from vllm_kiln.simulator.gpu import COMPILED_AT_RUN_TIME, DriverError, SimulatedGpu, find_refusal
@@ -62,7 +62,7 @@ def _judge_launches(run: EngineRun) -> Iterator[Finding]:
     profile = run.profile
     gpu = profile.gpu.sm
     driver = f"CUDA {run.driver} driver"
-    build = f"Build it: {build_command(profile, run.vllm)}"
+    build = f"Build it: {suggest_build(profile, run.vllm)}"
     retarget = f"Make it native: vllm-kiln retarget WHEEL --profile {profile.name}"
     causes = {
         DriverError.INVALID_IMAGE: ("image-invalid", "the driver cannot read the device code", build),
@@ -78,10 +78,10 @@ def _judge_launches(run: EngineRun) -> Iterator[Finding]:
         ours = kernels[0].library.startswith("vllm/")
         label = f"{run.model} launches " + (f"{profile.catalogue[name].title} ({name})" if ours else f"{name} kernels")
         other = f"That code is not vLLM's. Examine the environment: vllm-kiln doctor --profile {profile.name}"
-        if stand_ins := [kernel for kernel in kernels if kernel.stand_in]:
+        if stubs := [kernel for kernel in kernels if kernel.is_stub]:
             message = f"{label}, and this wheel was made without the kernels that it needs."
             remedy = "Retarget or build it again, with --for-model for this model too."
-            yield Finding.error("left-out", message, remedy, _sample_kernels(stand_ins))
+            yield Finding.error("left-out", message, remedy, _sample_kernels(stubs))
         elif refused:
             id_, problem, remedy = causes[refused]
             yield Finding.error(id_, f"{label}, and {problem}.", remedy if ours else other, _sample_kernels(kernels))
@@ -99,10 +99,10 @@ def _judge_launches(run: EngineRun) -> Iterator[Finding]:
 def _judge_ending(run: EngineRun, explained: bool) -> Iterator[Finding]:
     if run.finished:
         return
-    said = run.answer["error"] if run.answer else tail(run.log, 3)
+    said = run.answer["error"] if run.answer else read_tail(run.log, 3)
     if (run.left_out or _BUILT_WITHOUT in said) and not explained:
         message = f"{run.model} needs {' or '.join(run.left_out) or 'kernels'}, which this wheel was built without."
-        remedy = f"Build it: {build_command(run.profile, run.vllm)} --for-model MODEL"
+        remedy = f"Build it: {suggest_build(run.profile, run.vllm)} --for-model MODEL"
         yield Finding.error("left-out", message, remedy)
     elif not explained:
         yield from (finding for finding in explain_file(run.log, profile=run.profile) if finding.severity == "error")

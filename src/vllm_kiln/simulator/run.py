@@ -9,16 +9,16 @@ from itertools import product
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.findings import Finding, gravest_first, has_errors, sample
-from vllm_kiln.base.process import Command, OutgrownError, base_environment, ending_of, supervise_within
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.findings import Finding, has_errors, sample, sort_by_severity
+from vllm_kiln.base.process import Command, MemoryLimitError, describe_ending, make_environment, supervise_within
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_device
 from vllm_kiln.gpus.profile import Profile
-from vllm_kiln.host.machine import capacity
+from vllm_kiln.host.machine import measure_capacity
 from vllm_kiln.kernels.subject import Distribution, Subject, open_subject
-from vllm_kiln.kernels.wholeness import wholeness_findings
+from vllm_kiln.kernels.wholeness import check_wholeness
 from vllm_kiln.records.rehearsal import ModelResult, Recipe, Rehearsal
 from vllm_kiln.simulator.gpu import SimulatedGpu, answering
 from vllm_kiln.simulator.models import Model, choose_samples, list_called_families
@@ -57,11 +57,11 @@ class Setting:
 
 def _start(command: Command, log: Path, variables: dict[str, str], cwd: Path, seconds: int, mib: int | None) -> str:
     """Run the engine, and say how it ended, in case it leaves no answer."""
-    mib = mib or int(capacity(jobs=1).memory_mib * _MEMORY_SHARE)
+    mib = mib or int(measure_capacity(jobs=1).memory_mib * _MEMORY_SHARE)
     with log.open("wb") as stream:
         try:
-            return ending_of(supervise_within(seconds, command, stream, variables, cwd, mib), seconds)
-        except OutgrownError:
+            return describe_ending(supervise_within(seconds, command, stream, variables, cwd, mib), seconds)
+        except MemoryLimitError:
             return f"took more than the {mib / 1024:.1f} GiB of memory that it may have, and was stopped"
 
 
@@ -81,7 +81,7 @@ def _run_engine(cache: Cache, runtime: Runtime, setting: Setting, model: Model, 
         runtime.write_python(python)
         request = {"python": python, "model": folder, "eager": setting.eager, "options": model.make_engine_options()}
         question.write_text(json.dumps(request | {"recipes": recipes}, default=str))
-        variables = base_environment() | runtime.variables | _SETTINGS | {"HOME": str(home), "TMPDIR": name}
+        variables = make_environment() | runtime.variables | _SETTINGS | {"HOME": str(home), "TMPDIR": name}
         variables |= {"KILN_DEVICE_SOCKET": str(socket), "KILN_DEVICE_NAME": find_device(profile).name}
         variables |= {"TRITON_LIBCUDA_PATH": str(runtime.simulator), "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor")}
         with answering(gpu, socket):
@@ -108,7 +108,7 @@ def _require_startable(subject: Subject, profile: Profile) -> Distribution:
     if cpus := {library.cpu for library in subject.libraries} - {profile.cpu}:
         message = f"{subject.name} is for the {min(cpus)} CPU, and {profile.name} is {profile.cpu}."
         raise InputError(message, "Give the wheel for that CPU, or another --profile.")
-    if faults := [fault for fault in wholeness_findings(subject, profile, "warning") if fault.id in ("record", "tags")]:
+    if faults := [fault for fault in check_wholeness(subject, profile, "warning") if fault.id in ("record", "tags")]:
         raise InputError(f"{subject.name} is damaged.", "Download or build it again.", faults)
     return subject
 
@@ -125,16 +125,16 @@ def _prepare(cache: Cache, path: Path, profile: Profile) -> Runtime:
     return (prepare_environment if subject.site_packages else prepare_wheel)(cache, path, subject, profile)
 
 
-def flashinfer_recipes(cache: Cache, python: Path, setting: Setting, models: Sequence[Model]) -> list[Recipe]:
+def find_flashinfer_recipes(cache: Cache, python: Path, setting: Setting, models: Sequence[Model]) -> list[Recipe]:
     """Find a recipe for each module that these models would have FlashInfer compile in that environment."""
     runtime = _prepare(cache, python, setting.profile)
     recipes: dict[str, object] = {}
     for one_gpu, model in product(setting.split_by_gpu(), models):
-        reporter().step(f"Starting {model.name} on a simulated GPU, to see what FlashInfer would compile")
+        get_reporter().step(f"Starting {model.name} on a simulated GPU, to see what FlashInfer would compile")
         run = _run_engine(cache, runtime, one_gpu, model, recipes=True)
         recipes |= run.answer.get("recipes", {})
         if not run.finished:
-            reporter().warn(f"{model.name} did not start, so some may be missed. The log is {run.log}")
+            get_reporter().warn(f"{model.name} did not start, so some may be missed. The log is {run.log}")
     return list(map(Recipe.model_validate, recipes.values()))
 
 
@@ -148,7 +148,7 @@ def rehearse(cache: Cache, path: Path, setting: Setting, models: Sequence[Model]
     for one_gpu in setting.split_by_gpu():
         for model in models or choose_samples(one_gpu.profile, subject):
             name = f"{model.name} on {one_gpu.profile.name}" if profile.combines else model.name
-            reporter().step(f"Starting {name}" + (" under qemu" if runtime.emulator else ""))
+            get_reporter().step(f"Starting {name}" + (" under qemu" if runtime.emulator else ""))
             results[name], found = judge(replace(_run_engine(cache, runtime, one_gpu, model), model=name))
             findings += found
     launched = {kernel.family for result in results.values() for kernel in result.kernels}
@@ -162,5 +162,5 @@ def rehearse(cache: Cache, path: Path, setting: Setting, models: Sequence[Model]
         driver_cuda=setting.driver,
         eager=setting.eager,
         models=results,
-        findings=tuple(gravest_first(findings)),
+        findings=tuple(sort_by_severity(findings)),
     )

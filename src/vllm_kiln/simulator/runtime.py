@@ -8,15 +8,15 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import require_disk, sha256
-from vllm_kiln.base.process import Command, base_environment, host_cpu
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import hash_file, require_disk
+from vllm_kiln.base.process import Command, get_host_cpu, make_environment
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.environment import Environment, open_environment
-from vllm_kiln.host.toolkits import best_toolkit
-from vllm_kiln.host.variables import flashinfer_arch, serving_variables
+from vllm_kiln.host.toolkits import choose_toolkit
+from vllm_kiln.host.variables import choose_flashinfer_arch, make_serving_variables
 from vllm_kiln.kernels.subject import Distribution, Subject
 from vllm_kiln.simulator.simulator import LIBRARY, provide_simulator
 from vllm_kiln.simulator.tools import Tools, name_entry, provide_emulator, provide_tools
@@ -48,7 +48,7 @@ class Runtime:
 
 
 def name_wheel_entry(wheel: Path) -> str:
-    return name_entry("wheel", sha256(wheel))
+    return name_entry("wheel", hash_file(wheel))
 
 
 def _install_dependencies(cache: Cache, requires: list[Requirement], profile: Profile, python: Minor) -> Environment:
@@ -60,7 +60,7 @@ def _install_dependencies(cache: Cache, requires: list[Requirement], profile: Pr
 
     def install(prefix: Path) -> None:
         require_disk(prefix, _DISK_GIB)
-        reporter().step(f"Installing Python {python} and vLLM's dependencies for {cpu} (several GB the first time)")
+        get_reporter().step(f"Installing Python {python} and vLLM's dependencies for {cpu} (several GB the first time)")
         conda.install(cache, conda.solve(cache, [f"python {python}.*", "libstdcxx"], cpu), prefix, cpu)
         if index:
             # Apart from the rest, as in `install`: such an index has stale copies of common packages.
@@ -74,21 +74,23 @@ def _install_dependencies(cache: Cache, requires: list[Requirement], profile: Pr
 
 
 def prepare_wheel(cache: Cache, wheel: Path, subject: Distribution, profile: Profile) -> Runtime:
-    if host_cpu() not in (profile.cpu, "x86_64"):
-        raise InputError(f"A {profile.cpu} wheel cannot run on this {host_cpu()} machine.", "Rehearse it on x86-64.")
+    if get_host_cpu() not in (profile.cpu, "x86_64"):
+        raise InputError(
+            f"A {profile.cpu} wheel cannot run on this {get_host_cpu()} machine.", "Rehearse it on x86-64."
+        )
     pythons = subject.contents.pythons
     python = profile.platform.python if profile.platform.python in pythons else min(pythons)
     with open_wheel(wheel) as archive:
         lines = read_headers(archive, "METADATA").get_all("Requires-Dist", [])
-        package = cache.checked_folder(
+        package = cache.ensure_checked(
             name_wheel_entry(wheel), lambda folder: unpack(archive, archive.namelist(), folder)
         )
     requires = [need for need in map(Requirement, map(str, lines)) if "extra" not in str(need.marker)]
     environment = _install_dependencies(cache, requires, profile, python)
     tools = provide_tools(cache, profile.cpu, environment)
-    emulator = () if profile.cpu == host_cpu() else provide_emulator(cache, profile.platform.glibc)
-    folders = (tools.toolkit / "bin", environment.purelib / "bin", base_environment()["PATH"])
-    archs = (flashinfer_arch(member.gpu, tools.cuda) for member in profile.members)
+    emulator = () if profile.cpu == get_host_cpu() else provide_emulator(cache, profile.platform.glibc)
+    folders = (tools.toolkit / "bin", environment.purelib / "bin", make_environment()["PATH"])
+    archs = (choose_flashinfer_arch(member.gpu, tools.cuda) for member in profile.members)
     variables = {
         "CC": str(tools.find_gnu("gcc")),
         **dict.fromkeys(("CXX", "NVCC_CCBIN"), str(tools.find_gnu("g++"))),
@@ -107,7 +109,9 @@ def prepare_environment(cache: Cache, path: Path, subject: Subject, profile: Pro
     """Set it up as `env` would to serve. Nothing is written into it, not even bytecode."""
     environment = open_environment(path)
     tools = provide_tools(cache, profile.cpu, environment)
-    variables = serving_variables(environment, best_toolkit(environment, os.environ), profile).over(base_environment())
+    variables = make_serving_variables(environment, choose_toolkit(environment, os.environ), profile).prepend_to(
+        make_environment()
+    )
     variables["PYTHONPYCACHEPREFIX"] = str(cache.folder(name_entry("bytecode"), lambda _: None))
     package = subject.libraries[0].file.parents[subject.libraries[0].name.count("/")]
     return Runtime(subject, environment, package, tools, provide_simulator(cache, tools, environment.sites), variables)

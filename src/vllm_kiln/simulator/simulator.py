@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.process import Command, run
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.kernels.elf import read_exports
 from vllm_kiln.simulator.tools import Tools, name_entry
@@ -47,7 +47,7 @@ def provide_simulator(cache: Cache, tools: Tools, sites: Iterable[Path]) -> Path
     sources = sorted(SOURCES.iterdir())
 
     def compile_into(folder: Path) -> None:
-        reporter().step("Compiling the simulated GPU")
+        get_reporter().step("Compiling the simulated GPU")
         _write_fallbacks(folder, names)
         units = [*(str(source) for source in sources if source.suffix == ".cpp"), "fallbacks.cpp", "forms.ld"]
         link = ("-shared", f"-Wl,-soname,{LIBRARY},-Bsymbolic", *_OWN_LIBSTDCXX)
@@ -65,4 +65,4 @@ def provide_simulator(cache: Cache, tools: Tools, sites: Iterable[Path]) -> Path
         for name in _OTHER_NAMES:
             (folder / name).symlink_to(LIBRARY)
 
-    return cache.folder(name_entry("device", tools.root.name, names, *map(sha256, sources)), compile_into)
+    return cache.folder(name_entry("device", tools.root.name, names, *map(hash_file, sources)), compile_into)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import Subpath, text_sha256
-from vllm_kiln.base.process import Command, host_cpu
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import Subpath, hash_text
+from vllm_kiln.base.process import Command, get_host_cpu
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.compiler import newest_gcc
+from vllm_kiln.host.compiler import find_newest_gcc
 from vllm_kiln.host.environment import Environment
 from vllm_kiln.toolchain import conda, pypi
-from vllm_kiln.toolchain.pins import gcc_specs, gcc_versions
+from vllm_kiln.toolchain.pins import list_gcc_specs, list_gcc_versions
 
 # torch reads both files to learn the CPU, and crashes on an x86-64 machine's. They describe a Neoverse N1.
 _ARM_CPU = {
@@ -25,7 +25,7 @@ _ARM_CPU = {
 
 
 def name_entry(*facts: object) -> str:
-    return f"rehearsals/{text_sha256(repr(facts))[:16]}"
+    return f"rehearsals/{hash_text(repr(facts))[:16]}"
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,18 @@ def provide_tools(cache: Cache, cpu: str, environment: Environment) -> Tools:
         raise InputError(f"This vLLM is for CUDA {cuda}, and the simulated GPU needs 13.", "Use `verify` and `smoke`.")
 
     def install(root: Path) -> None:
-        reporter().step("Installing GCC and CUDA's headers")
-        gcc = conda.solve_preferring(cache, gcc_specs(cpu, gcc_versions(newest_gcc(cuda))), host_cpu())
-        conda.install(cache, gcc, root / "gcc", host_cpu())
+        get_reporter().step("Installing GCC and CUDA's headers")
+        gcc = conda.solve_preferring(
+            cache, list_gcc_specs(cpu, list_gcc_versions(find_newest_gcc(cuda))), get_host_cpu()
+        )
+        conda.install(cache, gcc, root / "gcc", get_host_cpu())
         wanted = [f"cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,nvml]=={cuda}.*"]
         python = Minor(*sys.version_info[:2])
-        pypi.install_in_folder(cache, pypi.pin(cache, wanted, python, host_cpu()), python, host_cpu(), root / "cuda")
+        pypi.install_in_folder(
+            cache, pypi.pin(cache, wanted, python, get_host_cpu()), python, get_host_cpu(), root / "cuda"
+        )
 
-    return Tools(cache.folder(name_entry("tools", host_cpu(), cpu, cuda), install), cpu, cuda)
+    return Tools(cache.folder(name_entry("tools", get_host_cpu(), cpu, cuda), install), cpu, cuda)
 
 
 def provide_emulator(cache: Cache, glibc: Minor) -> Command:
@@ -67,9 +71,9 @@ def provide_emulator(cache: Cache, glibc: Minor) -> Command:
     found = shutil.which("qemu-aarch64-static") or shutil.which("qemu-aarch64")
 
     def install(folder: Path) -> None:
-        reporter().step("Installing an Arm glibc" + ("" if found else " and qemu") + " from conda-forge")
+        get_reporter().step("Installing an Arm glibc" + ("" if found else " and qemu") + " from conda-forge")
         specs = [f"sysroot_linux-aarch64 <={glibc}", *([] if found else ["qemu-execve-aarch64"])]
-        conda.install(cache, conda.solve(cache, specs, host_cpu()), folder / "conda", host_cpu())
+        conda.install(cache, conda.solve(cache, specs, get_host_cpu()), folder / "conda", get_host_cpu())
         for name, text in _ARM_CPU.items():
             (folder / "root" / name).parent.mkdir(parents=True)
             (folder / "root" / name).write_text(text)

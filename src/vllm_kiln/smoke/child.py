@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_kiln.base.process import ending_of, supervise_within, tail
+from vllm_kiln.base.process import describe_ending, read_tail, supervise_within
 
 # Imports `ongpu` without vllm_kiln around it, and keeps the working folder from hiding torch.
 _START = (
@@ -36,4 +36,9 @@ def ask(python: Path, request: Mapping[str, object], limit_seconds: float, eager
         with log.open("wb") as stream:
             status = supervise_within(limit_seconds, [*map(str, command)], stream, env)
         said = json.loads(answer.read_bytes()) if status == 0 and answer.exists() else None
-        return Reply(said, ending_of(status, limit_seconds), tuple(tail(log, 3).splitlines()), timed_out=status is None)
+        return Reply(
+            said,
+            describe_ending(status, limit_seconds),
+            tuple(read_tail(log, 3).splitlines()),
+            timed_out=status is None,
+        )

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Frozen, MinorField
 from vllm_kiln.gpus.matching import fit_profile
 from vllm_kiln.gpus.profile import Profile
@@ -54,7 +54,7 @@ def choose_profile(gpu: TorchGpu, wanted: Profile | None) -> Profile:
         profile = wanted.find_member(gpu.capability)
     else:
         # torch's CUDA tells one JetPack from another. Where none has it, the GPU alone decides.
-        fit = partial(fit_profile, gpu.capability, host_cpu())
+        fit = partial(fit_profile, gpu.capability, get_host_cpu())
         profile = fit(gpu.torch_cuda) or fit(None)
     if not profile:
         lack = "no shipped profile is for that"

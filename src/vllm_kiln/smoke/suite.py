@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from vllm_kiln.base.errors import InputError, choose_from
+from vllm_kiln.base.errors import InputError, suggest_choices
 from vllm_kiln.base.findings import Finding, has_errors, sample
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.gpus.profile import Profile
-from vllm_kiln.kernels.coverage import best_image
+from vllm_kiln.kernels.coverage import choose_image
 from vllm_kiln.kernels.subject import Subject
 from vllm_kiln.policy.families import covers
-from vllm_kiln.policy.parts import LeftOut, builtin_parts
+from vllm_kiln.policy.parts import LeftOut, read_parts
 from vllm_kiln.smoke.child import Reply, ask
 from vllm_kiln.smoke.host import Host, TorchGpu
 
@@ -74,8 +74,8 @@ def choose_cases(profile: Profile, vllm: str | None, wanted: Sequence[str]) -> l
     known = [LOAD, *profile.reachable]
     for name in names:
         if name not in known:
-            raise InputError(f"The profile {profile.name} has no family '{name}'.", choose_from(name, known))
-    return list(dict.fromkeys(names)) or [LOAD, *(family.name for family in profile.needs(vllm))]
+            raise InputError(f"The profile {profile.name} has no family '{name}'.", suggest_choices(name, known))
+    return list(dict.fromkeys(names)) or [LOAD, *(family.name for family in profile.list_needed(vllm))]
 
 
 def _list_findings(outcomes: dict[str, CaseOutcome], profile: Profile) -> Iterator[Finding]:
@@ -95,7 +95,7 @@ def _list_findings(outcomes: dict[str, CaseOutcome], profile: Profile) -> Iterat
 
 def _choose_attention(left_out: LeftOut) -> dict[str, object]:
     """Choose the commonest head size and data type for which the wheel has FlashAttention."""
-    kept = [part for part in builtin_parts() if "fa2" in part.families and part not in left_out.parts]
+    kept = [part for part in read_parts() if "fa2" in part.families and part not in left_out.parts]
     head = min((part.head_size for part in kept if part.head_size), key=lambda size: abs(size - 128), default=128)
     return {"head_size": head, "dtype": min((part.dtype for part in kept if part.dtype), default="bfloat16")}
 
@@ -109,10 +109,10 @@ class Suite:
     limit_seconds: float
 
     def run(self, wanted: Sequence[str], reporter: Reporter) -> SmokeReport:
-        if foreign := {library.cpu for library in self.subject.libraries if library.containers} - {host_cpu()}:
+        if foreign := {library.cpu for library in self.subject.libraries if library.containers} - {get_host_cpu()}:
             raise InputError(
-                f"{self.subject.name} is for {min(foreign)}, and this machine is {host_cpu()}.",
-                f"Give the {host_cpu()} wheel, or run smoke on the target.",
+                f"{self.subject.name} is for {min(foreign)}, and this machine is {get_host_cpu()}.",
+                f"Give the {get_host_cpu()} wheel, or run smoke on the target.",
             )
         outcomes = {}
         for name in choose_cases(self.profile, self.subject.vllm, wanted):
@@ -138,13 +138,15 @@ class Suite:
             return CaseOutcome(status="not-run", reason="the build left it out on purpose", unused=True)
         if name in self.subject.left_out.thinned_families and name not in _IN_EVERY_WHEEL:
             return CaseOutcome(status="not-run", reason="the build left all or part of it out on purpose")
-        if family and (refusal := family.refusal(gpu, vllm, self.subject.patches)):
+        if family and (refusal := family.find_refusal(gpu, vllm, self.subject.patches)):
             return CaseOutcome(status="not-run", reason=f"vLLM {vllm} does not use it here, as {refusal}", unused=True)
         libraries = [
             {
                 "name": library.name,
                 "file": str(library.file.absolute()),
-                "containers": [(box.offset, box.size, best_image(box, gpu) is not None) for box in library.containers],
+                "containers": [
+                    (box.offset, box.size, choose_image(box, gpu) is not None) for box in library.containers
+                ],
             }
             for library in self.subject.libraries
         ]

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from vllm_kiln.base.files import sha256
-from vllm_kiln.host.trees import tree_files
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.host.trees import list_tree_files
 from vllm_kiln.sources.vllm import Source
 
 # Named are the files that cannot, so that a folder which upstream adds counts until it is known not to.
@@ -21,12 +21,12 @@ def is_compiled_input(path: str) -> bool:
     return not _BESIDE_THE_BUILD.fullmatch(path)
 
 
-def compiled_inputs(tree: Path) -> dict[str, str]:
+def hash_compiled_inputs(tree: Path) -> dict[str, str]:
     """Give the SHA-256 of each compiled input, by its path."""
-    paths = sorted(path.as_posix() for path in tree_files(tree))
-    return {path: sha256(tree / path) for path in paths if is_compiled_input(path)}
+    paths = sorted(path.as_posix() for path in list_tree_files(tree))
+    return {path: hash_file(tree / path) for path in paths if is_compiled_input(path)}
 
 
-def changed_inputs(source: Source, other: Source) -> set[str]:
+def find_changed_inputs(source: Source, other: Source) -> set[str]:
     names = {*source.edits, *other.edits} if source.sha256 == other.sha256 else {*source.files(), *other.files()}
     return {name for name in names if is_compiled_input(name) and source.content(name) != other.content(name)}

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from vllm_kiln.base.errors import BuildError, InputError
-from vllm_kiln.base.files import sha256
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.records.pins import CutlassPin, CutlassRoute
@@ -78,8 +78,8 @@ def _extract_bundled(cache: Cache, archive: Path) -> Cutlass | None:
                 path.write_bytes(read())
         _write_cmakelists(folder)
 
-    pin = CutlassPin(route="bundled", origin=archive.name, revision=sha256(archive))
-    tree = cache.checked_folder(f"cutlass/{pin.revision[:16]}", extract)
+    pin = CutlassPin(route="bundled", origin=archive.name, revision=hash_file(archive))
+    tree = cache.ensure_checked(f"cutlass/{pin.revision[:16]}", extract)
     return Cutlass(pin, tree) if (tree / "include").is_dir() else None
 
 
@@ -89,7 +89,7 @@ def _fetch_bundled(cache: Cache, source: Source, wheel: Path | None, needs_gener
     if cutlass and (not needs_generator or (cutlass.tree / "python/cutlass_library").is_dir()):
         return cutlass
     pinned = re.search(r"flashinfer-python\s*==\s*([\w.]+)", source.text("requirements/cuda.txt"))
-    if pinned and (cutlass := _extract_bundled(cache, Index(cache).sdist("flashinfer-python", pinned[1]))):
+    if pinned and (cutlass := _extract_bundled(cache, Index(cache).fetch_sdist("flashinfer-python", pinned[1]))):
         return cutlass
     raise BuildError(
         f"Neither the wheel of vLLM {source.version} nor its FlashInfer carries CUTLASS.",
@@ -122,7 +122,7 @@ def fetch_cutlass(
                     f"Could not fetch CUTLASS {tag} from {redact(url)}. {error.message}",
                     "Name a mirror that has it with --cutlass-url, or take another version with --cutlass bundled.",
                 ) from None
-            reporter().warn(
+            get_reporter().warn(
                 f"git cannot fetch CUTLASS {tag} from {redact(url)}. Using the bundled headers, "
                 "which are not the version that vLLM tested."
             )

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.base.errors import BuildError, InputError, did_you_mean
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.errors import BuildError, InputError, suggest_closest
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.git import git
-from vllm_kiln.host.trees import copy_tree, require_digest, tree_digest
+from vllm_kiln.host.git import run_git
+from vllm_kiln.host.trees import copy_tree, hash_tree, require_digest
 from vllm_kiln.records.pins import ExternalPin
 from vllm_kiln.sources.remote import clone_once, split_url
 from vllm_kiln.sources.vllm import Source
@@ -22,7 +22,7 @@ _FOR_AMD = re.compile(r"[/:]ROCm\w*/", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Declared:
+class Declaration:
     """This is what one file in cmake/external_projects asks for."""
 
     name: str
@@ -45,7 +45,7 @@ class External:
             require_digest(self.tree, self.pin.revision)
 
 
-def _parse_declaration(name: str, cmake: str) -> Declared:
+def _parse_declaration(name: str, cmake: str) -> Declaration:
     cmake = re.sub(r"^\s*#.*", "", cmake, flags=re.MULTILINE)
     # Where ROCm has its own value, CUDA's comes last.
     variables = dict(re.findall(r'set\((\w+)\s+"([^"$]+)"', cmake))
@@ -58,7 +58,7 @@ def _parse_declaration(name: str, cmake: str) -> Declared:
     submodules = re.search(r"GIT_SUBMODULES\s+([^)\n]*)", cmake)
     content = re.search(r"FetchContent_Declare\(\s*([\w-]+)", cmake)
     own = re.search(r"ENV\{(\w+_SRC_DIR)\}", cmake)
-    return Declared(
+    return Declaration(
         name=name,
         url=find_value("GIT_REPOSITORY", "_GIT"),
         ref=find_value("GIT_TAG", "_TAG"),
@@ -67,13 +67,13 @@ def _parse_declaration(name: str, cmake: str) -> Declared:
     )
 
 
-def declared_externals(source: Source) -> list[Declared]:
+def read_declarations(source: Source) -> list[Declaration]:
     names = {file.relative_to(source.tree).as_posix() for file in source.tree.glob(f"{DECLARATIONS}/*")}
     files = filter(re.compile(rf"{DECLARATIONS}/[^/]+\.cmake").fullmatch, sorted(names | source.edits.keys()))
     return [_parse_declaration(Path(name).stem, source.text(name)) for name in files if source.has(name)]
 
 
-def parse_overrides(settings: Iterable[str], declared: Iterable[Declared]) -> dict[str, str]:
+def parse_overrides(settings: Iterable[str], declared: Iterable[Declaration]) -> dict[str, str]:
     """Parse each `--external NAME=WHERE`."""
     names = [project.name for project in declared]
     overrides = {}
@@ -84,19 +84,19 @@ def parse_overrides(settings: Iterable[str], declared: Iterable[Declared]) -> di
         if name not in names or not where:
             raise InputError(
                 f"--external is '{setting}', and not NAME=URL or NAME=FOLDER for a project of this vLLM.",
-                f"{did_you_mean(name, names) if where else ''}The names are {', '.join(names)}.",
+                f"{suggest_closest(name, names) if where else ''}The names are {', '.join(names)}.",
             )
         overrides[name] = where
     return overrides
 
 
-def _list_submodules(project: Declared, tree: Path) -> list[str]:
+def _list_submodules(project: Declaration, tree: Path) -> list[str]:
     """List the paths that vLLM asks for, without those for AMD's GPUs, which flash-attention has."""
     if not (tree / ".gitmodules").exists():
         return []
     if project.submodules != (".",):
         return list(project.submodules)
-    listing = git("config", "--file=.gitmodules", "--null", "--list", cwd=tree)
+    listing = run_git("config", "--file=.gitmodules", "--null", "--list", cwd=tree)
     settings = dict(entry.partition("\n")[::2] for entry in listing.split("\0"))
     paths = {key.removesuffix("path"): path for key, path in settings.items() if key.endswith(".path")}
     # .gitmodules may still list one that the commit no longer has.
@@ -104,7 +104,7 @@ def _list_submodules(project: Declared, tree: Path) -> list[str]:
     return [path for module, path in present.items() if not _FOR_AMD.search(settings.get(f"{module}url", ""))]
 
 
-def _clone(cache: Cache, project: Declared, url: str | None, ref: str | None) -> External:
+def _clone(cache: Cache, project: Declaration, url: str | None, ref: str | None) -> External:
     if not url or not ref:
         raise BuildError(
             f"cmake/external_projects/{project.name}.cmake names no repository and commit that can be read.",
@@ -114,7 +114,7 @@ def _clone(cache: Cache, project: Declared, url: str | None, ref: str | None) ->
     def add_submodules(tree: Path) -> None:
         if paths := _list_submodules(project, tree):
             update = ("submodule", "update", "--init", "--recursive", "--depth=1", "--", *paths)
-            git("-c", f"remote.origin.url={url}", *update, cwd=tree)
+            run_git("-c", f"remote.origin.url={url}", *update, cwd=tree)
 
     pin = ExternalPin(name=project.name, origin=f"{redact(url)}@{ref}", revision="")
     try:
@@ -128,13 +128,13 @@ def _clone(cache: Cache, project: Declared, url: str | None, ref: str | None) ->
     return External(pin.model_copy(update={"revision": commit}), tree, project.cmake_variable)
 
 
-def fetch_external(cache: Cache, project: Declared, overrides: Mapping[str, str]) -> External:
+def fetch_external(cache: Cache, project: Declaration, overrides: Mapping[str, str]) -> External:
     if not (where := overrides.get(project.name)):
         return _clone(cache, project, project.url, project.ref)
     if remote := split_url(where):
         url, ref = remote
         return _clone(cache, project, url, ref if where.endswith(f"@{ref}") else project.ref)
-    if not (tree := user_path(where).resolve()).is_dir():
+    if not (tree := expand_user(where).resolve()).is_dir():
         raise InputError(f"--external: {where} is neither a git URL nor a folder.", "Check the path.")
-    pin = ExternalPin(name=project.name, origin=FOLDER, revision=tree_digest(tree))
+    pin = ExternalPin(name=project.name, origin=FOLDER, revision=hash_tree(tree))
     return External(pin, tree, project.cmake_variable)

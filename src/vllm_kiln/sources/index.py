@@ -16,8 +16,8 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import replacing
-from vllm_kiln.base.network import OFFLINE, index_url, require_network
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.network import OFFLINE, get_index_url, require_network
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.store import Cache
 
@@ -51,25 +51,25 @@ def _connecting(action: str) -> Iterator[pypi_simple.PyPISimple]:
     session = requests.Session()
     session.verify = os.environ.get("SSL_CERT_FILE") or True
     try:
-        with PyPISimple(index_url(), session=session) as client:
+        with PyPISimple(get_index_url(), session=session) as client:
             yield client
     # A ValueError is a wrong or missing hash, a page that is not an index's, or an address that is not a URL.
     except (requests.RequestException, ValueError, NoSuchProjectError, UnsupportedRepoVersionError) as error:
         remedy = "Check the network, the proxy and UV_DEFAULT_INDEX, then run the same command again."
-        raise BuildError(f"Could not {action} from {index_url()}: {error}", remedy) from None
+        raise BuildError(f"Could not {action} from {get_index_url()}: {error}", remedy) from None
 
 
 @dataclass(frozen=True)
 class Index:
     cache: Cache
 
-    def sdist(self, project: str, version: str) -> Path:
+    def fetch_sdist(self, project: str, version: str) -> Path:
         return self._fetch(project, version, "source release", lambda name: name.endswith(".tar.gz"))
 
-    def wheel(self, project: str, version: str, cpu: str) -> Path:
+    def fetch_wheel(self, project: str, version: str, cpu: str) -> Path:
         return self._fetch(project, version, f"{cpu} wheel", lambda name: name.endswith(f"_{cpu}.whl"))
 
-    def latest(self, project: str) -> str:
+    def find_latest(self, project: str) -> str:
         versions = (
             _parse_version(package.version) for package in self._list_packages(project) if not package.is_yanked
         )
@@ -77,7 +77,7 @@ class Index:
             raise InputError(f"The index has no release of {project}.", "Check UV_DEFAULT_INDEX, or name a version.")
         return str(max(releases))
 
-    def newest_wheel(self, project: str, at_most: str, cpu: str) -> str:
+    def find_newest_wheel(self, project: str, at_most: str, cpu: str) -> str:
         """Find the newest version up to `at_most` that has a wheel: offline, among those in the cache."""
         files = self.cache.root.glob(f"downloads/{project}-[0-9]*/*_{cpu}.whl")
         names: list[str | None] = [file.parent.name.removeprefix(f"{project}-") for file in files]
@@ -101,7 +101,7 @@ class Index:
             for path in sorted(cached, reverse=True):
                 if is_sound(path):
                     return path
-                reporter().warn(f"{path} is damaged, so it is downloaded again.")
+                get_reporter().warn(f"{path} is damaged, so it is downloaded again.")
             packages = [package for package in self._list_packages(project) if wanted(package.filename)]
             # A later upload for the same version is a rebuild that replaces the first.
             by_version = {found: package for package in packages if (found := _parse_version(package.version))}
@@ -111,7 +111,7 @@ class Index:
                     f"Choose another release; the newest are {', '.join(map(str, sorted(by_version)[-3:])) or 'none'}.",
                 )
             path = folder / Path(package.filename).name
-            reporter().step(f"Downloading {path.name}")
+            get_reporter().step(f"Downloading {path.name}")
             with _connecting(f"download {path.name}") as client, replacing(path) as partial:
                 client.download_package(package, partial, verify=True, timeout=_TIMEOUT_SECONDS)
             record_checksum(path)

@@ -5,10 +5,10 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from vllm_kiln.base.errors import BuildError, InputError, refusing
-from vllm_kiln.base.files import sha256, text_sha256
+from vllm_kiln.base.files import hash_file, hash_text
 from vllm_kiln.base.network import require_network
-from vllm_kiln.base.progress import reporter
-from vllm_kiln.base.redaction import with_quoted_login
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.base.redaction import quote_login
 from vllm_kiln.cache.store import Cache
 
 MAX_BYTES = 16 << 30
@@ -32,7 +32,7 @@ def _download(url: str, path: Path) -> None:
 
 def fetch_wheel(cache: Cache, address: str) -> Path:
     """Download the wheel. As with pip, `#sha256=HASH` at the end of its address is checked."""
-    url = with_quoted_login(address.strip())
+    url = quote_login(address.strip())
     remedy = "Give the address of a .whl file."
     with refusing(ValueError, f"{url} is not a URL.", remedy):
         parts = urlsplit(url)
@@ -41,9 +41,9 @@ def fetch_wheel(cache: Cache, address: str) -> Path:
 
     def fill(folder: Path) -> None:
         require_network(name)
-        reporter().step(f"Downloading {name}")
+        get_reporter().step(f"Downloading {name}")
         _download(url, folder / name)
-        if any(stated.lower() != sha256(folder / name) for stated in parse_qs(parts.fragment).get("sha256", ())):
+        if any(stated.lower() != hash_file(folder / name) for stated in parse_qs(parts.fragment).get("sha256", ())):
             raise BuildError(f"{name} does not have the SHA-256 that its address states.", "Check the address.")
 
-    return cache.checked_folder(f"downloads/{text_sha256(url)[:16]}", fill) / name
+    return cache.ensure_checked(f"downloads/{hash_text(url)[:16]}", fill) / name

@@ -12,8 +12,8 @@ from subprocess import CompletedProcess
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.process import Command, capture
-from vllm_kiln.base.redaction import presentable
-from vllm_kiln.host.git import git_environment
+from vllm_kiln.base.redaction import make_presentable
+from vllm_kiln.host.git import make_git_environment
 from vllm_kiln.sources.hunks import read_hunks
 
 MAX_PATCH_BYTES = 64 << 20
@@ -65,7 +65,7 @@ def _read_plain_diff(path: Path) -> bytes:
 def read_patch(path: Path) -> Patch:
     if not path.is_file() or path.stat().st_size > MAX_PATCH_BYTES:
         raise InputError(f"{path} is not a patch file of at most 64 MiB.", "Check the path given to --patch.")
-    return Patch(re.sub(r"^\d+-", "", presentable(path.stem)), _read_plain_diff(path))
+    return Patch(re.sub(r"^\d+-", "", make_presentable(path.stem)), _read_plain_diff(path))
 
 
 def run_git_apply(patch: Patch, *options: str, tree: Path | None = None) -> CompletedProcess[str]:
@@ -73,11 +73,11 @@ def run_git_apply(patch: Patch, *options: str, tree: Path | None = None) -> Comp
     with tempfile.TemporaryDirectory() as scratch:
         (file := Path(scratch, "given.patch")).write_bytes(patch.content)
         command: Command = ["git", "apply", "--whitespace=nowarn", *patch.placement, *options, file]
-        return capture(command, git_environment(tree or file.parent), tree or file.parent)
+        return capture(command, make_git_environment(tree or file.parent), tree or file.parent)
 
 
 @lru_cache(maxsize=32)
-def touched_paths(patch: Patch) -> frozenset[str]:
+def list_touched_paths(patch: Patch) -> frozenset[str]:
     """List the files that it changes, adds or removes, under both names if it renames one."""
     runs = (run_git_apply(patch, "--numstat", "-z", *direction) for direction in ([], ["--reverse"]))
     return frozenset(line.split("\t", 2)[-1] for run in runs for line in run.stdout.split("\0") if line)

@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from vllm_kiln.base.errors import BuildError, InputError
-from vllm_kiln.base.files import holds
+from vllm_kiln.base.files import has_pattern
 from vllm_kiln.sources.compiled import is_compiled_input
 from vllm_kiln.sources.hunks import Hunk, read_hunks
-from vllm_kiln.sources.patches import Patch, require_diff, run_git_apply, touched_paths
+from vllm_kiln.sources.patches import Patch, list_touched_paths, require_diff, run_git_apply
 from vllm_kiln.sources.vllm import PACKAGE, Source
 
 
@@ -22,7 +22,7 @@ def _measure_offset(patch: Patch, tree: Path, *options: str) -> int | None:
 
 
 def _read_files(patch: Patch, tree: Path) -> list[bytes]:
-    return [file.read_bytes() for name in touched_paths(patch) if (file := tree / name).is_file()]
+    return [file.read_bytes() for name in list_touched_paths(patch) if (file := tree / name).is_file()]
 
 
 def _is_under_its_heading(hunk: Hunk, text: bytes) -> bool:
@@ -75,8 +75,8 @@ def _require_context(patch: Patch, tree: Path) -> None:
 
 
 def _require_lf(patch: Patch, tree: Path) -> None:
-    for name in sorted(touched_paths(patch)):
-        if holds(tree / name, r"\r\n|\A\xef\xbb\xbf"):
+    for name in sorted(list_touched_paths(patch)):
+        if has_pattern(tree / name, r"\r\n|\A\xef\xbb\xbf"):
             raise InputError(
                 f"The patch '{patch.name}' cannot change {name}, which was saved with CRLF line endings or a BOM.",
                 "Save that file with LF and no BOM, or check the source out with core.autocrlf=false.",
@@ -101,7 +101,7 @@ def apply_patch(patch: Patch, tree: Path, vllm: str) -> Literal["applied", "alre
 
 def _place_patch(patch: Patch, exists: Callable[[str], bool]) -> Patch:
     """Find where its paths start. A diff that was made in an installed vLLM has them from another folder."""
-    paths = [PurePosixPath(path) for path in sorted(touched_paths(patch))]
+    paths = [PurePosixPath(path) for path in sorted(list_touched_paths(patch))]
     if not paths or any(exists(str(path)) for path in paths):
         return patch
     if all(PACKAGE in path.parts[1:-1] and not exists(path.parts[0]) for path in paths):
@@ -128,7 +128,7 @@ def _place_patch(patch: Patch, exists: Callable[[str], bool]) -> Patch:
 
 def _find_edits(patch: Patch, source: Source) -> dict[str, bytes | None]:
     """Apply it to a copy of only the files that it touches, and give those that it changes."""
-    names = touched_paths(patch)
+    names = list_touched_paths(patch)
     if outside := sorted(name for name in names if name.startswith("/") or ".." in PurePosixPath(name).parts):
         raise InputError(f"The patch '{patch.name}' names {outside[0]}, outside the source.", "Correct that path.")
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,13 +9,13 @@ from typing import Literal
 from pydantic import Field
 
 from vllm_kiln.base.documents import read_toml, validate
-from vllm_kiln.base.errors import BuildError, InputError, choose_from
-from vllm_kiln.base.files import shipped, text_sha256
+from vllm_kiln.base.errors import BuildError, InputError, suggest_choices
+from vllm_kiln.base.files import find_shipped, hash_text
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.policy.families import Releases, covers
 from vllm_kiln.records.code import read_shipped_files
 from vllm_kiln.sources.compiled import is_compiled_input
-from vllm_kiln.sources.patches import Patch, find_effects, require_diff, touched_paths
+from vllm_kiln.sources.patches import Patch, find_effects, list_touched_paths, require_diff
 from vllm_kiln.sources.patching import apply_patch
 
 # What may be true of a build.
@@ -44,7 +44,7 @@ class ShippedPatch:
 
     @property
     def sha256(self) -> str:
-        return text_sha256(repr((self.files, self.diff and self.diff.content)))
+        return hash_text(repr((self.files, self.diff and self.diff.content)))
 
     @property
     def effects(self) -> list[str]:
@@ -52,7 +52,7 @@ class ShippedPatch:
 
     def find_edited_inputs(self) -> set[str]:
         """Find the compiled inputs of upstream's that it changes."""
-        return set(filter(is_compiled_input, touched_paths(self.diff))) if self.diff else set()
+        return set(filter(is_compiled_input, list_touched_paths(self.diff))) if self.diff else set()
 
     def apply(self, tree: Path, vllm: str) -> str:
         outcome = "already present"
@@ -85,13 +85,13 @@ def read_shipped_patch(folder: Path) -> ShippedPatch:
 @cache
 def read_shipped_patches() -> Mapping[str, ShippedPatch]:
     """Read every shipped patch, in their order."""
-    patches = (read_shipped_patch(path.parent) for path in sorted(shipped("patches").glob("*/patch.toml")))
+    patches = (read_shipped_patch(path.parent) for path in sorted(find_shipped("patches").glob("*/patch.toml")))
     return {patch.name: patch for patch in sorted(patches, key=lambda patch: patch.stated.order)}
 
 
 def require_patch_names(names: Collection[str]) -> None:
     for name in sorted({*names} - read_shipped_patches().keys()):
-        raise InputError(f"There is no patch '{name}'.", choose_from(name, read_shipped_patches()))
+        raise InputError(f"There is no patch '{name}'.", suggest_choices(name, read_shipped_patches()))
 
 
 def choose_patches(vllm: str, skipped: Collection[str] = (), added: Collection[str] = ()) -> list[ShippedPatch]:

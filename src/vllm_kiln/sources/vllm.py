@@ -18,10 +18,10 @@ from packaging.version import VERSION_PATTERN, Version
 
 from vllm_kiln.base.documents import decode_text, parse_toml, read_text
 from vllm_kiln.base.errors import InputError, refusing
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.git import git
-from vllm_kiln.host.trees import copy_tree, require_digest, require_inner_links, tree_digest, tree_files
+from vllm_kiln.host.git import run_git
+from vllm_kiln.host.trees import copy_tree, hash_tree, list_tree_files, require_digest, require_inner_links
 
 MAX_UNPACKED_BYTES = 8 << 30
 PACKAGE = "vllm"
@@ -62,7 +62,7 @@ class Source:
         return decode_text(self.content(relative) or b"", self.tree / relative)
 
     def files(self, folder: str = "") -> list[str]:
-        names = {path.as_posix() for path in tree_files(self.tree)} | self.edits.keys()
+        names = {path.as_posix() for path in list_tree_files(self.tree)} | self.edits.keys()
         return sorted(name for name in names if name.startswith(folder) and self.edits.get(name, b"") is not None)
 
     @property
@@ -98,7 +98,7 @@ class Source:
         if self.is_folder:
             require_digest(self.tree, self.sha256)
 
-    def package_files(self) -> list[str]:
+    def list_package_files(self) -> list[str]:
         return self.files(f"{PACKAGE}/")
 
 
@@ -142,7 +142,7 @@ def _read_version(tree: Path) -> str:
             Version(stated)
         return stated
     if (tree / ".git").exists():
-        tags = git("tag", "--merged", "HEAD", "--list", "v[0-9]*", cwd=tree).split()
+        tags = run_git("tag", "--merged", "HEAD", "--list", "v[0-9]*", cwd=tree).split()
         if versions := [Version(tag) for tag in tags if re.fullmatch(VERSION_PATTERN, tag, re.VERBOSE)]:
             return str(max(versions))
     raise InputError(
@@ -156,11 +156,11 @@ def open_source(path: Path, cache: Cache) -> Source:
         raise InputError(f"{path} does not exist.", "Give --vllm a release, a git URL, a folder or a .tar.gz.")
     tree = path.resolve()
     if path.is_file():
-        digest = sha256(path)
-        unpacked = cache.checked_folder(f"sources/{digest[:16]}", lambda folder: _unpack(path, folder))
+        digest = hash_file(path)
+        unpacked = cache.ensure_checked(f"sources/{digest[:16]}", lambda folder: _unpack(path, folder))
         tree = next((file.parent for file in unpacked.glob("*/setup.py")), unpacked)
     for name in ("setup.py", "CMakeLists.txt", "pyproject.toml"):
         if not (tree / name).is_file():
             raise InputError(f"{path} is not a vLLM source: it has no {name}.", "Check the path given to --vllm.")
-    digest = digest if path.is_file() else tree_digest(tree)
+    digest = digest if path.is_file() else hash_tree(tree)
     return Source(path.resolve().name, digest, tree, _read_version(tree), path.is_dir())

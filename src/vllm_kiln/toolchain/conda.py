@@ -13,8 +13,8 @@ from rattler.exceptions import SolverError
 
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.network import require_network
-from vllm_kiln.base.progress import reporter
-from vllm_kiln.base.redaction import with_quoted_login
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.base.redaction import quote_login
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.records.pins import CondaPackage
 from vllm_kiln.toolchain.edits import is_conda_package_edited
@@ -31,7 +31,7 @@ class UnsolvableError(BuildError):
 
 def _find_channel() -> str:
     channel = os.environ.get("VLLM_KILN_CONDA_CHANNEL") or "https://conda.anaconda.org/conda-forge"
-    return with_quoted_login(channel.rstrip("/"))
+    return quote_login(channel.rstrip("/"))
 
 
 def solve(cache: Cache, specs: Sequence[str], cpu: str) -> tuple[CondaPackage, ...]:
@@ -95,7 +95,7 @@ def install(cache: Cache, packages: Sequence[CondaPackage], prefix: Path, cpu: s
     require_network("the compilers")
     for package in packages:
         if is_conda_package_edited(unpacked := downloads / f"{package.name}-{package.version}-{package.build}"):
-            reporter().warn(f"Files of {package.name} were edited in the cache, so they are fetched again.")
+            get_reporter().warn(f"Files of {package.name} were edited in the cache, so they are fetched again.")
             shutil.rmtree(unpacked)
     records = [
         rattler.RepoDataRecord(

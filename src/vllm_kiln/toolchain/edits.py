@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from vllm_kiln.base.files import sha256
-from vllm_kiln.wheels.contents import file_blocks
-from vllm_kiln.wheels.record import record_hash
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.wheels.contents import read_blocks
+from vllm_kiln.wheels.record import hash_for_record
 
 
 def find_installed_records(folder: Path) -> dict[Path, int]:
@@ -27,7 +27,7 @@ def find_edited_packages(records: Collection[Path]) -> list[str]:
         for name, digest, *_ in filter(None, csv.reader(record.read_text("utf-8").splitlines())):
             if digest.startswith("sha256="):
                 owners[record.parent.parent / name][digest.rstrip("=")] = record.parent.name.partition("-")[0]
-    edited = (file for file in owners if file.is_file() and record_hash(file_blocks(file)) not in owners[file])
+    edited = (file for file in owners if file.is_file() and hash_for_record(read_blocks(file)) not in owners[file])
     return sorted({package for file in edited for package in owners[file].values()})
 
 
@@ -35,4 +35,4 @@ def is_conda_package_edited(unpacked: Path) -> bool:
     listing = unpacked / "info/paths.json"
     paths = json.loads(listing.read_bytes())["paths"] if listing.is_file() else ()
     files = ((unpacked / path["_path"], path.get("sha256")) for path in paths if path["path_type"] == "hardlink")
-    return any(digest and not (file.is_file() and sha256(file) == digest) for file, digest in files)
+    return any(digest and not (file.is_file() and hash_file(file) == digest) for file, digest in files)

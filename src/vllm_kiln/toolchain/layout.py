@@ -9,7 +9,7 @@ from vllm_kiln.records.pins import ToolchainPins
 _CUDA_TARGETS = {"x86_64": "x86_64-linux", "aarch64": "sbsa-linux"}
 
 
-def cmake_quote(value: object) -> str:
+def quote_for_cmake(value: object) -> str:
     return f"[==[{value}]==]"
 
 
@@ -47,7 +47,7 @@ class Toolchain:
     def gnu(self, tool: str) -> Path:
         return self.compilers / "bin" / f"{self.triple}-{tool}"
 
-    def library_folders(self) -> list[Path]:
+    def list_library_folders(self) -> list[Path]:
         """List where the target's torch, CUDA and system libraries are."""
         sysroot = self.compilers / self.triple / "sysroot"
         cuda = self.cuda_target / "lib"

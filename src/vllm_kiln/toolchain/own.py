@@ -34,7 +34,7 @@ class Own:
 NOTHING_OWN = Own()
 
 
-def own_versions(own: Own, cuda: Minor | None, python: Minor | None) -> tuple[Minor | None, Minor | None]:
+def choose_versions(own: Own, cuda: Minor | None, python: Minor | None) -> tuple[Minor | None, Minor | None]:
     """Choose the CUDA and Python to build for, given those that were asked for by number."""
     torch = own.torch
     if toolkit := own.toolkit:

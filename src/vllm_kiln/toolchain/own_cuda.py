@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import Subpath, sha256
+from vllm_kiln.base.files import Subpath, hash_file
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.target import Target
-from vllm_kiln.host.environment import ask, first_line
+from vllm_kiln.host.environment import ask, summarise_output
 from vllm_kiln.host.toolkits import Toolkit
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.records.pins import OwnPin
@@ -75,7 +75,7 @@ class OwnToolkit:
             names = ", ".join(Path(part).name.removesuffix(".*") for part in missing)
             raise InputError(f"{self.home} lacks {names}.", f"{_GET_TOOLKIT} With conda, install {packages}.")
         known = ask([self.programs / "nvcc", "--list-gpu-code"]).stdout.split()
-        for arch in sorted(target.archs.every()):
+        for arch in sorted(target.archs.list_archs()):
             if arch.sm.rstrip("af") not in known:
                 raise InputError(
                     f"nvcc {self.version} cannot compile for {arch.sm}: it knows {', '.join(known)}.",
@@ -85,9 +85,9 @@ class OwnToolkit:
     def pin(self, cpu: str) -> OwnPin:
         if cpu not in self._pins:
             include, libraries = self._find_folders(cpu)
-            facts = [*map(sha256, self.tools), *(library.name for library in _list_libraries(libraries))]
+            facts = [*map(hash_file, self.tools), *(library.name for library in _list_libraries(libraries))]
             headers = (Path(folder, name) for folder, _, names in os.walk(include, followlinks=True) for name in names)
-            facts += [f"{sha256(file)} {file.relative_to(include)}" for file in sorted(headers) if file.is_file()]
+            facts += [f"{hash_file(file)} {file.relative_to(include)}" for file in sorted(headers) if file.is_file()]
             self._pins[cpu] = OwnPin.of("nvcc", self.version, facts)
         return self._pins[cpu]
 
@@ -126,7 +126,7 @@ def open_toolkit(path: Path) -> OwnToolkit:
     if not nvcc.is_file():
         raise InputError(f"There is no nvcc at {path / 'bin/nvcc'}.", _GET_TOOLKIT)
     if not (version := Toolkit(home, "--cuda-home").nvcc_version):
-        said = first_line(ask([nvcc, "--version"]))
+        said = summarise_output(ask([nvcc, "--version"]))
         raise InputError(f"{nvcc} does not run here: {said}.", "Give a toolkit for this machine's CPU.")
     toolkit = OwnToolkit(home, version, nvcc.resolve().parent)
     for program in toolkit.tools:

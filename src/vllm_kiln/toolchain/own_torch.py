@@ -11,13 +11,14 @@ from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.base.errors import InputError, refusing
-from vllm_kiln.base.files import sha256
-from vllm_kiln.base.process import capture, host_cpu
+from vllm_kiln.base.files import hash_file
+from vllm_kiln.base.process import capture, get_host_cpu
 from vllm_kiln.base.values import Minor
+from vllm_kiln.cache.kinds import NOTES
 from vllm_kiln.gpus.target import Target
-from vllm_kiln.host.environment import Environment, open_environment, text_of
-from vllm_kiln.host.torch import LACKS, torch_codes, torch_status
-from vllm_kiln.host.trees import tree_digest
+from vllm_kiln.host.environment import Environment, open_environment, read_or_empty
+from vllm_kiln.host.torch import LACKS, judge_torch_codes, read_torch_codes
+from vllm_kiln.host.trees import hash_tree
 from vllm_kiln.kernels.elf import read_exports, read_library
 from vllm_kiln.records.pins import OwnPin
 from vllm_kiln.toolchain.layout import Toolchain
@@ -40,7 +41,7 @@ class OwnTorch:
 
     @property
     def runs_here(self) -> bool:
-        return self.cpu == host_cpu()
+        return self.cpu == get_host_cpu()
 
     @property
     def headers(self) -> Path | None:
@@ -54,16 +55,16 @@ class OwnTorch:
 
     @cached_property
     def pins(self) -> tuple[OwnPin, ...]:
-        facts = [sha256(self.folder / "version.py")]
-        facts += [tree_digest(self.folder / name) for name in ("include", "share")]
+        facts = [hash_file(self.folder / "version.py")]
+        facts += [hash_tree(self.folder / name) for name in ("include", "share")]
         # Of the libraries' gigabytes, only the names that they define reach the wheel.
         facts += [" ".join(sorted(read_exports(self.folder / "lib" / name)[0])) for name in _LINKED]
         torch = OwnPin.of("torch", str(self.version), facts)
         if not (headers := self.headers):
             return (torch,)
-        stated = re.search(r'#define PY_VERSION\s+"(.+)"', text_of(headers / "patchlevel.h"))
+        stated = re.search(r'#define PY_VERSION\s+"(.+)"', read_or_empty(headers / "patchlevel.h"))
         version = stated[1] if stated else str(self.environment.version)
-        return torch, OwnPin.of("python", version, [tree_digest(headers), sha256(self._find_pyconfig(headers))])
+        return torch, OwnPin.of("python", version, [hash_tree(headers), hash_file(self._find_pyconfig(headers))])
 
     def list_warnings(self, target: Target, requires: Sequence[Requirement]) -> Iterator[str]:
         for wanted in requires:
@@ -72,9 +73,11 @@ class OwnTorch:
                     f"vLLM {target.vllm} pins torch{wanted.specifier}, and this is torch {self.version}. It may not "
                     "compile. If it does, the wheel will require your torch in place of the pinned one."
                 )
-        codes = torch_codes(self.environment)
+        codes = read_torch_codes(self.environment)
         for gpu in (member.gpu for member in target.profile.members):
-            if codes and (lack := LACKS.get(torch_status(codes, gpu, self.cuda, target.profile.platform.driver_cuda))):
+            if codes and (
+                lack := LACKS.get(judge_torch_codes(codes, gpu, self.cuda, target.profile.platform.driver_cuda))
+            ):
                 yield (
                     f"torch {self.version} has {lack} for {gpu.sm}. "
                     "The wheel will have code for it, and needs a torch that does to serve."
@@ -96,7 +99,8 @@ class OwnTorch:
         own = self.folder.parent
         sites = [str(site) for site in self.environment.sites if site == own or any(site.glob("*.*-info"))]
         # In a .pth file and not in variables, which `python -I` would ignore.
-        code = f"import sys; sys.pycache_prefix = {str(toolchain.root / 'bytecode')!a}; sys.path += {sites!a}\n"
+        bytecode = str(toolchain.root / NOTES / "bytecode")
+        code = f"import sys; sys.pycache_prefix = {bytecode!a}; sys.path += {sites!a}\n"
         (toolchain.venv / f"lib/python{toolchain.pins.python}/site-packages/own-torch.pth").write_text(code)
         result = capture([toolchain.python, "-I", "-c", "import torch"])
         if result.returncode:
@@ -113,7 +117,7 @@ def _find_foreign_environment(path: Path) -> Environment | None:
     for library in sorted(prefix.glob("lib/python3.*/*-packages/torch/lib/libc10.so"), reverse=True):
         site = library.parents[2]
         version = re.fullmatch(r"python(3\.\d\d)", site.parent.name)
-        if version and read_library(str(library), library).cpu != host_cpu():
+        if version and read_library(str(library), library).cpu != get_host_cpu():
             includes = (prefix / "include" / site.parent.name,)
             return Environment(prefix / "bin/python", prefix, prefix, Minor.parse(version[1]), site, includes, (site,))
     return None
@@ -125,9 +129,9 @@ def open_torch(path: Path) -> OwnTorch:
         raise InputError(f"{environment.python} has no torch.", _GET_TORCH)
     folder = module.parent
     with refusing(InvalidVersion, f"{module} states no version.", _GET_TORCH):
-        version = Version(environment.torch_fact("__version__") or "")
+        version = Version(environment.read_torch_fact("__version__") or "")
     if (cuda := environment.torch_cuda) is None:
-        build = "is built for ROCm" if environment.torch_fact("hip") else "is CPU-only"
+        build = "is built for ROCm" if environment.read_torch_fact("hip") else "is CPU-only"
         raise InputError(f"torch {version} in {folder.parent} {build}.", _GET_TORCH)
     if missing := [name for name in _NEEDED if not (folder / name).is_file()]:
         raise InputError(f"torch {version} in {folder.parent} has no {missing[0]} to build against.", _GET_TORCH)

@@ -8,16 +8,22 @@ from packaging.utils import canonicalize_name
 from pydantic import TypeAdapter
 
 from vllm_kiln.base.errors import BuildError, InputError
-from vllm_kiln.base.files import text_sha256
-from vllm_kiln.base.process import base_environment, host_cpu
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import hash_text
+from vllm_kiln.base.process import get_host_cpu, make_environment
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.once import pin_once
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target
-from vllm_kiln.host.compiler import newest_gcc
+from vllm_kiln.host.compiler import find_newest_gcc
 from vllm_kiln.policy.arch import Arch
-from vllm_kiln.policy.compilers import NVCC, describe_faults, sound_series, sound_versions, upstream_series
+from vllm_kiln.policy.compilers import (
+    NVCC,
+    describe_faults,
+    find_sound_series,
+    find_sound_versions,
+    find_upstream_series,
+)
 from vllm_kiln.policy.families import covers
 from vllm_kiln.policy.manylinux import GLIBC
 from vllm_kiln.policy.releases import BUILDABLE
@@ -37,8 +43,8 @@ _CUDA_LIBRARIES = "cublas,cudart,cufft,culibos,curand,cusolver,cusparse,nvjitlin
 
 def require_buildable(target: Target, own: Own = NOTHING_OWN) -> None:
     profile = target.profile
-    if host_cpu() not in conda.SUBDIRS:
-        raise InputError(f"This machine's CPU is {host_cpu()}.", "Build on x86-64 or aarch64 Linux.")
+    if get_host_cpu() not in conda.SUBDIRS:
+        raise InputError(f"This machine's CPU is {get_host_cpu()}.", "Build on x86-64 or aarch64 Linux.")
     if not covers(BUILDABLE, target.vllm):
         raise InputError(
             f"vllm-kiln's patches are written for vLLM {BUILDABLE}, not {target.vllm}.", "Choose a newer --vllm."
@@ -72,24 +78,27 @@ def _find_torch_runtime(target: Target, versions: Mapping[str, str]) -> Minor:
     )
 
 
-def sound_compiler(series: Minor, gpus: Collection[Arch]) -> list[str]:
+def list_nvcc_requirements(series: Minor, gpus: Collection[Arch]) -> list[str]:
     """Give the requirements for nvcc and its headers: from this series on, with no known fault on these GPUs."""
-    return [f"cuda-toolkit[{_CUDA_COMPILER}]=={sound_series(series, gpus)}.*", NVCC + sound_versions(series, gpus)]
+    return [
+        f"cuda-toolkit[{_CUDA_COMPILER}]=={find_sound_series(series, gpus)}.*",
+        NVCC + find_sound_versions(series, gpus),
+    ]
 
 
 def warn_of_faults(pins: ToolchainPins, target: Target) -> None:
     gpus = target.profile.gpus
     if faults := describe_faults("nvcc", pins.versions()["nvcc"], gpus):
         remedy = "Without --cuda, --cuda-home or --locked, the build takes one that has no known fault."
-        reporter().warn(f"{faults} {remedy}" if target.cuda.major >= 13 else faults)
+        get_reporter().warn(f"{faults} {remedy}" if target.cuda.major >= 13 else faults)
 
 
-def gcc_versions(newest: int) -> list[int]:
+def list_gcc_versions(newest: int) -> list[int]:
     """List GCC's versions, best first. After ours comes the oldest, since a newer asks more of libstdc++."""
     return list(dict.fromkeys([min(int(GCC), newest), *range(_OLDEST_GCC, newest + 1)]))
 
 
-def gcc_specs(cpu: str, versions: Sequence[int]) -> list[list[str]]:
+def list_gcc_specs(cpu: str, versions: Sequence[int]) -> list[list[str]]:
     """Give the specs, for `conda.solve_preferring`, of a GCC that compiles for this CPU and of its sysroot."""
     subdir = conda.SUBDIRS[cpu]
     return [[f"gxx_impl_{subdir} {version}.*" for version in versions], [f"sysroot_{subdir} {GLIBC}.*"]]
@@ -98,20 +107,20 @@ def gcc_specs(cpu: str, versions: Sequence[int]) -> list[list[str]]:
 def pin_compilers(cache: Cache, target: Target, gcc: Sequence[int]) -> tuple[CondaPackage, ...]:
     """Pin the tools that run on this machine. conda-forge does not build every version of each for every CPU."""
     tools = [
-        *gcc_specs(target.profile.cpu, gcc),
+        *list_gcc_specs(target.profile.cpu, gcc),
         [f"python {target.python}.*"],
         ["ccache"],
         # vLLM's CMake runs it for some versions of torch, and the machine's own will do.
         ["patch", conda.WITHOUT],
     ]
-    return conda.solve_preferring(cache, tools, host_cpu())
+    return conda.solve_preferring(cache, tools, get_host_cpu())
 
 
 def list_substitutions(compilers: Sequence[CondaPackage], best: int) -> Iterator[str]:
     gxx = next(package for package in compilers if package.name.startswith("gxx_impl_"))
     if Minor.parse(gxx.version).major != best:
         yield f"Using GCC {gxx.version}, since conda-forge had no usable GCC {best} for {gxx.subdir}."
-    if all(tool.name != "patch" for tool in compilers) and not shutil.which("patch", path=base_environment()["PATH"]):
+    if all(tool.name != "patch" for tool in compilers) and not shutil.which("patch", path=make_environment()["PATH"]):
         yield (
             "Neither conda-forge nor this machine has `patch`, which vLLM runs for some versions of torch. "
             "If CMake asks for it, install it (Ubuntu: `sudo apt install patch`)."
@@ -121,17 +130,17 @@ def list_substitutions(compilers: Sequence[CondaPackage], best: int) -> Iterator
 def _choose(
     cache: Cache, target: Target, requires: Sequence[str], gcc: Sequence[int], own: Own, nvcc: Sequence[str]
 ) -> ToolchainPins:
-    reporter().step("Choosing the toolchain")
+    get_reporter().step("Choosing the toolchain")
     cpu = target.profile.cpu
     python = target.python
-    build_packages = pypi.pin(cache, [*requires, *_BUILD_TOOLS], python, host_cpu())
+    build_packages = pypi.pin(cache, [*requires, *_BUILD_TOOLS], python, get_host_cpu())
     versions = {package.name: package.version for package in build_packages}
     torch = [f"torch=={versions['torch']}"] if "torch" in versions else []
     runtime = _find_torch_runtime(target, versions) if torch else target.cuda
     runtime = own.torch.cuda if own.torch else target.profile.platform.cuda or runtime
     target_packages = () if own.python else pypi.pin(cache, torch, python, cpu, dependencies=False)
     try:
-        cuda_compiler = () if own.cuda_home else pypi.pin(cache, nvcc, python, host_cpu())
+        cuda_compiler = () if own.cuda_home else pypi.pin(cache, nvcc, python, get_host_cpu())
     except BuildError as error:
         remedy = f"Choose a CUDA series that the index has with --cuda. {error.remedy}"
         raise BuildError(error.message, remedy) from None
@@ -144,7 +153,7 @@ def _choose(
     compilers = pin_compilers(cache, target, gcc)
     interpreter = conda.solve(cache, [f"python {python}.*"], cpu)
     return ToolchainPins(
-        host_cpu=host_cpu(),
+        host_cpu=get_host_cpu(),
         target_cpu=cpu,
         python=python,
         cuda=runtime,
@@ -175,23 +184,23 @@ def pin_toolchain(
     packages = list(map(str, requires))
     if own.torch:
         for warning in own.torch.list_warnings(target, requires):
-            reporter().warn(warning)
+            get_reporter().warn(warning)
         # setup.py imports torch. Where the user's cannot run, PyPI's of the same release does that part.
         packages = others if own.torch.runs_here else [*others, f"torch=={own.torch.version.base_version}"]
     if own.toolkit and own.toolkit.cuda > (driver := target.profile.platform.driver_cuda):
-        reporter().warn(f"nvcc {own.toolkit.cuda} is newer than {target.profile.name}'s CUDA {driver} driver.")
-    gcc = gcc_versions(newest_gcc(target.cuda))
+        get_reporter().warn(f"nvcc {own.toolkit.cuda} is newer than {target.profile.name}'s CUDA {driver} driver.")
+    gcc = list_gcc_versions(find_newest_gcc(target.cuda))
     brought = [name for name, path in (("python", own.python), ("cuda-home", own.cuda_home)) if path]
     cuda = own.toolkit.cuda if own.toolkit else cuda
     if cuda:
         nvcc = [f"cuda-toolkit[{_CUDA_COMPILER}]=={cuda}.*"]
     else:
-        nvcc = sound_compiler(upstream_series(read_source, target.cuda), target.profile.gpus)
+        nvcc = list_nvcc_requirements(find_upstream_series(read_source, target.cuda), target.profile.gpus)
     runtimes = (target.cuda, target.profile.platform.cuda, own.torch and own.torch.cuda)
-    wanted = (host_cpu(), cpu, target.python, runtimes, nvcc, str(gcc[0]), _BUILD_TOOLS, _CUDA_LIBRARIES, *brought)
-    key = text_sha256(repr((wanted, sorted(packages))))[:16]
+    wanted = (get_host_cpu(), cpu, target.python, runtimes, nvcc, str(gcc[0]), _BUILD_TOOLS, _CUDA_LIBRARIES, *brought)
+    key = hash_text(repr((wanted, sorted(packages))))[:16]
     pins = pin_once(cache, key, TypeAdapter(ToolchainPins), lambda: _choose(cache, target, packages, gcc, own, nvcc))
     # On every run, since the choice is remembered.
     for warning in list_substitutions(pins.compilers, gcc[0]):
-        reporter().warn(warning)
+        get_reporter().warn(warning)
     return pins.model_copy(update={"own": own.pins(cpu), "cuda": cuda or pins.cuda})

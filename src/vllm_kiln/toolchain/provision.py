@@ -4,10 +4,10 @@ import re
 import shutil
 from pathlib import Path
 
-from vllm_kiln.base.files import text_sha256
+from vllm_kiln.base.files import hash_text
 from vllm_kiln.base.process import run
-from vllm_kiln.base.progress import reporter
-from vllm_kiln.base.threads import side_by_side
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.base.threads import run_concurrently
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.records.pins import ToolchainPins
 from vllm_kiln.toolchain import conda, pypi
@@ -28,13 +28,13 @@ extern "C" [[gnu::visibility("hidden"), noreturn]] void __cxa_call_terminate(voi
 """
 
 
-def entry_name(pins: ToolchainPins, own: Own = NOTHING_OWN) -> str:
+def name_toolchain_entry(pins: ToolchainPins, own: Own = NOTHING_OWN) -> str:
     name = f"toolchains/{pins.digest()[:16]}"
     if not pins.own:
         return name
     # The folder links to the user's files, so the same files in another place need another.
     places = (own.torch and (own.torch.folder, own.torch.environment.sites), own.toolkit and own.toolkit.home)
-    return f"{name}-{text_sha256(repr(places))[:8]}"
+    return f"{name}-{hash_text(repr(places))[:8]}"
 
 
 def link_unversioned(folder: Path) -> None:
@@ -80,7 +80,7 @@ def _compile(toolchain: Toolchain, code: str, output: Path, *flags: str) -> None
     )
 
 
-def driver_stub_source(cuda_h: Path) -> str:
+def make_driver_stub_source(cuda_h: Path) -> str:
     """Write C for a libcuda to link against. Every call answers CUDA_ERROR_STUB_LIBRARY, as NVIDIA's stub does."""
     names = set(re.findall(r"\bcu[A-Z]\w+", cuda_h.read_text(errors="replace")))
     names |= {name + suffix for name in names for suffix in ("_ptds", "_ptsz")}
@@ -90,7 +90,7 @@ def driver_stub_source(cuda_h: Path) -> str:
 def _make_driver_stub(toolchain: Toolchain) -> None:
     stubs = toolchain.cuda_target / "lib/stubs"
     stubs.mkdir(exist_ok=True)
-    code = 'extern "C" {\n' + driver_stub_source(toolchain.cuda_target / "include/cuda.h") + "}\n"
+    code = 'extern "C" {\n' + make_driver_stub_source(toolchain.cuda_target / "include/cuda.h") + "}\n"
     _compile(toolchain, code, stubs / "libcuda.so.1", "-shared", "-Wl,-soname,libcuda.so.1,--as-needed")
     link_unversioned(stubs)
 
@@ -103,7 +103,7 @@ def _drop_builtin_rpath(toolchain: Toolchain) -> None:
         specs.write_text(text)
 
 
-def portable_link_flags(toolchain: Toolchain, folder: Path) -> list[str]:
+def list_portable_link_flags(toolchain: Toolchain, folder: Path) -> list[str]:
     """Give the flags that keep a library within manylinux's libstdc++, once `make_portable_link` has run."""
     if any(pin.name == "torch" for pin in toolchain.pins.own):
         return []  # That toolchain links everything so.
@@ -111,7 +111,7 @@ def portable_link_flags(toolchain: Toolchain, folder: Path) -> list[str]:
 
 
 def make_portable_link(toolchain: Toolchain, folder: Path) -> None:
-    if portable_link_flags(toolchain, folder):
+    if list_portable_link_flags(toolchain, folder):
         folder.mkdir()
         link_new_symbols_statically(toolchain, folder)
         _compile(toolchain, IOSTREAM_MARKER, folder / "streams.o", "-c")
@@ -135,8 +135,8 @@ def _download(cache: Cache, toolchain: Toolchain) -> None:
             pypi.install_in_folder(cache, pins.cuda_compiler, pins.python, pins.host_cpu, toolchain.root / "nvcc")
 
     large = "torch, CUDA, CMake and ninja (several GB the first time)"
-    reporter().step(f"Installing GCC, Python and ccache from conda-forge, and {'the rest' if pins.own else large}")
-    side_by_side(install_compilers, install_for_target, install_nvcc)
+    get_reporter().step(f"Installing GCC, Python and ccache from conda-forge, and {'the rest' if pins.own else large}")
+    run_concurrently(install_compilers, install_for_target, install_nvcc)
 
 
 def provision(cache: Cache, pins: ToolchainPins, own: Own = NOTHING_OWN) -> Toolchain:
@@ -156,4 +156,4 @@ def provision(cache: Cache, pins: ToolchainPins, own: Own = NOTHING_OWN) -> Tool
         _make_driver_stub(toolchain)
         _compile(toolchain, _COMPAT + (IOSTREAM_MARKER if own.torch else ""), toolchain.compat_object, "-c")
 
-    return Toolchain(cache.checked_folder(entry_name(pins, own), fill, read=False), pins)
+    return Toolchain(cache.ensure_checked(name_toolchain_entry(pins, own), fill, read=False), pins)

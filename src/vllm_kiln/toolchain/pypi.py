@@ -9,9 +9,9 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from vllm_kiln.base.network import index_url, require_network
-from vllm_kiln.base.process import base_environment, run
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.network import get_index_url, require_network
+from vllm_kiln.base.process import make_environment, run
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.policy.manylinux import GLIBC
@@ -23,10 +23,10 @@ _REMEDY = "Check the network, the index settings and the versions asked for, the
 _LINKED = "--link-mode=hardlink"
 
 
-def uv_environment(cache: Cache) -> dict[str, str]:
-    return base_environment() | {
+def make_uv_environment(cache: Cache) -> dict[str, str]:
+    return make_environment() | {
         "UV_CACHE_DIR": str(cache.place("uv")),
-        "UV_DEFAULT_INDEX": index_url(),
+        "UV_DEFAULT_INDEX": get_index_url(),
         "UV_PYTHON_DOWNLOADS": "never",
         # Through a hard link, an edit in one environment would reach every other.
         "UV_LINK_MODE": "copy",
@@ -34,8 +34,8 @@ def uv_environment(cache: Cache) -> dict[str, str]:
     }
 
 
-def uv(cache: Cache, *arguments: str | Path, failure: str) -> str:
-    env = uv_environment(cache)
+def run_uv(cache: Cache, *arguments: str | Path, failure: str) -> str:
+    env = make_uv_environment(cache)
     require_network("the Python packages")
     return run([find_uv_bin(), *arguments], failure, _REMEDY, env)
 
@@ -43,11 +43,13 @@ def uv(cache: Cache, *arguments: str | Path, failure: str) -> str:
 def pip_install(cache: Cache, folder: Path, *arguments: str | Path, failure: str) -> None:
     """Run `uv pip install` into `folder`, and once more if what it took from its cache had been edited there."""
     before = find_installed_records(folder).items()
-    uv(cache, "pip", "install", *arguments, failure=failure)
+    run_uv(cache, "pip", "install", *arguments, failure=failure)
     if edited := find_edited_packages([record for record, _ in find_installed_records(folder).items() - before]):
-        reporter().warn(f"Files of {', '.join(edited)} were edited in the cache, so they are fetched again.")
-        uv(cache, "cache", "clean", "--force", *edited, failure=failure)
-        uv(cache, "pip", "install", *(f"--reinstall-package={name}" for name in edited), *arguments, failure=failure)
+        get_reporter().warn(f"Files of {', '.join(edited)} were edited in the cache, so they are fetched again.")
+        run_uv(cache, "cache", "clean", "--force", *edited, failure=failure)
+        run_uv(
+            cache, "pip", "install", *(f"--reinstall-package={name}" for name in edited), *arguments, failure=failure
+        )
 
 
 @contextmanager
@@ -69,7 +71,7 @@ def pin(
     options = ["--generate-hashes", "--no-header", "--no-annotate", *([] if dependencies else ["--no-deps"])]
     failure = f"The index cannot supply {', '.join(requirements)} for {cpu}"
     with _listing(requirements) as listing:
-        output = uv(cache, "pip", "compile", *_name_platform(python, cpu), *options, *listing, failure=failure)
+        output = run_uv(cache, "pip", "compile", *_name_platform(python, cpu), *options, *listing, failure=failure)
     return tuple(
         PythonPackage(name=match[1], version=match[2], sha256=tuple(re.findall(r"sha256:(\w+)", match[3])))
         for match in re.finditer(r"^([\w.-]+)==(\S+)(.*)", output.replace("\\\n", ""), re.MULTILINE)
@@ -77,13 +79,13 @@ def pin(
 
 
 def _install(cache: Cache, packages: Sequence[PythonPackage], folder: Path, *options: str | Path) -> None:
-    with _listing([package.requirement() for package in packages]) as listing:
+    with _listing([package.format_requirement() for package in packages]) as listing:
         pinned = ("--no-deps", "--require-hashes", "--requirements", *listing)
         pip_install(cache, folder, *options, *pinned, failure="Installing the toolchain failed")
 
 
 def install_in_venv(cache: Cache, packages: Sequence[PythonPackage], python: Path, venv: Path) -> None:
-    uv(cache, "venv", "--no-project", "--python", python, venv, failure="Making a virtual environment failed")
+    run_uv(cache, "venv", "--no-project", "--python", python, venv, failure="Making a virtual environment failed")
     _install(cache, packages, venv, _LINKED, "--python", venv / "bin/python")
 
 

@@ -85,7 +85,7 @@ def _inflate(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]
         raise zipfile.BadZipFile(f"{member.filename} is not of its stated size and CRC")
 
 
-def member_blocks(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
+def read_member_blocks(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
     """Read and check a member. Inflating is most of `verify`'s work, and ISA-L does it in half zlib's time."""
     if member.compress_type == zipfile.ZIP_DEFLATED:
         yield from _inflate(wheel, member)
@@ -94,7 +94,7 @@ def member_blocks(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[b
             yield from iter(lambda: source.read(MIB), b"")
 
 
-def dist_info(wheel: zipfile.ZipFile) -> str:
+def find_dist_info(wheel: zipfile.ZipFile) -> str:
     """Find the name of vLLM's .dist-info folder."""
     for name in wheel.namelist():
         folder, _, leaf = name.partition("/")
@@ -105,7 +105,7 @@ def dist_info(wheel: zipfile.ZipFile) -> str:
 
 def read_headers(wheel: zipfile.ZipFile, leaf: str) -> Message:
     """Read METADATA or WHEEL."""
-    name = f"{dist_info(wheel)}/{leaf}"
+    name = f"{find_dist_info(wheel)}/{leaf}"
     if name not in wheel.namelist() or wheel.getinfo(name).file_size > _MAX_METADATA_BYTES:
         raise InputError(f"{wheel.filename} has no {leaf} file of at most 16 MiB.", _REMEDY)
     return BytesHeaderParser().parsebytes(wheel.read(name).removeprefix(BOM_UTF8))
@@ -124,7 +124,7 @@ def unpack(wheel: zipfile.ZipFile, names: Iterable[str], folder: Path) -> None:
         path = folder / member.filename
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as destination:
-            destination.writelines(member_blocks(wheel, member))
+            destination.writelines(read_member_blocks(wheel, member))
         path.chmod(0o755 if member.external_attr >> 16 & 0o100 else 0o644)
 
     with ThreadPoolExecutor(4) as pool:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from vllm_kiln.base.files import MIB
-from vllm_kiln.wheels.archive import dist_info, member_blocks
+from vllm_kiln.wheels.archive import find_dist_info, read_member_blocks
 
 
-def file_blocks(path: Path) -> Iterator[bytes]:
+def read_blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as stream:
         yield from iter(lambda: stream.read(MIB), b"")
 
@@ -30,16 +30,16 @@ class Files:
         members = {member.filename: member for member in wheel.infolist() if not member.is_dir()}
 
         def read_member(name: str) -> Iterator[bytes]:
-            return file_blocks(folder / name) if name in unpacked else member_blocks(wheel, members[name])
+            return read_blocks(folder / name) if name in unpacked else read_member_blocks(wheel, members[name])
 
-        return cls(members, read_member, dist_info(wheel))
+        return cls(members, read_member, find_dist_info(wheel))
 
     @classmethod
     def installed(cls, info: Path, root: Path) -> Self:
         """Take an installed vLLM. `root` holds the package: site-packages, or the checkout of an editable install."""
         found = ((base, file) for base, top in ((info.parent, info), (root, root / "vllm")) for file in top.rglob("*"))
         files = {file.relative_to(base).as_posix(): file for base, file in found if file.is_file()}
-        return cls(files, lambda name: file_blocks(files[name]), info.name, is_installed=True)
+        return cls(files, lambda name: read_blocks(files[name]), info.name, is_installed=True)
 
     def text(self, name: str) -> bytes:
         """Read a file, or give no bytes if there is no such file."""

@@ -43,7 +43,7 @@ class Package:
     # Those of the given names that stand anywhere in the code, as in a string that importlib is given.
     mentioned: frozenset[str]
 
-    def loaded_with(self, modules: Iterable[str]) -> set[str]:
+    def find_loaded_with(self, modules: Iterable[str]) -> set[str]:
         """Find all the modules that Python runs in order to import these."""
         found = set()
         queue = list(modules)
@@ -55,7 +55,7 @@ class Package:
         return found
 
 
-def module_name(path: str) -> str:
+def name_module(path: str) -> str:
     *folders, leaf = path.split("/")
     return ".".join([*folders, leaf.partition(".")[0]]).removesuffix(".__init__")
 
@@ -64,20 +64,20 @@ def _find_modules(paths: Iterable[str]) -> _Modules:
     modules: _Modules = {}
     for file in sorted(paths):
         if _MODULE_FILE.fullmatch(file):
-            name = module_name(file)
+            name = name_module(file)
             modules[name] = (*modules.get(name, ()), file)
             while name := name.rpartition(".")[0]:
                 modules.setdefault(name, ())
     return modules
 
 
-def imports_in(path: str, code: bytes) -> Iterator[Import]:
+def find_imports(path: str, code: bytes) -> Iterator[Import]:
     for indent, origin, names, plain in _STATEMENT.findall(b"\n" + code):
         module = (origin or plain).decode()
         if dots := len(module) - len(module.lstrip(".")):
             module = ".".join([*path.split("/")[:-dots], *filter(None, [module[dots:]])])
         taken = re.findall(rb"(?:^|[(,])\s*(\w+)", re.sub(rb"#.*|;.*", b"", names))
-        yield from (Import(module_name(path), module, name.decode(), not indent) for name in taken or [b""])
+        yield from (Import(name_module(path), module, name.decode(), not indent) for name in taken or [b""])
 
 
 def _find_unresolved(imports: Iterable[Import], modules: _Modules, files: Files) -> Iterator[Import]:
@@ -106,7 +106,7 @@ def read_package(files: Files, names: Collection[str]) -> Package:
     for module, paths in modules.items():
         for path in (path for path in paths if path.endswith(".py")):
             code = files.text(path)
-            imports[module] = tuple(imports_in(path, code))
+            imports[module] = tuple(find_imports(path, code))
             mentioned |= {name for name in names if name not in mentioned and name.encode() in code}
     unresolved = _find_unresolved(chain.from_iterable(imports.values()), modules, files)
     return Package(modules, imports, tuple(dict.fromkeys(unresolved)), frozenset(mentioned))

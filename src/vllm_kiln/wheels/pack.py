@@ -6,8 +6,8 @@ import re
 import zipfile
 from pathlib import Path
 
-from vllm_kiln.wheels.contents import file_blocks
-from vllm_kiln.wheels.record import record_hash
+from vllm_kiln.wheels.contents import read_blocks
+from vllm_kiln.wheels.record import hash_for_record
 
 _EPOCH = (1980, 1, 1, 0, 0, 0)
 
@@ -20,7 +20,7 @@ def _make_member(name: str, executable: bool, size: int) -> zipfile.ZipInfo:
     return member
 
 
-def info_folder(tree: Path) -> Path:
+def find_info_folder(tree: Path) -> Path:
     return next(tree.glob("[vV][lL][lL][mM]-*.dist-info"))
 
 
@@ -35,7 +35,7 @@ def _set_header(file: Path, name: str, values: list[str]) -> None:
 
 def relabel(tree: Path, version: str, tags: list[str]) -> None:
     """Give an unpacked wheel another version and tags."""
-    info = info_folder(tree)
+    info = find_info_folder(tree)
     _set_header(info / "METADATA", "Version", [version])
     _set_header(info / "WHEEL", "Tag", tags)
     _set_header(info / "WHEEL", "Build", [])
@@ -47,13 +47,13 @@ def relabel(tree: Path, version: str, tags: list[str]) -> None:
 
 def require_torch(tree: Path, version: str) -> None:
     """Make an unpacked wheel ask for this torch, and for whichever torchvision and torchaudio go with it."""
-    file = info_folder(tree) / "METADATA"
+    file = find_info_folder(tree) / "METADATA"
     pinned = re.compile(rb"^(Requires-Dist: torch(vision|audio)?) ?==[^;\s]+", re.MULTILINE)
     file.write_bytes(pinned.sub(lambda pin: pin[1] + (b"" if pin[2] else f"=={version}".encode()), file.read_bytes()))
 
 
 def write_wheel(tree: Path, path: Path) -> None:
-    record = f"{info_folder(tree).name}/RECORD"
+    record = f"{find_info_folder(tree).name}/RECORD"
     names = (file.relative_to(tree).as_posix() for file in tree.rglob("*") if file.is_file())
     rows = io.StringIO()
     writer = csv.writer(rows, lineterminator="\n")
@@ -63,8 +63,8 @@ def write_wheel(tree: Path, path: Path) -> None:
                 continue  # With its signatures, if any: they are for the old RECORD.
             status = (tree / name).stat()
             member = _make_member(name, bool(status.st_mode & 0o100), status.st_size)
-            writer.writerow((name, record_hash(file_blocks(tree / name)), status.st_size))
+            writer.writerow((name, hash_for_record(read_blocks(tree / name)), status.st_size))
             with wheel.open(member, "w") as destination:
-                destination.writelines(file_blocks(tree / name))
+                destination.writelines(read_blocks(tree / name))
         writer.writerow((record, "", ""))
         wheel.writestr(_make_member(record, False, 0), rows.getvalue())

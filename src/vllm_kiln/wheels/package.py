@@ -8,7 +8,7 @@ class PythonPackage(Frozen):
     version: str
     sha256: tuple[str, ...]
 
-    def requirement(self) -> str:
+    def format_requirement(self) -> str:
         return " ".join([f"{self.name}=={self.version}", *(f"--hash=sha256:{digest}" for digest in self.sha256)])
 
 

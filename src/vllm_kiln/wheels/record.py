@@ -17,14 +17,14 @@ class Fault(NamedTuple):
     edited: bool = False
 
 
-def record_hash(blocks: Iterable[bytes], algorithm: str = "sha256") -> str:
+def hash_for_record(blocks: Iterable[bytes], algorithm: str = "sha256") -> str:
     digest = hashlib.new(algorithm)
     for block in blocks:
         digest.update(block)
     return f"{algorithm}={base64.urlsafe_b64encode(digest.digest()).decode().rstrip('=')}"
 
 
-def file_faults(files: Files) -> Iterator[Fault]:
+def find_record_faults(files: Files) -> Iterator[Fault]:
     record = f"{files.info}/RECORD"
     if record not in files.names:
         # Conda and Debian install with none.
@@ -46,5 +46,5 @@ def file_faults(files: Files) -> Iterator[Fault]:
             yield Fault(f"{name} is in the RECORD and not in the {'environment' if files.is_installed else 'wheel'}")
         elif name not in hashes:
             yield from (() if files.is_installed else [Fault(f"{name} does not match the RECORD, which lacks it")])
-        elif algorithm not in _ALGORITHMS or record_hash(files.blocks(name), algorithm) != hashes[name]:
+        elif algorithm not in _ALGORITHMS or hash_for_record(files.blocks(name), algorithm) != hashes[name]:
             yield Fault(f"{name} does not match the RECORD", edited=files.is_installed)

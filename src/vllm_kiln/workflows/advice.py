@@ -40,7 +40,7 @@ def advise(cache: Cache, request: Request, driver: Minor, needed: set[str]) -> A
     profile = request.profile
     version = str(parse_release(request.vllm or profile.vllm))
     try:
-        wheel = Index(cache).wheel("vllm", version, profile.cpu)
+        wheel = Index(cache).fetch_wheel("vllm", version, profile.cpu)
     except InputError as error:
         return _advise_build(cache, request, error.message)
     with cache.scratch() as scratch:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.findings import Finding, sample
-from vllm_kiln.kernels.cubin import cubin_kernels, ptx_kernels
+from vllm_kiln.kernels.cubin import read_cubin_kernels, read_ptx_kernels
 from vllm_kiln.kernels.elf import is_elf, read_library, read_sections, refusing_damage
 from vllm_kiln.kernels.fatbin import Container
 from vllm_kiln.wheels.archive import is_binary, open_wheel, unpack
@@ -75,7 +75,7 @@ def _hash_kernels(file: Path, container: Container | None) -> dict[str, bytes]:
     kernels = {}
     with refusing_damage(file.name), file.open("rb") as stream:
         for image in container.images if container else ():
-            read, kind = (ptx_kernels, " PTX") if image.kind == "ptx" else (cubin_kernels, "")
+            read, kind = (read_ptx_kernels, " PTX") if image.kind == "ptx" else (read_cubin_kernels, "")
             for name, code in read(image.code(stream)) if image.kind != "unknown" else ():
                 kernels[f"{image.arch.sm}{kind} {name}"] = hashlib.sha256(code).digest()
     return kernels
@@ -145,9 +145,9 @@ def _compare_storage(first: dict[str, _Member], second: dict[str, _Member]) -> F
     return _make_finding(f"The wheels hold the same files, and differ only in the zip's {which}.", *evidence)
 
 
-def wheel_differences(first: Path, second: Path, scratch: Path | None = None) -> list[Finding]:
+def find_wheel_differences(first: Path, second: Path, scratch: Path | None = None) -> list[Finding]:
     """Find no difference only if the bytes are equal. Files that differ are unpacked in `scratch`, or the system's."""
-    if first.is_file() and second.is_file() and sha256(first) == sha256(second):
+    if first.is_file() and second.is_file() and hash_file(first) == hash_file(second):
         return []
     ours, theirs = map(_read_members, (first, second))
     findings = []

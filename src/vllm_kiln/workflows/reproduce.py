@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.cache.store import Cache, ColdCache
 from vllm_kiln.pipeline.build import build_wheel
@@ -13,13 +13,13 @@ from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.retarget import retarget_wheel
 from vllm_kiln.records.lock import Lock, Pinned
 from vllm_kiln.sources.index import Index
-from vllm_kiln.workflows.difference import wheel_differences
+from vllm_kiln.workflows.difference import find_wheel_differences
 
 
 def _rebuild(lock: Lock, request: Request, cache: Cache, out: Path) -> Path:
     if lock.kind == "build":
         return build_wheel(request, cache, out).wheel
-    official = request.release_wheel or Index(cache).wheel("vllm", lock.vllm, lock.profile.cpu)
+    official = request.release_wheel or Index(cache).fetch_wheel("vllm", lock.vllm, lock.profile.cpu)
     require_as_locked(lock, None, Pinned.of(official))
     return retarget_wheel(official, lock.profile, lock.driver_cuda, request.measure_capacity(), cache, out, lock).wheel
 
@@ -34,11 +34,11 @@ def reproduce_wheel(wheel: Path, lock: Lock, request: Request, cache: Cache, out
         )
     if out.resolve() == wheel.resolve().parent:
         raise InputError(f"The second wheel would replace {wheel}.", "Choose another --out.")
-    with cache.locked(f"reproduce/{sha256(wheel)[:16]}") as cold:
+    with cache.locked(f"reproduce/{hash_file(wheel)[:16]}") as cold:
         # A run that was stopped goes on from its own objects. One that ended leaves none.
         cold.mkdir(exist_ok=True)
         again = _rebuild(lock, request, ColdCache(cache.root, cold), out)
         shutil.rmtree(cold)
     with cache.scratch() as scratch:
         scratch.mkdir(parents=True)
-        return again, wheel_differences(wheel, again, scratch)
+        return again, find_wheel_differences(wheel, again, scratch)

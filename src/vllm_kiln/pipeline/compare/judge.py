@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from enum import Enum
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.kernels.code import Code, comparable_name, read_codes
+from vllm_kiln.kernels.code import Code, make_comparable_name, read_codes
 from vllm_kiln.kernels.coverage import Kernel
-from vllm_kiln.kernels.cubin import cubin_compiler, cubin_options
+from vllm_kiln.kernels.cubin import read_cubin_options, read_ptxas_version
 from vllm_kiln.kernels.elf import Library
 from vllm_kiln.kernels.fatbin import Image
 from vllm_kiln.pipeline.compare.reference import Reference, read_cubin
@@ -48,7 +48,7 @@ class OfficialKernel:
 def group_by_cubin(kernels: Iterable[Kernel]) -> dict[Image, list[Kernel]]:
     groups: defaultdict[Image, list[Kernel]] = defaultdict(list)
     for kernel in kernels:
-        if kernel.image and kernel.image.kind == "cubin" and not kernel.stand_in:
+        if kernel.image and kernel.image.kind == "cubin" and not kernel.is_stub:
             groups[kernel.image].append(kernel)
     return groups
 
@@ -76,14 +76,14 @@ class Judge:
         for image, held in group_by_cubin(kernels).items():
             for name, code in read_codes(read_cubin(library, image)).items():
                 official = OfficialKernel(image.arch, held[0].compiler, code)
-                self._official.setdefault(comparable_name(name), []).append(official)
-        self._without_code = {comparable_name(kernel.name): Fate.NO_CODE for kernel in kernels}
-        self._without_code |= {comparable_name(kernel.name): Fate.ONLY_PTX for kernel in kernels if kernel.image}
+                self._official.setdefault(make_comparable_name(name), []).append(official)
+        self._without_code = {make_comparable_name(kernel.name): Fate.NO_CODE for kernel in kernels}
+        self._without_code |= {make_comparable_name(kernel.name): Fate.ONLY_PTX for kernel in kernels if kernel.image}
 
     def _assemble_as_upstream(self, cubin: bytes, origin: CubinSource, arch: Arch, compiler: str) -> dict[str, Code]:
         ptx = re.sub(rb"(?m)^\.target sm_\w+", f".target {arch.sm}".encode(), origin.read_ptx(), count=1)
         try:
-            return read_codes(self._reference.assemblers[compiler].assemble_cubin(ptx, arch, cubin_options(cubin)))
+            return read_codes(self._reference.assemblers[compiler].assemble_cubin(ptx, arch, read_cubin_options(cubin)))
         except BuildError:
             if f"-arch {arch.sm} ".encode() in cubin:
                 raise
@@ -109,7 +109,7 @@ class Judge:
         cubin = read_cubin(library, image)
         origin = self._origins.get(hashlib.sha256(cubin).hexdigest())
         # The kernels as each ptxas makes them for each arch.
-        made = {(image.arch, cubin_compiler(cubin)): (ours := read_codes(cubin))}
+        made = {(image.arch, read_ptxas_version(cubin)): (ours := read_codes(cubin))}
         is_cross = self._reference.is_cross and not self._is_edited(origin)
 
         def compare_with(name: str, official: OfficialKernel) -> Fate:
@@ -120,8 +120,8 @@ class Judge:
             return min(like_for_like, _match(ours[name], official, False))
 
         def judge_kernel(name: str) -> Fate:
-            if not (candidates := self._official.get(comparable_name(name), [])):
-                return self._without_code.get(comparable_name(name)) or self._find_doubt(image, origin, [])
+            if not (candidates := self._official.get(make_comparable_name(name), [])):
+                return self._without_code.get(make_comparable_name(name)) or self._find_doubt(image, origin, [])
             if any(ours[name].is_same(official.code) for official in candidates):
                 return Fate.SAME
             found = min(compare_with(name, official) for official in candidates)

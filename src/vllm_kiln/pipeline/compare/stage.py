@@ -7,12 +7,12 @@ from pathlib import Path
 
 from vllm_kiln.base.errors import GateError
 from vllm_kiln.base.findings import Finding, sample
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.threads import Threads
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.machine import Capacity
-from vllm_kiln.kernels.code import comparable_name
-from vllm_kiln.kernels.coverage import Kernel, library_kernels
+from vllm_kiln.kernels.code import make_comparable_name
+from vllm_kiln.kernels.coverage import Kernel, list_kernels
 from vllm_kiln.kernels.elf import Library
 from vllm_kiln.kernels.subject import read_wheel
 from vllm_kiln.pipeline.compare.judge import EXPLAINED, Fate, Judge, group_by_cubin
@@ -27,16 +27,16 @@ _PTXAS_MIB = 2048
 
 
 def _list_reachable(library: Library, profile: Profile) -> list[Kernel]:
-    kernels = library_kernels(library, profile, profile.platform.driver_cuda)
+    kernels = list_kernels(library, profile, profile.platform.driver_cuda)
     return [kernel for kernel in kernels if kernel.family != HELPERS and kernel.family in profile.reachable]
 
 
 def _find_lacking(ours: list[Kernel], official: list[Kernel], reference: Reference) -> Iterator[tuple[str, Fate]]:
     """Find the kernels that only upstream has, in the families that both have."""
-    held = {comparable_name(kernel.name) for kernel in ours}
+    held = {make_comparable_name(kernel.name) for kernel in ours}
     families = {kernel.family for kernel in ours}
     for kernel in (kernel for kernels in group_by_cubin(official).values() for kernel in kernels):
-        if kernel.family in families and comparable_name(kernel.name) not in held:
+        if kernel.family in families and make_comparable_name(kernel.name) not in held:
             # A kernel's name can hold types of CUTLASS, and of the compiler's own libraries.
             if kernel.compiler not in reference.assemblers and "3cub" in kernel.name:
                 yield kernel.name, Fate.OTHER_COMPILER
@@ -84,7 +84,7 @@ def _sum_up(fates: Mapping[tuple[str, str], list[tuple[str, Fate]]], wheel: Path
 
 def compare_wheel(space: Workspace, reference: Reference, capacity: Capacity, wheel: Path) -> Comparison:
     """Compare a wheel that has passed gate 2, and refuse it if it should have upstream's kernels and has not."""
-    reporter().step(f"Comparing the kernels with those of {reference.wheel.name}")
+    get_reporter().step(f"Comparing the kernels with those of {reference.wheel.name}")
     origins = read_cubin_sources(space)
     fates: defaultdict[tuple[str, str], list[tuple[str, Fate]]] = defaultdict(list)
     jobs = max(1, min(capacity.cores, capacity.memory_mib // _PTXAS_MIB))
@@ -92,7 +92,7 @@ def compare_wheel(space: Workspace, reference: Reference, capacity: Capacity, wh
         official = {library.name: library for library in read_wheel(reference.wheel, scratch / "official").libraries}
         for library in read_wheel(wheel, scratch / "ours").libraries:
             for name, fate in _judge_library(library, official.get(library.name), space, reference, origins, pool):
-                fates[library.name, comparable_name(name)].append((name, fate))
+                fates[library.name, make_comparable_name(name)].append((name, fate))
     comparison = _sum_up(fates, reference.wheel)
     if comparison.different and reference.must_match:
         message = f"{len(comparison.different)} kernels differ from upstream's, although the source is unchanged."

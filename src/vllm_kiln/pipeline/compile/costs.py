@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from vllm_kiln.base.errors import InputError, choose_from
-from vllm_kiln.base.files import shipped, write_atomically
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.errors import InputError, suggest_choices
+from vllm_kiln.base.files import find_shipped, write_atomically
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import match_gpu
 from vllm_kiln.gpus.profile import Profile
@@ -49,14 +49,14 @@ REFERENCE = Path(__file__).with_name("costs.tsv")
 _MOST_MEASURED = 1 << 20
 
 
-def unit_key(source: str) -> str:
+def name_unit(source: str) -> str:
     """Name a source as the tables do: without a folder that releases move it in and out of, at no change in cost."""
     return PurePosixPath(*(part for part in PurePosixPath(source).parts if part != "libtorch_stable")).as_posix()
 
 
 def read_costs(path: Path) -> dict[str, Cost]:
     rows = csv.DictReader(path.read_text("utf-8-sig").splitlines(), delimiter="\t") if path.exists() else ()
-    return {unit_key(row["source"]): Cost(float(row["cpu_seconds"]), int(row["peak_mib"])) for row in rows}
+    return {name_unit(row["source"]): Cost(float(row["cpu_seconds"]), int(row["peak_mib"])) for row in rows}
 
 
 def _read_measured(path: Path) -> dict[str, Cost]:
@@ -65,16 +65,16 @@ def _read_measured(path: Path) -> dict[str, Cost]:
         table = read_costs(path)
         if all(0 <= value < _MOST_MEASURED for cost in table.values() for value in (cost.cpu_seconds, cost.peak_mib)):
             return table
-    reporter().warn(f"{path} is damaged, so the shipped costs are used.")
+    get_reporter().warn(f"{path} is damaged, so the shipped costs are used.")
     return {}
 
 
 def _read_shipped(profile: Profile) -> dict[str, Cost]:
     """Read the profile's table, over the reference. One that names none takes that of a shipped one for its GPU."""
     names = (candidate.costs for candidate in (profile, *match_gpu(profile.gpu, profile.cpu)) if candidate.costs)
-    tables = {path.stem: path for path in shipped("profiles").glob("costs/*.tsv")}
+    tables = {path.stem: path for path in find_shipped("profiles").glob("costs/*.tsv")}
     if (name := next(names, "")) and name not in tables:
-        raise InputError(f"The profile {profile.name} has costs = '{name}'.", choose_from(name, sorted(tables)))
+        raise InputError(f"The profile {profile.name} has costs = '{name}'.", suggest_choices(name, sorted(tables)))
     return read_costs(REFERENCE) | (read_costs(tables[name]) if name else {})
 
 
@@ -92,7 +92,7 @@ def _add_in_series(costs: Collection[Cost]) -> Cost:
     return Cost(sum(cost.cpu_seconds for cost in costs), max(cost.peak_mib for cost in costs))
 
 
-def reference_costs(units: Collection[Unit], profile: Profile, vllm: str) -> dict[str, Cost]:
+def estimate_by_reference(units: Collection[Unit], profile: Profile, vllm: str) -> dict[str, Cost]:
     """Estimate by one table, so that the result is the same on every machine and for every GPU."""
     return _estimate_by_tables(units, profile, vllm, {profile.gpu: read_costs(REFERENCE)})
 
@@ -105,9 +105,9 @@ def _estimate_by_tables(
 
     def estimate_source(unit: Unit, source: str, unlisted: Cost | None = None) -> Cost:
         default = unlisted or _guess(unit, families[unit.family])
-        gpus = [gpu for gpu in tables if any(arch.sass_on(gpu) != Status.ABSENT for arch in unit.sass)]
+        gpus = [gpu for gpu in tables if any(arch.rate_sass_on(gpu) != Status.ABSENT for arch in unit.sass)]
         # nvcc compiles for one arch after another.
-        cost = _add_in_series([tables[gpu].get(unit_key(source), default) for gpu in gpus or [profile.gpu]])
+        cost = _add_in_series([tables[gpu].get(name_unit(source), default) for gpu in gpus or [profile.gpu]])
         if unit.library.partition(".")[0] in on_all_of_torch:
             return Cost(cost.cpu_seconds + _ALL_OF_TORCH.cpu_seconds, cost.peak_mib + _ALL_OF_TORCH.peak_mib)
         return cost
@@ -133,11 +133,11 @@ def estimate(
     measured_here = _read_measured(cache.root / "costs" / name)
     tables = {member.gpu: _read_shipped(member) for member in profile.members}
     listed = _estimate_by_tables(units, profile, vllm, tables).items()
-    return {unit: measured_here.get(unit_key(unit), cost) for unit, cost in listed}
+    return {unit: measured_here.get(name_unit(unit), cost) for unit, cost in listed}
 
 
 def remember(measured: Mapping[str, Cost], cache: Cache, name: str) -> None:
     with cache.locked(f"costs/{name}") as path:
-        table = sorted((_read_measured(path) | {unit_key(unit): cost for unit, cost in measured.items()}).items())
+        table = sorted((_read_measured(path) | {name_unit(unit): cost for unit, cost in measured.items()}).items())
         rows = (f"{source}\t{cost.cpu_seconds:.1f}\t{cost.peak_mib}\n" for source, cost in table)
         write_atomically(path, "source\tcpu_seconds\tpeak_mib\n" + "".join(rows))

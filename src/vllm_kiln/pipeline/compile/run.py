@@ -9,8 +9,8 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.process import Command, tail
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.process import Command, read_tail
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.distribute.daemon import Daemon
 from vllm_kiln.pipeline.compile.costs import Cost
@@ -66,7 +66,9 @@ def _report_progress(
     )
     running = {unit: time.time() - run.start for unit, run in events.items() if not run.end and run.start >= started}
     left = [max(5, cost.cpu_seconds * pace - running.get(unit, 0)) for unit, cost in costs.items() if unit not in done]
-    reporter().advance("units", len(done), len(costs), sum(left) / max(1, min(jobs, len(left))) + chore_seconds / jobs)
+    get_reporter().advance(
+        "units", len(done), len(costs), sum(left) / max(1, min(jobs, len(left))) + chore_seconds / jobs
+    )
 
 
 def _prepare_uv_build(workspace: Workspace) -> Command:
@@ -126,7 +128,7 @@ def compile_wheel(
             raise _make_error(workspace, final)
         for event in failed:
             cause = "failed in the cluster" if event.distributed else "ran out of memory"
-            reporter().warn(f"{event.unit} {cause}; compiling it {'here' if event.distributed else 'again'} alone.")
+            get_reporter().warn(f"{event.unit} {cause}; compiling it {'here' if event.distributed else 'again'} alone.")
             # By its source, since ninja does not know the object that a project's own script makes.
             goal = f"{workspace.source / event.unit}^"
             if (again := attempt(["ninja", "-C", workspace.build, "-j1", goal])) is not None:
@@ -138,7 +140,7 @@ def compile_wheel(
 def _make_error(workspace: Workspace, failed: list[Event]) -> BuildError:
     remedy = f"The full log is {workspace.log}\nFinished units are kept: the same command resumes."
     if not failed:
-        return BuildError(f"The build failed outside the compiler:\n{tail(workspace.log)}", remedy)
+        return BuildError(f"The build failed outside the compiler:\n{read_tail(workspace.log)}", remedy)
     event = min(failed, key=lambda one: (is_derived(workspace.source, one.unit), one.unit.startswith(f"{PIECES}/")))
     if _is_out_of_memory(event):
         return BuildError(f"{event.unit} ran out of memory even alone.", f"Free memory or add swap. {remedy}")

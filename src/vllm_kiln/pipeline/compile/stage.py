@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.distribute.client import fetch_offer
 from vllm_kiln.distribute.programs import require_readable_nvcc
-from vllm_kiln.distribute.trial import tried_workers
-from vllm_kiln.host.machine import requested_jobs
+from vllm_kiln.distribute.trial import using_workers
+from vllm_kiln.host.machine import read_requested_jobs
 from vllm_kiln.native.assembling import PTXAS_MIB, apply_rewrite, assemble_ahead
 from vllm_kiln.native.rewrite import Edit, Rewrite
 from vllm_kiln.pipeline.compile.budgets import ClusterBudget, LocalBudget
@@ -37,7 +37,7 @@ def schedule_pending(
     here = request.measure_capacity()
     if request.distribute:
         require_readable_nvcc(space.toolchain.pins.nvcc_series)
-        return schedule_on_cluster(pending, here, fetch_offer(request.cluster), requested_jobs(request.jobs))
+        return schedule_on_cluster(pending, here, fetch_offer(request.cluster), read_requested_jobs(request.jobs))
     ptx = {f"PTX unit {number}": _estimate_assembly(edit) for number, edit in enumerate(assemblies, 1)}
     return replay_turns(pending | ptx, LocalBudget(here))
 
@@ -50,14 +50,14 @@ def _record(space: Workspace, started: float, thinned: Collection[str]) -> None:
     write_timeline(read_journal(space.journal).values(), space.root / "timeline.json")
 
 
-def reuse_stage(space: Workspace, rewrite: Rewrite, request: Request) -> Path:
+def run_reuse_stage(space: Workspace, rewrite: Rewrite, request: Request) -> Path:
     """Take the place of the compile stage, where every library is reused."""
     apply_rewrite(space.cache, rewrite, request.measure_capacity())
-    reporter().step("Packaging the Python files")
+    get_reporter().step("Packaging the Python files")
     return package_wheel(space)
 
 
-def compile_stage(
+def run_compile_stage(
     space: Workspace,
     plan: Plan,
     costs: Mapping[str, Cost],
@@ -71,7 +71,7 @@ def compile_stage(
         schedule = schedule_pending(space, costs, request, rewrite.assemblies)
         daemon = None
         if isinstance(schedule.budget, ClusterBudget):
-            daemon = stack.enter_context(tried_workers(space, request.cluster, schedule.budget.local_jobs))
+            daemon = stack.enter_context(using_workers(space, request.cluster, schedule.budget.local_jobs))
             apply_rewrite(cache, rewrite, request.measure_capacity())
         assemblies = [] if daemon else rewrite.assemblies
         chores = [(_estimate_assembly(edit), partial(assemble_ahead, cache, rewrite, edit)) for edit in assemblies]
@@ -80,7 +80,7 @@ def compile_stage(
             if event.distributed and (event.status != 0 or not daemon):
                 (space.build / event.object).unlink(missing_ok=True)
         also = ", and assembling PTX meanwhile" if chores else ""
-        reporter().step(
+        get_reporter().step(
             f"Compiling with {schedule.jobs} jobs{also}, in at most about {schedule.peak_mib / 1024:.1f} GiB"
         )
         stack.callback(_record, space, time.time(), thinned)

@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import holds, replacing, require_disk
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import has_pattern, replacing, require_disk
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.records.lock import LOCK, Lock
 from vllm_kiln.records.manifest import MANIFEST, Manifest
 from vllm_kiln.records.stored import read_carried_lock
@@ -23,7 +23,7 @@ _OPENINGS = {
 
 def is_our_record(path: Path) -> bool:
     """Tell our lock or manifest by the way in which it starts, since it may have been cut short or saved again."""
-    return holds(path, _OPENINGS[LOCK if path.name.endswith(LOCK) else MANIFEST])
+    return has_pattern(path, _OPENINGS[LOCK if path.name.endswith(LOCK) else MANIFEST])
 
 
 def _read_wheel_name(manifest: Path) -> str | None:
@@ -59,7 +59,7 @@ def require_writable(out: Path) -> None:
 def deliver(wheel: Path, lock: Lock, manifest: Manifest, out: Path) -> Path:
     _require_ours(out, MANIFEST, LOCK, wheel.name)
     if os.path.lexists(out / wheel.name):
-        reporter().step(f"Replacing {out / wheel.name} and its records")
+        get_reporter().step(f"Replacing {out / wheel.name} and its records")
     if (earlier := _read_wheel_name(out / MANIFEST)) and earlier != wheel.name and (out / earlier).exists():
         _require_ours(out, f"{earlier}.{MANIFEST}", f"{earlier}.{LOCK}")
         for record in (LOCK, MANIFEST):

@@ -47,7 +47,7 @@ def _check_against_plan(libraries: Sequence[Library], plan: Plan, profile: Profi
     scripted = {unit.family: unit.library for unit in plan.units if unit.scripted}
     # A script names its own library, perhaps like one of vLLM's, so that one is known by its family.
     by_name = {
-        scripted.get(profile.catalogue.of_library(library.name).name, Path(library.name).name): library
+        scripted.get(profile.catalogue.classify_library(library.name).name, Path(library.name).name): library
         for library in libraries
     }
     planned = {unit.library for unit in plan.units}

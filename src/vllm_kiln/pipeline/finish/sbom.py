@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from packaging.utils import canonicalize_name
 
-from vllm_kiln.base.files import text_sha256
+from vllm_kiln.base.files import hash_text
 from vllm_kiln.records.lock import Compilation, Lock, Pinned
 from vllm_kiln.records.pins import CondaPackage, OwnPin
 from vllm_kiln.wheels.package import PythonPackage
@@ -115,7 +115,7 @@ def write_sbom(lock: Lock, info: Path) -> None:
     name, _, version = info.name.removesuffix(".dist-info").partition("-")
     purl = _make_purl(f"pypi/{canonicalize_name(name)}", version)
     contents = list(_list_contents(lock))
-    lock_sha256 = text_sha256(lock.text())
+    lock_sha256 = hash_text(lock.text())
     facts = [("profile", lock.profile.name), ("cpu", lock.profile.cpu), ("lock-sha256", lock_sha256)]
     facts += [("left-out", name) for name in lock.left_out.names]
     wheel = {"bom-ref": "wheel", "type": "library", "name": name, "version": version, "purl": purl}

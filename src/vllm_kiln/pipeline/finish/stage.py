@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_kiln.base.files import text_sha256
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import hash_text
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.pipeline.finish.deliver import deliver
 from vllm_kiln.pipeline.finish.gate2 import SourceFiles, check_wheel
@@ -18,7 +18,7 @@ from vllm_kiln.records.manifest import Manifest, Origin, Reused, UnitCost
 from vllm_kiln.records.plan import Plan
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.wheels.archive import is_binary
-from vllm_kiln.wheels.pack import info_folder, write_wheel
+from vllm_kiln.wheels.pack import find_info_folder, write_wheel
 
 Gate3 = Callable[[Path], Rehearsal]
 
@@ -44,20 +44,20 @@ def finish(
     tree: Path, name: str, lock: Lock, check: Check, supply: Supply, out: Path, gate3: Gate3 | None, built: Built
 ) -> Published:
     """Pack `tree` as a wheel of this name beside it, and publish that in `out` if it passes."""
-    reporter().step("Packing the wheel")
-    (info_folder(tree) / LOCK).write_text(lock.text(), encoding="utf-8")
-    write_sbom(lock, info_folder(tree))
+    get_reporter().step("Packing the wheel")
+    (find_info_folder(tree) / LOCK).write_text(lock.text(), encoding="utf-8")
+    write_sbom(lock, find_info_folder(tree))
     own = Origin.EARLIER_BUILD if built.reused else Origin.COMPILED
     libraries = (file.relative_to(tree).as_posix() for file in sorted(tree.rglob("*")) if is_binary(file.name))
     origins = {library: supply.origins.get(library, own) for library in libraries}
     write_wheel(tree, wheel := tree.with_name(name))
     shutil.rmtree(tree)
     report = check_wheel(wheel, check, built.plan, built.files)
-    reporter().step(f"Gate 2 passed: {sum(family.kernels for family in report.families.values())} kernels")
+    get_reporter().step(f"Gate 2 passed: {sum(family.kernels for family in report.families.values())} kernels")
     manifest = Manifest(
         wheel=Pinned.of(wheel),
         size=wheel.stat().st_size,
-        lock_sha256=text_sha256(lock.text()),
+        lock_sha256=hash_text(lock.text()),
         profile=lock.profile.name,
         vllm=lock.vllm,
         origins=origins,

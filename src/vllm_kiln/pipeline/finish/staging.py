@@ -18,9 +18,9 @@ def complete_staging(ready: Planned, compiled: Path) -> SourceFiles:
     # A folder may also hold what an earlier build in it has made.
     made = {_VERSION_MODULE, *supplied}
     libraries = {unit.library for unit in ready.plan.units}
-    names = ready.inputs.source.package_files()
+    names = ready.inputs.source.list_package_files()
     own = {name: space.source / name for name in names if name not in made and Path(name).name not in libraries}
-    released = externals.get_baseline(ready.inputs.source).package_files() if externals.wheel else ()
+    released = externals.get_baseline(ready.inputs.source).list_package_files() if externals.wheel else ()
     deleted = frozenset(released) - {*names, *made}
     with open_wheel(compiled) as wheel:
         packed = set(wheel.namelist())

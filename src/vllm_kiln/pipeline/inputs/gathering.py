@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import holds, require_disk, sha256, text_sha256
+from vllm_kiln.base.files import has_pattern, hash_file, hash_text, require_disk
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target, require_python
 from vllm_kiln.pipeline.inputs.locked import accept_lock, fill_request, find_locked_patches, require_as_locked
@@ -16,7 +16,14 @@ from vllm_kiln.pipeline.libraries.official import fetch_official_wheel, require_
 from vllm_kiln.pipeline.libraries.place import Place
 from vllm_kiln.pipeline.options import Trait
 from vllm_kiln.pipeline.request import Request
-from vllm_kiln.pipeline.workspace.folder import DEBUG_FLAGS, DISK_GIB, FLAGS, UNFINISHED, entry_name, require_plain_path
+from vllm_kiln.pipeline.workspace.folder import (
+    DEBUG_FLAGS,
+    DISK_GIB,
+    FLAGS,
+    UNFINISHED,
+    name_work_folder,
+    require_plain_path,
+)
 from vllm_kiln.policy.parts import LeftOut
 from vllm_kiln.records.code import hash_code
 from vllm_kiln.records.lock import BuildLock, Compilation, PatchPin, Pinned
@@ -48,7 +55,7 @@ class Inputs:
 
     def digest(self) -> str:
         """Give the same text for two requests that would end in the same wheel."""
-        return text_sha256(repr((hash_code(), self.target.digest(), self.compilation.digest(), self.release_wheel)))
+        return hash_text(repr((hash_code(), self.target.digest(), self.compilation.digest(), self.release_wheel)))
 
 
 def _require_useful_options(request: Request) -> None:
@@ -69,11 +76,11 @@ def _fetch_cutlass(request: Request, cache: Cache, source: Source, target: Targe
 
     if request.reuse_release and externals.wheel:
         # It is compiled into that wheel's libraries, and no header is read.
-        pin = CutlassPin(route="bundled", origin=externals.wheel.name, revision=sha256(externals.wheel))
+        pin = CutlassPin(route="bundled", origin=externals.wheel.name, revision=hash_file(externals.wheel))
         return Cutlass(pin, Path())
     # A build that fell back to the bundled CUTLASS resumes with it, whatever the network does now.
-    marker = cache.root / entry_name(target, cache) / UNFINISHED
-    resumed: CutlassRoute | None = "bundled" if holds(marker, "bundled") else None
+    marker = cache.root / name_work_folder(target, cache) / UNFINISHED
+    resumed: CutlassRoute | None = "bundled" if has_pattern(marker, "bundled") else None
     is_moved = source.cutlass_tag != externals.get_baseline(source).cutlass_tag
     route = request.cutlass or (None if is_moved else resumed)
     wheel = externals.wheel or request.release_wheel or fetch_official
@@ -87,7 +94,7 @@ def _make_environment(target: Target, left_out: LeftOut, reuse_release: bool) ->
     return target.environment() | {"VLLM_VERSION_OVERRIDE": target.wheel_version + ending}
 
 
-def gather(request: Request, cache: Cache) -> Inputs:
+def gather_inputs(request: Request, cache: Cache) -> Inputs:
     require_plain_path(cache)
     lock = accept_lock(request.locked, request) if request.locked else None
     request = fill_request(request, lock) if lock else request
@@ -112,7 +119,7 @@ def gather(request: Request, cache: Cache) -> Inputs:
         target = target.model_copy(update={"cuda": pins.cuda})
     if not request.reuse_release:
         warn_of_faults(pins, target)
-    has_toolchain = cache.has(provision.entry_name(pins, request.own))
+    has_toolchain = cache.has(provision.name_toolchain_entry(pins, request.own))
     require_disk(cache.root, DISK_GIB + (0 if has_toolchain else provision.DISK_GIB))
 
     externals = choose_place(request, cache, source, target)

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from vllm_kiln.base.errors import GateError, InputError
 from vllm_kiln.base.findings import Finding
-from vllm_kiln.base.process import host_cpu
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.process import get_host_cpu
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.pipeline.options import Trait
 from vllm_kiln.pipeline.request import Request
@@ -34,10 +34,10 @@ def accept_lock(lock: Lock, request: Request) -> BuildLock:
         raise InputError(f"The lock decides {', '.join(given)}.", "Leave that out, or build without --locked.")
     if request.profile.name != lock.profile.name:
         raise InputError(f"The lock is for {lock.profile.name}, not {request.profile.name}.", "Leave --profile out.")
-    if (cpu := lock.compilation.toolchain.host_cpu) != host_cpu():
+    if (cpu := lock.compilation.toolchain.host_cpu) != get_host_cpu():
         raise InputError(f"The lock's compilers run on {cpu}.", "Build on such a machine.")
     if not lock.is_by_this_code:
-        reporter().warn(
+        get_reporter().warn(
             f"This lock was written by {lock.describe_writer()}, which is not the code that runs now. Its source, "
             "toolchain and your patches are built with today's rules, so the bytes may differ."
         )

@@ -4,12 +4,12 @@ from functools import partial
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import require_disk, user_path
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import expand_user, require_disk
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target, resolve
-from vllm_kiln.host.machine import requested_jobs
-from vllm_kiln.models.architectures import model_code
+from vllm_kiln.host.machine import read_requested_jobs
+from vllm_kiln.models.architectures import read_model_code
 from vllm_kiln.models.fit import choose_families, choose_parts
 from vllm_kiln.models.hub import read_models
 from vllm_kiln.pipeline.request import Request
@@ -19,7 +19,7 @@ from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.patches import Patch, read_patch, require_diff
 from vllm_kiln.sources.remote import fetch_pull_request, fetch_source, split_url
 from vllm_kiln.sources.vllm import Source, open_source
-from vllm_kiln.toolchain.own import own_versions
+from vllm_kiln.toolchain.own import choose_versions
 from vllm_kiln.toolchain.pins import require_buildable
 
 _SOURCE_DISK_GIB = 1
@@ -27,24 +27,24 @@ _SOURCE_DISK_GIB = 1
 
 def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:
     """Refuse what is impossible before anything is downloaded, then fetch the source."""
-    cuda, python = own_versions(request.own, request.cuda, request.python_version)
+    cuda, python = choose_versions(request.own, request.cuda, request.python_version)
 
     def resolve_target(version: str) -> Target:
         target = resolve(request.profile, version, cuda, python)
         require_buildable(target, request.own)
         return target
 
-    requested_jobs(request.jobs)
+    read_requested_jobs(request.jobs)
     wanted = (request.vllm or request.profile.vllm).strip()
     if remote := split_url(wanted):
         source = fetch_source(cache, *remote)
     elif "/" in wanted or wanted.startswith((".", "~")) or wanted.endswith(".tar.gz") or Path(wanted).is_dir():
-        source = open_source(user_path(wanted), cache)
+        source = open_source(expand_user(wanted), cache)
     else:
         index = Index(cache)
-        version = resolve_target(index.latest("vllm") if wanted.lower() == "latest" else wanted).vllm
+        version = resolve_target(index.find_latest("vllm") if wanted.lower() == "latest" else wanted).vllm
         require_disk(cache.root, _SOURCE_DISK_GIB)
-        source = open_source(index.sdist("vllm", version), cache)
+        source = open_source(index.fetch_sdist("vllm", version), cache)
     return resolve_target(source.version), source
 
 
@@ -56,14 +56,14 @@ def leave_out_families(request: Request) -> LeftOut:
         release = None
     left_out, warnings = choose_families(read_models(request.for_model), request.profile, request.families, release)
     for warning in warnings:
-        reporter().warn(f"{warning.message} {warning.remedy}")
+        get_reporter().warn(f"{warning.message} {warning.remedy}")
     return left_out
 
 
 def leave_out_parts(request: Request, source: Source, left_out: LeftOut) -> LeftOut:
     """Add no part with --families, which asks for whole families. A patch may have a model call any kernel."""
     models = {} if request.families else read_models(request.for_model)
-    code = None if request.patches or request.pr else partial(model_code, source.tree)
+    code = None if request.patches or request.pr else partial(read_model_code, source.tree)
     return choose_parts(models, request.profile, left_out, code)
 
 

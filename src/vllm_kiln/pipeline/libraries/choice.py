@@ -7,16 +7,16 @@ from packaging.version import Version
 
 from vllm_kiln.base.errors import BuildError, InputError, KilnError
 from vllm_kiln.base.findings import sample
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target
-from vllm_kiln.pipeline.libraries.official import Changes, changes_since_release, read_wheel_release, release_wheel
+from vllm_kiln.pipeline.libraries.official import Changes, fetch_release_wheel, find_changes, read_wheel_release
 from vllm_kiln.pipeline.libraries.place import Place
 from vllm_kiln.pipeline.libraries.release import FromRelease
 from vllm_kiln.pipeline.libraries.source import fetch_projects
 from vllm_kiln.pipeline.request import Request
-from vllm_kiln.policy.releases import release_facts
-from vllm_kiln.sources.externals import DECLARATIONS, declared_externals
+from vllm_kiln.policy.releases import find_release
+from vllm_kiln.sources.externals import DECLARATIONS, read_declarations
 from vllm_kiln.sources.vllm import Source
 
 _RUST = "the Rust programs"
@@ -29,8 +29,8 @@ def _list_torch_pins(source: Source) -> list[str]:
 
 def _list_moved(changes: Changes, target: Target) -> list[str]:
     """Name what the official wheel has in another revision than this source asks for."""
-    projects = {project.name: project for project in declared_externals(changes.source)}
-    released = {project.name: project for project in declared_externals(changes.release)}
+    projects = {project.name: project for project in read_declarations(changes.source)}
+    released = {project.name: project for project in read_declarations(changes.release)}
     moved = []
     for name, project in projects.items():
         file = f"{DECLARATIONS}/{name}.cmake"
@@ -54,11 +54,13 @@ def _require_no_rust_edits(changes: Changes) -> None:
 def _take_from_release(
     request: Request, cache: Cache, source: Source, target: Target, changes: Changes | None
 ) -> Place:
-    wheel = release_wheel(cache, request.release_wheel, source, target)
+    wheel = fetch_release_wheel(cache, request.release_wheel, source, target)
     if changes and (moved := _list_moved(changes, target)):
-        reporter().warn(f"As asked, {', '.join(moved)} will be those of {wheel.name}, and not this source's.")
+        get_reporter().warn(f"As asked, {', '.join(moved)} will be those of {wheel.name}, and not this source's.")
     elif not source.is_release and not request.reuse_release and (not changes or changes.is_assumed):
-        reporter().warn(f"The externals come from release {read_wheel_release(wheel)}, and this source may pin others.")
+        get_reporter().warn(
+            f"The externals come from release {read_wheel_release(wheel)}, and this source may pin others."
+        )
     return FromRelease(wheel=wheel, changes=changes)
 
 
@@ -67,10 +69,10 @@ def _choose_unasked(request: Request, cache: Cache, source: Source, target: Targ
     changes = None
     unreleased = ""
     try:
-        changes = changes_since_release(cache, request.release_wheel, source, target)
+        changes = find_changes(cache, request.release_wheel, source, target)
     except KilnError as error:
         if source.is_release:
-            release_wheel(cache, None, source, target)  # For its advice, if that is missing too.
+            fetch_release_wheel(cache, None, source, target)  # For its advice, if that is missing too.
             raise
         unreleased = error.message
     moved = _list_moved(changes, target) if changes else []
@@ -91,7 +93,7 @@ def _choose_unasked(request: Request, cache: Cache, source: Source, target: Targ
             remedy = f"{error.remedy} Or take that release's all the same, with --externals release."
             raise BuildError(f"{error.message}\n{cause}", remedy) from None
         reason = error.message.splitlines()[0].rstrip(":")
-        reporter().warn(f"{reason}. Using those of release {release}, which has the same pins.")
+        get_reporter().warn(f"{reason}. Using those of release {release}, which has the same pins.")
     return _take_from_release(request, cache, source, target, changes)
 
 
@@ -102,12 +104,12 @@ def choose_place(request: Request, cache: Cache, source: Source, target: Target)
     if route == "none":
         return Place()
     is_unasked = route is None and not request.reuse_release
-    has_wheel = request.release_wheel or release_facts(Version(target.vllm)).cuda.major == target.cuda.major
+    has_wheel = request.release_wheel or find_release(Version(target.vllm)).cuda.major == target.cuda.major
     if route == "source" or request.external or (is_unasked and not has_wheel):
         return fetch_projects(request, cache, source, target)
     if is_unasked:
         return _choose_unasked(request, cache, source, target)
     changes = None
     with suppress(KilnError):  # The user has chosen, so what cannot be fetched only goes unchecked.
-        changes = changes_since_release(cache, request.release_wheel, source, target)
+        changes = find_changes(cache, request.release_wheel, source, target)
     return _take_from_release(request, cache, source, target, changes)

@@ -3,15 +3,15 @@
 import shutil
 from pathlib import Path
 
-from vllm_kiln.base.files import sha256, text_sha256, write_atomically
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.files import hash_file, hash_text, write_atomically
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.cache.kinds import is_ours
 from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.records.lock import Compilation, Pinned
 from vllm_kiln.records.manifest import Reused
 from vllm_kiln.records.plan import Plan
-from vllm_kiln.wheels.archive import dist_info, open_wheel, unpack
+from vllm_kiln.wheels.archive import find_dist_info, open_wheel, unpack
 
 _KIND = "libraries"
 _KEPT_BUILDS = 8
@@ -29,25 +29,25 @@ class _Record(Frozen):
 def name_libraries_entry(space: Workspace, compilation: Compilation, plan: Plan) -> str:
     """Hash all that decides the libraries' bytes. The source and its patches count by the files that they leave."""
     parts = (
-        space.compiled_digest(plan.targets),
+        space.hash_compiled_inputs(plan.targets),
         plan.digest(),
         compilation.toolchain.digest(),
         compilation.cutlass.revision,
         [(pin.name, pin.revision) for pin in compilation.externals],
         {name: value for name, value in compilation.environment.items() if name != "VLLM_VERSION_OVERRIDE"},
     )
-    return f"{_KIND}/{text_sha256(repr(parts))[:16]}"
+    return f"{_KIND}/{hash_text(repr(parts))[:16]}"
 
 
 def _list_installed(space: Workspace, compiled: Path) -> tuple[str, ...]:
     with open_wheel(compiled) as wheel:
-        files = ((name, space.source / name) for name in wheel.namelist() if not name.startswith(dist_info(wheel)))
+        files = ((name, space.source / name) for name in wheel.namelist() if not name.startswith(find_dist_info(wheel)))
         return tuple(name for name, file in files if not file.is_file() or file.read_bytes() != wheel.read(name))
 
 
 def keep_libraries(space: Workspace, entry: str, compiled: Path, published: Pinned) -> None:
     """Keep those of a build that has passed gate 2. Only the builds that were made or reused last stay."""
-    record = _Record(published=published, sha256=sha256(compiled), installed=_list_installed(space, compiled))
+    record = _Record(published=published, sha256=hash_file(compiled), installed=_list_installed(space, compiled))
     with space.cache.locked(entry) as folder:
         folder.mkdir(exist_ok=True)
         shutil.copyfile(compiled, folder / _WHEEL)
@@ -65,10 +65,10 @@ def take_libraries(space: Workspace, entry: str) -> Reused | None:
     with space.cache.locked(entry) as folder:
         try:
             record = _Record.model_validate_json((folder / _RECORD).read_bytes())
-            if sha256(folder / _WHEEL) != record.sha256:
+            if hash_file(folder / _WHEEL) != record.sha256:
                 raise ValueError
         except (OSError, ValueError):
-            reporter().warn(f"The libraries kept in {folder} are damaged, so they are built again.")
+            get_reporter().warn(f"The libraries kept in {folder} are damaged, so they are built again.")
             return None
         with open_wheel(folder / _WHEEL) as wheel:
             unpack(wheel, record.installed, space.prebuilt)

@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import sha256
+from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.findings import sample
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target
 from vllm_kiln.pipeline.request import Request
-from vllm_kiln.sources.compiled import changed_inputs
+from vllm_kiln.sources.compiled import find_changed_inputs
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.shipped import ShippedPatch
 from vllm_kiln.sources.vllm import Source, open_source
@@ -21,11 +21,11 @@ from vllm_kiln.wheels.archive import open_wheel, read_headers
 
 def _find_release(cache: Cache, source: Source, target: Target) -> str:
     """Find the release whose wheel goes with a source. A checkout's newest tag is often a candidate that has none."""
-    return target.vllm if source.is_release else Index(cache).newest_wheel("vllm", target.vllm, target.profile.cpu)
+    return target.vllm if source.is_release else Index(cache).find_newest_wheel("vllm", target.vllm, target.profile.cpu)
 
 
 def fetch_official_wheel(cache: Cache, source: Source, target: Target) -> Path:
-    return Index(cache).wheel("vllm", _find_release(cache, source, target), target.profile.cpu)
+    return Index(cache).fetch_wheel("vllm", _find_release(cache, source, target), target.profile.cpu)
 
 
 def read_wheel_release(path: Path) -> str:
@@ -33,7 +33,7 @@ def read_wheel_release(path: Path) -> str:
         return str(read_headers(wheel, "METADATA")["Version"]).partition("+")[0]
 
 
-def release_wheel(cache: Cache, given: Path | None, source: Source, target: Target) -> Path:
+def fetch_release_wheel(cache: Cache, given: Path | None, source: Source, target: Target) -> Path:
     try:
         path = given or fetch_official_wheel(cache, source, target)
     except InputError as error:
@@ -58,7 +58,7 @@ class Changes:
     @cached_property
     def files(self) -> frozenset[str]:
         """These are the compiled inputs that differ."""
-        return frozenset(changed_inputs(self.source, self.release))
+        return frozenset(find_changed_inputs(self.source, self.release))
 
     @property
     def knows_release(self) -> bool:
@@ -66,12 +66,12 @@ class Changes:
         return not self.is_assumed or (self.source.is_release and not self.source.is_folder)
 
 
-def changes_since_release(cache: Cache, given: Path | None, source: Source, target: Target) -> Changes:
+def find_changes(cache: Cache, given: Path | None, source: Source, target: Target) -> Changes:
     """Hold the source against the newest release up to it that has a wheel, unless a wheel is `given`."""
     if given:
         return Changes(source, source.unpatched, is_assumed=True)
-    sdist = Index(cache).sdist("vllm", _find_release(cache, source, target))
-    release = source.unpatched if sha256(sdist) == source.sha256 else open_source(sdist, cache)
+    sdist = Index(cache).fetch_sdist("vllm", _find_release(cache, source, target))
+    release = source.unpatched if hash_file(sdist) == source.sha256 else open_source(sdist, cache)
     return Changes(source, release, is_assumed=False)
 
 
@@ -79,7 +79,7 @@ def require_release_kernels(
     request: Request, cache: Cache, source: Source, target: Target, patches: Sequence[ShippedPatch]
 ) -> None:
     """Refuse `--reuse-release` unless the official libraries are those that the source and patches describe."""
-    changes = changes_since_release(cache, request.release_wheel, source, target)
+    changes = find_changes(cache, request.release_wheel, source, target)
     ours = {name for patch in patches if patch.stated.opt_in for name in patch.find_edited_inputs()}
     wheel = request.release_wheel.name if request.release_wheel else f"the official wheel of {changes.release.version}"
     if changed := changes.files | ours:
@@ -87,4 +87,4 @@ def require_release_kernels(
         message = f"The libraries of {wheel} cannot be reused, since compiled inputs differ: {names}."
         raise InputError(message, "Leave --reuse-release out, so that they are compiled.")
     if changes.is_assumed:
-        reporter().warn(f"{wheel} is taken to be built from this source. Only the patches could be checked.")
+        get_reporter().warn(f"{wheel} is taken to be built from this source. Only the patches could be checked.")

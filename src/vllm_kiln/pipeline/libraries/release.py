@@ -13,7 +13,7 @@ from vllm_kiln.native.survey import survey_wheel
 from vllm_kiln.pipeline.libraries.place import Place, Supply
 from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.records.plan import Plan
-from vllm_kiln.wheels.archive import dist_info, open_wheel, unpack
+from vllm_kiln.wheels.archive import find_dist_info, open_wheel, unpack
 
 _THIRD_PARTY = "vllm/third_party"
 _EXTERNAL = re.compile(rf"({_THIRD_PARTY}/[^/]+|vllm/vllm_flash_attn)/")
@@ -50,6 +50,6 @@ class FromRelease(Place):
         # Unless the wheel's own source is known, the externals are told by their folders.
         knows_release = self.changes and self.changes.knows_release
         with open_wheel(self.wheel) as wheel:
-            info = dist_info(wheel)
+            info = find_dist_info(wheel)
             rest = (name for name in wheel.namelist() if name not in present and not name.startswith(info))
             unpack(wheel, (name for name in rest if knows_release or _EXTERNAL.match(name)), space.staging)

@@ -3,16 +3,16 @@
 import json
 import shlex
 
-from vllm_kiln.base.process import host_cpu
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.process import get_host_cpu
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target
 from vllm_kiln.pipeline.libraries.place import Place
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.folder import Workspace
-from vllm_kiln.sources.externals import declared_externals, fetch_external, parse_overrides
+from vllm_kiln.sources.externals import fetch_external, parse_overrides, read_declarations
 from vllm_kiln.sources.vllm import Source
-from vllm_kiln.toolchain.provision import make_portable_link, portable_link_flags
+from vllm_kiln.toolchain.provision import list_portable_link_flags, make_portable_link
 
 # In the source, where the patch `externals-from-source` looks for them.
 FOLDER = "kiln-externals"
@@ -20,7 +20,7 @@ _SCRIPT_COMPILER = "script-g++"
 
 
 def _list_link_flags(space: Workspace) -> list[str]:
-    return [*space.link_flags, *portable_link_flags(space.toolchain, space.root / "libstdc++")]
+    return [*space.link_flags, *list_portable_link_flags(space.toolchain, space.root / "libstdc++")]
 
 
 class FromSource(Place):
@@ -57,16 +57,18 @@ class FromSource(Place):
 
 def fetch_projects(request: Request, cache: Cache, source: Source, target: Target) -> FromSource:
     profile = target.profile
-    declared = declared_externals(source)
+    declared = read_declarations(source)
     overrides = parse_overrides(request.external, declared)
     if request.locked and request.locked.compilation:
         used = {pin.name for pin in request.locked.compilation.externals}
     else:
         used = {project.name for project in declared if profile.uses_project(project.name, target.vllm)}
-    if profile.cpu != host_cpu() and "deepgemm" in used:
-        reporter().warn("DeepGEMM's own build script cannot cross-compile, so it is left out. vLLM runs without it.")
+    if profile.cpu != get_host_cpu() and "deepgemm" in used:
+        get_reporter().warn(
+            "DeepGEMM's own build script cannot cross-compile, so it is left out. vLLM runs without it."
+        )
         used.remove("deepgemm")
     for name in sorted(overrides.keys() - used):
-        reporter().warn(f"--external {name} is ignored, since this build for {profile.name} does not use it.")
+        get_reporter().warn(f"--external {name} is ignored, since this build for {profile.name} does not use it.")
     wanted = (project for project in declared if project.name in used)
     return FromSource(projects=tuple(fetch_external(cache, project, overrides) for project in wanted))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 
-from vllm_kiln.pipeline.compile.costs import Cost, unit_key
+from vllm_kiln.pipeline.compile.costs import Cost, name_unit
 from vllm_kiln.pipeline.merge.names import IncludeTree, ScannedFile, find_leaks
 from vllm_kiln.pipeline.workspace.launcher import DERIVED, MERGED
 from vllm_kiln.records.lock import MERGEABLE
@@ -20,7 +20,7 @@ _GROUP_SECONDS = 200
 _LARGE_HEADER = re.compile(r"torch/(?!headeronly)|ATen/")
 
 
-def wants_groups(source: Path) -> bool:
+def is_grouping_due(source: Path) -> bool:
     """Say whether the patch is in place, and neither an earlier run nor the source itself has chosen them."""
     return any(source.glob("cmake/kiln/*-merge-small-units.cmake")) and not (source / MERGED).exists()
 
@@ -59,7 +59,7 @@ def write_groups(source: Path, groups: Iterable[Group]) -> None:
     shutil.rmtree(partial := source / f"{MERGED}.partial", ignore_errors=True)
     partial.mkdir()
     for first, *rest in groups:
-        stem = unit_key(first).removeprefix("csrc/").removesuffix(".cu").replace("/", "_")
+        stem = name_unit(first).removeprefix("csrc/").removesuffix(".cu").replace("/", "_")
         includes = "".join(f'#include "{name.removeprefix("csrc/")}"\n' for name in (first, *rest))
         (partial / f"{stem}_and_{len(rest)}_more.cu").write_text(DERIVED + includes)
     partial.rename(source / MERGED)

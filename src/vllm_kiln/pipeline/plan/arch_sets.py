@@ -15,7 +15,7 @@ def _name_set(unit: Unit, target: Target) -> str:
     """Name the family's set. A core unit with code for a family of GPUs, such as 12.0f, goes with CUTLASS's."""
     name = target.profile.catalogue[unit.family].arch_set
     others = (arch for arch in unit.sass if arch.suffix and arch not in target.archs.cutlass)
-    is_shared = any(arch.sass_on(gpu) == Status.COMPATIBLE for arch in others for gpu in target.profile.gpus)
+    is_shared = any(arch.rate_sass_on(gpu) == Status.COMPATIBLE for arch in others for gpu in target.profile.gpus)
     return "cutlass" if name == "core" and is_shared else name
 
 
@@ -24,7 +24,7 @@ def _list_changes(plan: Plan, target: Target) -> Iterator[str]:
     sets = {member.profile.gpu: member.archs for member in target.members}
     for unit in plan.units:
         name = _name_set(unit, target)
-        served = (gpu for gpu in sets if any(arch.sass_on(gpu) != Status.ABSENT for arch in unit.sass))
+        served = (gpu for gpu in sets if any(arch.rate_sass_on(gpu) != Status.ABSENT for arch in unit.sass))
         wanted = {arch for gpu in served for arch in sets[gpu].named(name)}
         if name != "core" and not unit.ptx and wanted and wanted != {*unit.sass}:
             yield from (f"{name.upper()} {source}\n" for source in unit.sources)

@@ -12,7 +12,7 @@ from scikit_build_core.file_api.query import stateless_query
 from scikit_build_core.file_api.reply import load_reply_dir
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.process import tail
+from vllm_kiln.base.process import read_tail
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.pipeline.workspace.launcher import MERGED
@@ -46,7 +46,7 @@ def _read_codemodel(reply: Path) -> CodeModel:
     raise BuildError("CMake did not describe the build's targets.", f"Delete {reply}, and run the same command again.")
 
 
-def flag_sets(workspace: Workspace) -> dict[str, tuple[str, ...]]:
+def read_flag_sets(workspace: Workspace) -> dict[str, tuple[str, ...]]:
     """Read each source's flags, definitions and include folders."""
     return {
         str(target.sources[index].path): (
@@ -68,14 +68,14 @@ def read_plan(reply: Path, profile: Profile) -> Plan:
     targets = [
         target
         for target in codemodel.configurations[0].targets
-        if target.type in kinds and profile.has_use_for(catalogue.of_library(target.name))
+        if target.type in kinds and profile.has_use_for(catalogue.classify_library(target.name))
     ]
 
     def list_units() -> Iterator[Unit]:
         for target in targets:
             library = str(target.nameOnDisk)
             if target.type == "UTILITY":
-                family = catalogue.of_library(target.name).name
+                family = catalogue.classify_library(target.name).name
                 for name in sorted(_find_scripted_sources(target, codemodel.paths)):
                     yield Unit(source=name, library=target.name, family=family, cuda=False, scripted=True)
             for source in target.sources:
@@ -89,7 +89,7 @@ def read_plan(reply: Path, profile: Profile) -> Plan:
                 yield Unit(
                     source=str(source.path),
                     library=library,
-                    family=catalogue.of_source(library, known_by, profile.reachable).name,
+                    family=catalogue.classify_source(library, known_by, profile.reachable).name,
                     cuda=cuda,
                     sass=_parse_archs(flags, "sm"),
                     ptx=_parse_archs(flags, "compute"),
@@ -105,17 +105,17 @@ def configure(workspace: Workspace) -> Plan:
     reply = stateless_query(workspace.build)
     shutil.rmtree(reply, ignore_errors=True)
     if workspace.run([workspace.toolchain.python, "setup.py", "build_ext"], workspace.environment()):
-        text = tail(workspace.log, 200)
+        text = read_tail(workspace.log, 200)
         errors = re.findall(r"^CMake Error.*\n(?:(?: .*)?\n)*", text + "\n", re.MULTILINE)
         raise BuildError(
             f"CMake could not configure vLLM {workspace.target.vllm}:\n"
-            + (errors[0].strip() if errors else tail(workspace.log)),
+            + (errors[0].strip() if errors else read_tail(workspace.log)),
             f"The full log is {workspace.log}",
         )
     return read_plan(reply, workspace.target.profile)
 
 
-def idle_patches(workspace: Workspace, patches: Iterable[Patch | ShippedPatch]) -> list[str]:
+def find_idle_patches(workspace: Workspace, patches: Iterable[Patch | ShippedPatch]) -> list[str]:
     """Name the patches whose CMake code was in place when CMake last ran, and changed nothing."""
     log = workspace.build / "kiln-effects.txt"
     changed = set(log.read_text().split()) if log.exists() else set()

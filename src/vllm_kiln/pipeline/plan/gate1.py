@@ -15,7 +15,7 @@ def _is_right(unit: Unit, family: Family, target: Target) -> bool:
     allowed = {*target.archs.named(family.arch_set), *target.archs.cutlass}
     # CUTLASS compiles to nothing without its `a` or `f`. Other kernels may take any code for this very GPU.
     if family.arch_set != "cutlass":
-        allowed |= {arch for arch in unit.sass if arch.sass_on(target.profile.gpu) == Status.NATIVE}
+        allowed |= {arch for arch in unit.sass if arch.rate_sass_on(target.profile.gpu) == Status.NATIVE}
     return bool(unit.sass) and not unit.ptx and allowed.issuperset(unit.sass)
 
 
@@ -24,7 +24,7 @@ def _describe(unit: Unit) -> str:
     return f"{unit.source}: {', '.join(images) or 'no arch'}"
 
 
-def plan_notes(plan: Plan, idle_patches: Sequence[str]) -> Iterator[Finding]:
+def list_plan_notes(plan: Plan, idle_patches: Sequence[str]) -> Iterator[Finding]:
     """Note what does not stop a build, and is the first thing to look at when gate 1 does."""
     for name in idle_patches:
         yield Finding.note("patch-no-effect", f"The patch '{name}' applied and changed nothing.")
@@ -35,25 +35,25 @@ def plan_notes(plan: Plan, idle_patches: Sequence[str]) -> Iterator[Finding]:
 
 
 def _is_for(arch: Arch, target: Target) -> bool:
-    return arch in target.archs.every() or arch.sass_on(target.profile.gpu) == Status.NATIVE
+    return arch in target.archs.list_archs() or arch.rate_sass_on(target.profile.gpu) == Status.NATIVE
 
 
 def _take_share(plan: Plan, member: Target, target: Target) -> Plan:
     """Take out what the plan has for the other GPUs alone. Code that is for none of them stays, to be refused."""
     profile = member.profile
-    needed = profile.needs(target.vllm)
+    needed = profile.list_needed(target.vllm)
     archs = {arch for unit in plan.units for arch in unit.sass if not _is_for(arch, member)}
     theirs = {arch for arch in archs if any(_is_for(arch, other) for other in target.members)}
     units = []
     for unit in plan.units:
-        family = profile.catalogue.of_source(unit.library, unit.sources[0], profile.reachable)
+        family = profile.catalogue.classify_source(unit.library, unit.sources[0], profile.reachable)
         sass = tuple(arch for arch in unit.sass if arch not in theirs)
         if sass or not unit.sass or (family in needed and not unit.unknown):
             units.append(unit.model_copy(update={"sass": sass, "family": family.name}))
     return Plan(targets=plan.targets, units=tuple(units))
 
 
-def plan_findings(
+def check_plan(
     plan: Plan, target: Target, from_release: Sequence[str], projects: Collection[str] = ()
 ) -> Iterator[Finding]:
     """Check the plan. The release wheel supplies the families `from_release`, and `projects` are to be compiled."""
@@ -66,7 +66,7 @@ def _check_for_one_gpu(
     plan: Plan, target: Target, from_release: Sequence[str], projects: Collection[str]
 ) -> Iterator[Finding]:
     profile = target.profile
-    needed = {family.name for family in profile.needs(target.vllm)}
+    needed = {family.name for family in profile.list_needed(target.vllm)}
     compiled = (project.name for project in profile.catalogue.project if project.name in projects)
     needed |= {name for name in compiled if profile.uses_project(name, target.vllm)}
     for family in profile.catalogue.family:

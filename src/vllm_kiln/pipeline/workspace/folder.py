@@ -10,22 +10,22 @@ from functools import partial
 from pathlib import Path
 
 from vllm_kiln.base.errors import BuildError, InputError
-from vllm_kiln.base.files import Subpath, sha256, text_sha256
+from vllm_kiln.base.files import Subpath, hash_file, hash_text
 from vllm_kiln.base.process import COMPILER_HEAP, Command, redact_log, run, supervise
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.diagnose.explain import explain_file
 from vllm_kiln.gpus.target import Target
 from vllm_kiln.pipeline.workspace.emptied import keep_registrations
 from vllm_kiln.pipeline.workspace.launcher import HOST_UNITS, PTX_FOLDER
 from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
-from vllm_kiln.sources.compiled import compiled_inputs
+from vllm_kiln.sources.compiled import hash_compiled_inputs
 from vllm_kiln.sources.patches import Patch
 from vllm_kiln.sources.patching import apply_patch
 from vllm_kiln.sources.shipped import ShippedPatch
 from vllm_kiln.sources.vllm import Source
-from vllm_kiln.toolchain.layout import Toolchain, cmake_quote
-from vllm_kiln.toolchain.pypi import uv_environment
+from vllm_kiln.toolchain.layout import Toolchain, quote_for_cmake
+from vllm_kiln.toolchain.pypi import make_uv_environment
 
 DISK_GIB = 4
 UNFINISHED = "unfinished"
@@ -40,11 +40,11 @@ _IGNORED = ("TORCH_CUDA_ARCH_LIST", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CFLA
 _IGNORED_PREFIXES = ("NVCC_", "CMAKE_", "VLLM_USE_PRECOMPILED", "VLLM_CUTLASS_")
 
 
-def entry_name(target: Target, cache: Cache) -> str:
+def name_work_folder(target: Target, cache: Cache) -> str:
     return f"work/{target.profile.name}-{target.vllm}" + ("-cold" if cache.is_cold else "")
 
 
-def stray_variables() -> list[str]:
+def list_stray_variables() -> list[str]:
     return sorted(name for name in os.environ if name in _IGNORED or name.startswith(_IGNORED_PREFIXES))
 
 
@@ -116,7 +116,7 @@ class Workspace:
     def prepare(self, source: Source, patches: Sequence[Patch | ShippedPatch], inputs: str) -> None:
         """Keep the folder if it was made from the same inputs, which is how a build resumes."""
         places = (self.toolchain.root, self.cutlass, self.cache.compiled)
-        inputs = "\n".join(map(str, (inputs, *map(sha256, _SCRIPTS), *places, self._format_settings())))
+        inputs = "\n".join(map(str, (inputs, *map(hash_file, _SCRIPTS), *places, self._format_settings())))
         if self._stamp.is_file() and self._stamp.read_bytes() == inputs.encode():
             return
         self.forget()
@@ -128,7 +128,7 @@ class Workspace:
         source.copy_to(self.source)
         for patch in patches:
             apply = patch.apply if isinstance(patch, ShippedPatch) else partial(apply_patch, patch)
-            reporter().step(f"Patch {patch.name}: {apply(self.source, source.version)}")
+            get_reporter().step(f"Patch {patch.name}: {apply(self.source, source.version)}")
         for script in _SCRIPTS:
             shutil.copy(script, self.root)
         self.externals.lay_out(self)
@@ -139,7 +139,7 @@ class Workspace:
         command = ["ninja", "-C", str(self.build), "-t", tool, *arguments]
         return run(command, f"ninja cannot list the build's {tool}", f"Delete {self.root}.", self.environment())
 
-    def compiled_digest(self, targets: Sequence[str]) -> str:
+    def hash_compiled_inputs(self, targets: Sequence[str]) -> str:
         """Hash the compiled inputs as they are now, and how this folder has them compiled, wherever it lies."""
         settings = self._format_settings()
         # setup.py and CMake can read any file, such as vllm/envs.py, so their outcome counts too.
@@ -148,8 +148,8 @@ class Workspace:
             commands = " ".join(self.ask_ninja("commands", *targets).split())
             settings += re.sub(r"-Wl,--dependency-file=\S+ *", "", commands)
         settings = settings.replace(str(self.root), "").replace(str(self.toolchain.root), "")
-        parts = (compiled_inputs(self.source), *map(sha256, _SCRIPTS), settings)
-        return text_sha256(repr(parts))
+        parts = (hash_compiled_inputs(self.source), *map(hash_file, _SCRIPTS), settings)
+        return hash_text(repr(parts))
 
     def empty(self, sources: Iterable[str]) -> None:
         """Leave units out by taking their code away. All others keep their flags, and so their place in ccache."""
@@ -186,7 +186,7 @@ class Workspace:
 
     def _format_settings(self) -> str:
         settings = self.cmake_settings().items()
-        return "".join(f'set({name} {cmake_quote(value)} CACHE STRING "" FORCE)\n' for name, value in settings)
+        return "".join(f'set({name} {quote_for_cmake(value)} CACHE STRING "" FORCE)\n' for name, value in settings)
 
     def _choose_flags(self, language: str) -> str:
         flags = self.flags.get(f"compile_{language.lower()}", self.flags["compile"])
@@ -214,7 +214,7 @@ class Workspace:
 
     def environment(self) -> dict[str, str]:
         return {
-            **uv_environment(self.cache),
+            **make_uv_environment(self.cache),
             **self.linked.environment(),
             **self.externals.get_variables(self),
             **self.target.environment(),
@@ -234,7 +234,7 @@ class Workspace:
             "CCACHE_BASEDIR": str(self.cache.root),
             "CCACHE_NOHASHDIR": "1",
             "CCACHE_DEPEND": "1",
-            "CCACHE_COMPILERCHECK": f"string:{self.toolchain.pins.compiler_digest()}",
+            "CCACHE_COMPILERCHECK": f"string:{self.toolchain.pins.hash_compilers()}",
             "CCACHE_MAXSIZE": "10G",
             "CCACHE_REMOTE_STORAGE": "" if self.cache.is_cold else os.environ.get("CCACHE_REMOTE_STORAGE", ""),
         }

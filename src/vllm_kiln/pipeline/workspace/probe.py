@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.process import base_environment, run
+from vllm_kiln.base.process import make_environment, run
 from vllm_kiln.cache.kinds import NOTES
 from vllm_kiln.gpus.target import Target
 from vllm_kiln.kernels.elf import read_library
@@ -33,16 +33,16 @@ extern "C" PyObject* launch(__nv_bfloat16* x) noexcept {
 """
 
 
-def providers(toolchain: Toolchain) -> Providers:
+def make_providers(toolchain: Toolchain) -> Providers:
     torch = toolchain.pins.versions()["torch"]
-    return Providers(tuple(toolchain.library_folders()), torch, (toolchain.libpython,), complete=True)
+    return Providers(tuple(toolchain.list_library_folders()), torch, (toolchain.libpython,), complete=True)
 
 
 def probe(toolchain: Toolchain, target: Target) -> None:
     remedy = f"Delete {toolchain.root} and run the same command again; if you passed --cuda, try without it."
     if toolchain.pins.own:
         remedy = "Check what --python and --cuda-home name with `vllm-kiln doctor`, or build without them."
-    env = base_environment() | toolchain.environment()
+    env = make_environment() | toolchain.environment()
     # The most specific arch: a compiler that knows it knows the plain one too.
     arch = max((target.archs.core, *target.archs.cutlass), key=lambda arch: arch.suffix)
     # A toolchain never changes, and a change in the user's files makes a new one, so one pass holds.
@@ -55,7 +55,7 @@ def probe(toolchain: Toolchain, target: Target) -> None:
         compile_ += [arch.gencode, "-I", toolchain.python_include, "-I", toolchain.torch / "include"]
         run(compile_, f"The toolchain cannot compile for {arch.sm}", remedy, env, folder)
         link: list[str | Path] = [toolchain.gnu("g++"), "-shared", "probe.o", toolchain.compat_object, "-o", "probe.so"]
-        link += [f"-L{path}" for path in toolchain.library_folders()[:3]]
+        link += [f"-L{path}" for path in toolchain.list_library_folders()[:3]]
         run([*link, "-ltorch", "-ltorch_cpu", "-lcudart", "-lcuda"], "The toolchain cannot link", remedy, env, folder)
         library = read_library("the probe", folder / "probe.so")
     made = (library.cpu, [image.arch for container in library.containers for image in container.images])

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.files import write_atomically
 from vllm_kiln.base.findings import sample
-from vllm_kiln.base.progress import reporter
-from vllm_kiln.cache.checksums import fingerprints
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.cache.checksums import fingerprint_tree
 from vllm_kiln.pipeline.workspace.folder import Workspace
 
 _SEAL = "seal.json"
@@ -34,7 +34,7 @@ class Seal:
     _shipped: dict[str, str] = field(default_factory=dict)
 
     def _fingerprint(self, with_made: bool) -> dict[str, str]:
-        return fingerprints(
+        return fingerprint_tree(
             self.space.root, lambda name: not _PASSING.fullmatch(name) and (with_made or not _MADE.fullmatch(name))
         )
 
@@ -50,7 +50,7 @@ class Seal:
             self.space.forget()
             return
         if changes := _name_changes(before, self._fingerprint(closed)):
-            reporter().warn(f"The work folder has changed since its last use ({changes}), so it is made again.")
+            get_reporter().warn(f"The work folder has changed since its last use ({changes}), so it is made again.")
             self.space.forget()
             return
         if not closed:
@@ -65,7 +65,7 @@ class Seal:
         self._shipped = {name: value for name, value in files.items() if _SHIPPED.fullmatch(name)}
 
     def require_unchanged(self) -> None:
-        now = fingerprints(self.space.root, lambda name: _SHIPPED.fullmatch(name) and not _PASSING.fullmatch(name))
+        now = fingerprint_tree(self.space.root, lambda name: _SHIPPED.fullmatch(name) and not _PASSING.fullmatch(name))
         # A file that the build itself has added is no damage.
         if changes := _name_changes(self._shipped, {name: now[name] for name in now.keys() & self._shipped}):
             raise BuildError(
@@ -79,7 +79,7 @@ class Seal:
 
 
 @contextmanager
-def sealed(space: Workspace) -> Iterator[Seal]:
+def sealing(space: Workspace) -> Iterator[Seal]:
     """Check the folder, and record it again at the end. This goes around every use, from before `prepare`."""
     seal = Seal(space)
     seal.check()

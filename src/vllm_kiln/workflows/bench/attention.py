@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.native.assembler import provision_assembler
 from vllm_kiln.native.assembling import assemble_ahead
-from vllm_kiln.pipeline.libraries.official import release_wheel
+from vllm_kiln.pipeline.libraries.official import fetch_release_wheel
 from vllm_kiln.pipeline.libraries.release import FromRelease
 from vllm_kiln.pipeline.planned import Planned
-from vllm_kiln.sources.externals import declared_externals, fetch_external, parse_overrides
+from vllm_kiln.sources.externals import fetch_external, parse_overrides, read_declarations
 from vllm_kiln.workflows.bench.sides import Side, configure_stock, measure_children
 
 Item = TypeVar("Item")
@@ -37,12 +37,12 @@ def _pick_evenly(items: Sequence[Item], count: int) -> list[Item]:
 
 
 def _warn(what: str, error: BuildError) -> None:
-    reporter().warn(f"{what} not estimated. {error.message}\n{error.remedy}")
+    get_reporter().warn(f"{what} not estimated. {error.message}\n{error.remedy}")
 
 
 def _estimate_stock(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> tuple[Estimate, bool]:
     """Estimate the libraries whose samples compile, and say whether those are all."""
-    declared = declared_externals(ready.inputs.source)
+    declared = read_declarations(ready.inputs.source)
     fetch = partial(fetch_external, ready.workspace.cache, overrides=parse_overrides(external, declared))
     stock, _ = configure_stock(ready, folder, *(fetch(project) for project in declared if "flash_attn" in project.name))
     # From ninja's file, since a plan has only what the GPU can use.
@@ -52,7 +52,9 @@ def _estimate_stock(ready: Planned, folder: Path, samples: int, external: Sequen
     for name in ("fa2", "fa3"):
         if objects := sorted(re.findall(rf"(?m)^build (\S*/_vllm_{name}_C\.dir/\S+\.cu\.o):", statements)):
             sample = _pick_evenly(objects, samples)
-            reporter().step(f"Compiling {len(sample)} of {len(objects)} {name.upper()} units; the log is {stock.log}")
+            get_reporter().step(
+                f"Compiling {len(sample)} of {len(objects)} {name.upper()} units; the log is {stock.log}"
+            )
             try:
                 seconds = Side(stock, 1, {}).make(sample) / len(sample) * len(objects)
                 estimate[name] = {"units": len(objects), "sampled": len(sample), "cpu_seconds": round(seconds)}
@@ -66,13 +68,13 @@ def _estimate_stock(ready: Planned, folder: Path, samples: int, external: Sequen
 
 def _estimate_ours(ready: Planned, samples: int) -> Estimate:
     space = ready.workspace
-    wheel = release_wheel(space.cache, ready.inputs.request.release_wheel, ready.inputs.source, space.target)
+    wheel = fetch_release_wheel(space.cache, ready.inputs.request.release_wheel, ready.inputs.source, space.target)
     rewrite = FromRelease(wheel=wheel).stage_libraries(space, ready.plan, ready.check).rewrite
     if not (edits := [edit for edit in rewrite.assemblies if "fa2" in edit.families]):
         return {}
     provision_assembler(space.cache, rewrite.assembler)
     sample = _pick_evenly(edits, samples)
-    reporter().step(f"Assembling {len(sample)} of {len(edits)} FA2 units")
+    get_reporter().step(f"Assembling {len(sample)} of {len(edits)} FA2 units")
     before = measure_children()
     for edit in sample:
         assemble_ahead(space.cache, rewrite, edit)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.cache.store import Cache, ColdCache
 from vllm_kiln.pipeline.compile import costs
@@ -22,7 +22,7 @@ from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.records.plan import Plan, Unit
 from vllm_kiln.workflows.bench.attention import Attention, Estimate, estimate_attention
-from vllm_kiln.workflows.bench.sides import Side, SideResult, configure_stock, count_safe_jobs, kernels_by_fate
+from vllm_kiln.workflows.bench.sides import Side, SideResult, compare_kernels, configure_stock, count_safe_jobs
 
 # The sides take turns, so that a change in the machine's speed falls on both.
 _ROUNDS = 6
@@ -42,7 +42,7 @@ class Benchmark(Frozen):
     whole_wheel_estimate: dict[str, int] | None
 
 
-def chosen_units(plan: Plan, pattern: _Pattern, ours: Plan) -> list[Unit]:
+def choose_units(plan: Plan, pattern: _Pattern, ours: Plan) -> list[Unit]:
     """Choose those that match. Where our side merges a chosen source with others, the stock side compiles those too."""
     if pattern is None:
         return list(plan.units)
@@ -53,7 +53,7 @@ def chosen_units(plan: Plan, pattern: _Pattern, ours: Plan) -> list[Unit]:
     return chosen
 
 
-def rounds(ours: list[Unit], stock: list[Unit], seconds: Mapping[str, float]) -> list[tuple[list[str], list[str]]]:
+def plan_rounds(ours: list[Unit], stock: list[Unit], seconds: Mapping[str, float]) -> list[tuple[list[str], list[str]]]:
     """List each side's sources, round by round. Units of like length share a round, so that its jobs end together."""
     total = sum(seconds[unit.source] for unit in ours)
     done = 0.0
@@ -76,13 +76,13 @@ def _compile_both(ready: Planned, folder: Path, units: list[Unit], pattern: _Pat
     stock_costs = costs.estimate(stock_plan.units, ready.lock.profile, ours.cache, "stock", ready.lock.vllm)
     theirs = Side(stock, count_safe_jobs(stock_costs, schedule.budget.here), {})
     seconds = {unit: cost.cpu_seconds for unit, cost in ready.costs.items()}
-    shares = rounds(units, chosen_units(stock_plan, pattern, ready.plan), seconds)
+    shares = plan_rounds(units, choose_units(stock_plan, pattern, ready.plan), seconds)
     order_units(ours.build / "build.ninja", ours.source, ready.costs)
     with keeping_turns(ready.costs, schedule.budget) as keeper:
         caching = {"CCACHE_DIR": str(ours.cache.root / "ccache"), "CCACHE_RECACHE": "1"}
         kiln = Side(ours, schedule.jobs, {**caching, **keeper.variables})
         for number, (our_sources, their_sources) in enumerate(shares, 1):
-            reporter().step(f"Round {number} of {len(shares)}; the logs are {ours.log} and {stock.log}")
+            get_reporter().step(f"Round {number} of {len(shares)}; the logs are {ours.log} and {stock.log}")
             turns = [(kiln, our_sources), (theirs, their_sources)]
             for side, sources in turns if number % 2 else reversed(turns):
                 if sources:
@@ -100,12 +100,12 @@ def run_benchmark(request: Request, cache: Cache, pattern: _Pattern, samples: in
         own_sources = replace(request, externals="none", external=())
         with planning(own_sources, ColdCache(cache.root, folder)) as ready, cache.locked("work/compile"):
             try:
-                units = chosen_units(ready.plan, pattern, ready.plan)
+                units = choose_units(ready.plan, pattern, ready.plan)
                 if samples:
                     attention = estimate_attention(ready, folder / "attention", samples, request.external)
                 stock, kiln = _compile_both(ready, folder / "stock", units, pattern)
                 sides = {"stock": stock.sum_up(), "kiln": kiln.sum_up()}
-                fates = kernels_by_fate(stock.read_kernels(), kiln.read_kernels())
+                fates = compare_kernels(stock.read_kernels(), kiln.read_kernels())
             finally:
                 ready.workspace.forget()
         # An estimate that failed has sent the user to its log.

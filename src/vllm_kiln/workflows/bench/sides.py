@@ -14,11 +14,11 @@ import psutil
 from pydantic import Field
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.process import COMPILER_HEAP, supervise, tail
-from vllm_kiln.base.values import Frozen, unset
+from vllm_kiln.base.process import COMPILER_HEAP, read_tail, supervise
+from vllm_kiln.base.values import Frozen, is_unset
 from vllm_kiln.host.machine import Capacity
-from vllm_kiln.kernels.code import comparable_name
-from vllm_kiln.kernels.cubin import cubin_kernels
+from vllm_kiln.kernels.code import make_comparable_name
+from vllm_kiln.kernels.cubin import read_cubin_kernels
 from vllm_kiln.kernels.elf import Library, read_library
 from vllm_kiln.pipeline.compile.budgets import add_largest
 from vllm_kiln.pipeline.compile.costs import Cost
@@ -41,15 +41,15 @@ class KernelDigest(NamedTuple):
     code: str
 
 
-def kernels(library: Library) -> Iterator[KernelDigest]:
+def digest_kernels(library: Library) -> Iterator[KernelDigest]:
     cubins = (image for container in library.containers for image in container.images if image.kind == "cubin")
     with library.file.open("rb") as stream:
         for cubin in cubins:
-            for name, code in cubin_kernels(cubin.code(stream)):
-                yield KernelDigest(comparable_name(name), cubin.arch.sm, hashlib.sha256(code).hexdigest()[:16])
+            for name, code in read_cubin_kernels(cubin.code(stream)):
+                yield KernelDigest(make_comparable_name(name), cubin.arch.sm, hashlib.sha256(code).hexdigest()[:16])
 
 
-def kernels_by_fate(stock: set[KernelDigest], ours: set[KernelDigest]) -> dict[str, list[str]]:
+def compare_kernels(stock: set[KernelDigest], ours: set[KernelDigest]) -> dict[str, list[str]]:
     """Sort the kernels' names by fate. Code can be compared only where both sides compile for the same arch."""
     stock_names = {kernel.name for kernel in stock}
     our_names = {kernel.name for kernel in ours}
@@ -110,8 +110,8 @@ class SideResult(Frozen):
     jobs: int
     unit_seconds: dict[str, float]
     # Only our side has the launcher that measures these.
-    unit_peak_mib: dict[str, int] = Field(exclude_if=unset)
-    unit_cpu_seconds: dict[str, float] = Field(exclude_if=unset)
+    unit_peak_mib: dict[str, int] = Field(exclude_if=is_unset)
+    unit_cpu_seconds: dict[str, float] = Field(exclude_if=is_unset)
 
 
 @dataclass
@@ -137,14 +137,14 @@ class Side:
         started = time.monotonic()
         with self.space.log.open("ab") as log:
             if supervise(["ninja", f"-j{env['MAX_JOBS']}", *goals], log, log, env, self.space.build, self._sample):
-                raise BuildError(f"The build failed:\n{tail(self.space.log)}", f"The full log is {self.space.log}")
+                raise BuildError(f"The build failed:\n{read_tail(self.space.log)}", f"The full log is {self.space.log}")
         self.cpu_seconds += measure_children() - cpu_before
         self.wall_seconds += time.monotonic() - started
         return self.cpu_seconds
 
     def read_kernels(self) -> set[KernelDigest]:
         objects = self.space.build.glob("CMakeFiles/*.dir/**/*.cu.o")
-        return {kernel for file in objects for kernel in kernels(read_library(file.name, file))}
+        return {kernel for file in objects for kernel in digest_kernels(read_library(file.name, file))}
 
     def sum_up(self) -> SideResult:
         events = read_journal(self.space.journal)

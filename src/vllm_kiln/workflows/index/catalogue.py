@@ -10,7 +10,7 @@ from pydantic import Field
 
 from vllm_kiln.base.documents import read_text
 from vllm_kiln.base.errors import refusing
-from vllm_kiln.base.values import Frozen, unset
+from vllm_kiln.base.values import Frozen, is_unset
 from vllm_kiln.records.comparison import Comparison
 
 CATALOGUE = "kiln-index.json"
@@ -49,8 +49,8 @@ class WheelFacts(Frozen):
     families: dict[str, FamilyFacts]
     features: dict[str, str]
     # The models that started in a rehearsal.
-    started: tuple[str, ...] = Field((), exclude_if=unset)
-    comparison: Comparison | None = Field(None, exclude_if=unset)
+    started: tuple[str, ...] = Field((), exclude_if=is_unset)
+    comparison: Comparison | None = Field(None, exclude_if=is_unset)
 
 
 class Change(Frozen):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vllm_kiln.policy.known import plain_name
+from vllm_kiln.policy.known import unmangle
 from vllm_kiln.workflows.index.catalogue import Build, IndexCatalogue, WheelFacts
 from vllm_kiln.workflows.index.changes import format_megabytes
 
@@ -21,7 +21,7 @@ _templates = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_templates.filters |= {"megabytes": format_megabytes, "plain_name": plain_name}
+_templates.filters |= {"megabytes": format_megabytes, "plain_name": unmangle}
 
 
 def make_index_url(base_url: str, profile: str) -> str:
@@ -62,7 +62,7 @@ def _render_installer_pages(profile: str, builds: Sequence[tuple[Build, WheelFac
     yield f"{folder}index.json", json.dumps({"meta": _API, "projects": [{"name": "vllm"}]}) + "\n"
 
 
-def pages(catalogue: IndexCatalogue) -> Iterator[tuple[str, str]]:
+def render_pages(catalogue: IndexCatalogue) -> Iterator[tuple[str, str]]:
     """Give each path and its text. A page comes after those that it links to."""
     every = catalogue.group_by_profile()
     for index in sorted({*every, *(build.index for build in catalogue.history)}):

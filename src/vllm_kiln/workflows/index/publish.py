@@ -12,7 +12,7 @@ from vllm_kiln.base.redaction import redact
 from vllm_kiln.workflows.index import store
 from vllm_kiln.workflows.index.catalogue import Build, IndexCatalogue, WheelFacts
 from vllm_kiln.workflows.index.changes import list_changes
-from vllm_kiln.workflows.index.pages import pages
+from vllm_kiln.workflows.index.pages import render_pages
 from vllm_kiln.workflows.index.results import Result, read_results
 
 # Someone who has just read a page, or got it from a cache, still finds its files.
@@ -92,7 +92,7 @@ def publish_index(
         }
         base_url = base_url or before.base_url
         after = IndexCatalogue(base_url=base_url, history=tuple(history), listed=listed, leaving=leaving)
-        texts = dict(pages(after))
+        texts = dict(render_pages(after))
         store.require_our_pages(out, texts)
         for build in kept:
             if build.sha256 not in stored:

@@ -11,8 +11,8 @@ from vllm_kiln.base.errors import InputError, refusing
 from vllm_kiln.base.redaction import redact
 from vllm_kiln.records.lock import LOCK, Lock
 from vllm_kiln.records.manifest import MANIFEST
-from vllm_kiln.records.stored import REBUILD, read_published, record_prefix
-from vllm_kiln.wheels.archive import dist_info, open_wheel, read_headers
+from vllm_kiln.records.stored import REBUILD, find_record_prefix, read_published
+from vllm_kiln.wheels.archive import find_dist_info, open_wheel, read_headers
 from vllm_kiln.workflows.index.catalogue import CATALOGUE, FamilyFacts, WheelFacts
 
 MAX_DEPTH = 4
@@ -60,7 +60,7 @@ def _read_result(wheel: Path, prefix: str) -> Result:
     manifest, lock = read_published(wheel, prefix)
     with open_wheel(wheel) as archive:
         requires_python = read_headers(archive, "METADATA").get("Requires-Python")
-        metadata = archive.read(f"{dist_info(archive)}/METADATA")
+        metadata = archive.read(f"{find_dist_info(archive)}/METADATA")
     profile = lock.profile
     report = manifest.verification
     origin = lock.compilation.source if lock.kind == "build" else lock.release_wheel
@@ -105,7 +105,7 @@ def read_results(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Give a wheel or a folder from `build` or `retarget`.")
         for wheel in _find_wheels(path) if path.is_dir() else [path]:
-            if (prefix := record_prefix(wheel)) is not None:
+            if (prefix := find_record_prefix(wheel)) is not None:
                 found.append(_read_result(wheel, prefix))
             elif wheel == path:
                 raise InputError(f"{wheel} has no manifest beside it.", "Give a wheel from `build` or `retarget`.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import PARTIAL, holds, replacing, sha256, write_atomically
+from vllm_kiln.base.files import PARTIAL, has_pattern, hash_file, replacing, write_atomically
 from vllm_kiln.records.lock import LOCK
 from vllm_kiln.records.manifest import MANIFEST
 from vllm_kiln.workflows.index.catalogue import CATALOGUE, FILES, Build, IndexCatalogue, read_catalogue
@@ -64,13 +64,13 @@ def store(out: Path, build: Build, result: Result) -> None:
             partial.write_bytes(data)
     with replacing(out / build.folder / build.name) as partial:
         shutil.copyfile(result.wheel, partial)
-        if sha256(partial) != build.sha256:
+        if hash_file(partial) != build.sha256:
             raise InputError(f"{result.wheel} changed while it was copied.", "Run this again when its build has ended.")
 
 
 def require_our_pages(out: Path, paths: Iterable[str]) -> None:
     for page in (out / path for path in paths):
-        if os.path.lexists(page) and not holds(page, _PAGE_MARKS):
+        if os.path.lexists(page) and not has_pattern(page, _PAGE_MARKS):
             raise InputError(f"{page} is not vllm-kiln's, and would be replaced.", "Move it away.")
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
-from vllm_kiln.base.errors import InputError, did_you_mean
-from vllm_kiln.base.files import text_sha256
-from vllm_kiln.base.process import host_cpu
+from vllm_kiln.base.errors import InputError, suggest_closest
+from vllm_kiln.base.files import hash_text
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.gpus.target import require_python, resolve
@@ -34,7 +34,7 @@ class Cell:
 
         Where only the file's `cuda` or `python` is in the way, that may be a typo, and the build is left to refuse it.
         """
-        if host_cpu() not in SUBDIRS:
+        if get_host_cpu() not in SUBDIRS:
             return None  # No fault of the pair.
         for cuda, python in ((self.request.cuda, self.request.python_version), (None, None)):
             try:
@@ -52,7 +52,7 @@ def _make_labels(entries: Sequence[VllmEntry]) -> dict[VllmEntry, str]:
     """Give namesakes a hash of what the file says, which is the same on every machine."""
     counts = Counter(entry.label for entry in entries)
     labels = {entry: entry.label for entry in entries}
-    labels |= {entry: f"{entry.label}-{text_sha256(entry.shown)[:8]}" for entry in entries if counts[entry.label] > 1}
+    labels |= {entry: f"{entry.label}-{hash_text(entry.shown)[:8]}" for entry in entries if counts[entry.label] > 1}
     if len(set(labels.values())) < len(labels):
         raise InputError("Two entries of vllm differ only in their login.", "Keep one of them.")
     return labels
@@ -74,7 +74,7 @@ def _expand(matrix: MatrixFile, folder: Path) -> list[Cell]:
         strangers = [name for name in names if name not in profiles]
         strangers += [entry.shown for entry in entries if entry not in labels]
         if strangers:
-            hint = did_you_mean(strangers[0], [*profiles, *(entry.shown for entry in labels)])
+            hint = suggest_closest(strangers[0], [*profiles, *(entry.shown for entry in labels)])
             raise InputError(f"[[{table}]] names '{strangers[0]}', which the matrix does not list.", hint + REMEDY)
         return [(name, entry) for name in set(names or profiles) for entry in set(entries or labels)]
 
@@ -111,6 +111,6 @@ def choose_cells(cells: Sequence[Cell], only: Sequence[str]) -> list[Cell]:
     chosen = [name.strip().lower() for name in only]
     for name in chosen:
         if name not in names:
-            remedy = f"{did_you_mean(name, names)}--list shows their names."
+            remedy = f"{suggest_closest(name, names)}--list shows their names."
             raise InputError(f"The matrix has no cell '{name}'.", remedy)
     return [cell for cell in cells if not chosen or cell.name in chosen]

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from vllm_kiln.base.documents import read_versioned_toml, validate
-from vllm_kiln.base.errors import choose_from
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.errors import suggest_choices
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.base.values import Frozen, MinorField
 from vllm_kiln.gpus.profile import ANY_CASE
 from vllm_kiln.models.hub import is_model_name
@@ -58,7 +58,7 @@ class Table(Frozen):
     def _require_known_keys(cls, data: object) -> object:
         for key in data if isinstance(data, dict) else ():
             if key not in cls.model_fields:
-                hint = choose_from(key.lower(), cls.model_fields).removesuffix(".")
+                hint = suggest_choices(key.lower(), cls.model_fields).removesuffix(".")
                 raise ValueError(f"the key '{key}' is unknown. {hint}")
         return data
 
@@ -68,7 +68,7 @@ class Options(create_model("Keys", __base__=Table, **_KEYS)):  # type: ignore[mi
 
     def get_given(self, folder: Path) -> dict[str, Any]:
         def locate(key: str, text: str) -> Path:
-            path = folder / user_path(text)
+            path = folder / expand_user(text)
             return Path(text) if key == "for_model" and is_model_name(text) and not path.exists() else path
 
         given = {key: getattr(self, key) for key in self.model_fields_set & _KEYS.keys()}

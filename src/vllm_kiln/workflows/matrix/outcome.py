@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from vllm_kiln.base.errors import as_kiln_error
+from vllm_kiln.base.errors import convert_error
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.workflows.matrix.cells import Cell
@@ -37,5 +37,5 @@ class CellOutcome(Frozen):
         return self.model_copy(update=changes)
 
     def record_failure(self, error: Exception) -> Self:
-        findings = as_kiln_error(error).as_findings()
+        findings = convert_error(error).list_findings()
         return self.copy_with(status="failed", reason=findings[-1].message, findings=findings)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln.base.documents import validate
-from vllm_kiln.base.progress import reporter
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.pipeline.build import build_wheel
-from vllm_kiln.pipeline.inputs.gathering import Inputs, gather
+from vllm_kiln.pipeline.inputs.gathering import Inputs, gather_inputs
 from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.records.lock import LOCK, BuildLock
@@ -55,12 +55,12 @@ class Runner:
     def run(self, cells: Sequence[Cell]) -> Iterator[CellOutcome]:
         resolver = Resolver(self.cache)
         for number, cell in enumerate(cells, 1):
-            reporter().step(f"Cell {number} of {len(cells)}: {cell.name}")
+            get_reporter().step(f"Cell {number} of {len(cells)}: {cell.name}")
             started = time.monotonic()
             outcome = self._run_cell(cell, resolver).copy_with(seconds=round(time.monotonic() - started, 1))
             for finding in outcome.findings[:-1]:  # The last is the reason.
-                reporter().step(finding.message)
-            reporter().step(f"{cell.name}: {outcome.status}" + (f". {outcome.reason}" if outcome.reason else ""))
+                get_reporter().step(finding.message)
+            get_reporter().step(f"{cell.name}: {outcome.status}" + (f". {outcome.reason}" if outcome.reason else ""))
             yield outcome
 
     def _run_cell(self, cell: Cell, resolver: Resolver) -> CellOutcome:
@@ -72,7 +72,7 @@ class Runner:
             if reason := cell.find_obstacle(source.version, source.requires_python):
                 return outcome.copy_with(status="skipped", reason=reason)
             request = replace(cell.request, vllm=source.value)
-            inputs = gather(request, self.cache)
+            inputs = gather_inputs(request, self.cache)
             state = None if self.plan_only or self.force else read_state(folder)
             if state and state.is_made_from(inputs) and state.is_published(folder):
                 return _record_wheel(outcome, "unchanged", state, folder)
@@ -96,5 +96,5 @@ class Runner:
         try:
             return tidy(outcome, inputs.target, self.cache, log, started)
         except OSError as error:
-            reporter().warn(f"Could not clear up after {outcome.name}: {error}")
+            get_reporter().warn(f"Could not clear up after {outcome.name}: {error}")
             return outcome

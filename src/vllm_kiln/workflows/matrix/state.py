@@ -7,14 +7,14 @@ from typing import Literal
 from pydantic import Field
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import holds, write_atomically
-from vllm_kiln.base.progress import reporter
-from vllm_kiln.base.values import Frozen, unset
+from vllm_kiln.base.files import has_pattern, write_atomically
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.base.values import Frozen, is_unset
 from vllm_kiln.pipeline.finish.deliver import is_our_record
 from vllm_kiln.pipeline.inputs.gathering import Inputs
 from vllm_kiln.records.lock import LOCK
 from vllm_kiln.records.manifest import MANIFEST
-from vllm_kiln.records.stored import read_published, record_prefix
+from vllm_kiln.records.stored import find_record_prefix, read_published
 
 STATE = "cell.json"
 _OPENING = r'\A\W*"format":\s*\d+,\s*"inputs":'
@@ -29,8 +29,8 @@ class State(Frozen):
     units: int
     wheel: str = Field(pattern=r"^[^/]+\.whl$")
     sha256: str
-    rehearsed: bool = Field(False, exclude_if=unset)
-    compared: bool = Field(False, exclude_if=unset)
+    rehearsed: bool = Field(False, exclude_if=is_unset)
+    compared: bool = Field(False, exclude_if=is_unset)
 
     def is_made_from(self, inputs: Inputs) -> bool:
         is_checked = (self.rehearsed or not inputs.request.rehearse) and (self.compared or not inputs.request.compare)
@@ -40,7 +40,7 @@ class State(Frozen):
         """Say whether the wheel is still there with this hash, and its lock and manifest too."""
         wheel = folder / self.wheel
         try:
-            return read_published(wheel, record_prefix(wheel) or "")[0].wheel.sha256 == self.sha256
+            return read_published(wheel, find_record_prefix(wheel) or "")[0].wheel.sha256 == self.sha256
         except (InputError, FileNotFoundError):
             return False
 
@@ -56,8 +56,8 @@ def read_state(folder: Path) -> State | None:
 def write_state(folder: Path, state: State) -> None:
     earlier = read_state(folder)
     path = folder / STATE
-    if os.path.lexists(path) and not earlier and not holds(path, _OPENING):
-        reporter().warn(f"{path} is not vllm-kiln's. Until it is moved away, this cell is built on every run.")
+    if os.path.lexists(path) and not earlier and not has_pattern(path, _OPENING):
+        get_reporter().warn(f"{path} is not vllm-kiln's. Until it is moved away, this cell is built on every run.")
         return
     write_atomically(path, state.model_dump_json(indent=1) + "\n")
     # Or `latest` would pile up wheels. An index is what keeps earlier ones.
@@ -65,4 +65,4 @@ def write_state(folder: Path, state: State) -> None:
         records = filter(is_our_record, (folder / f"{earlier.wheel}.{name}" for name in (LOCK, MANIFEST)))
         for file in filter(Path.is_file, (folder / earlier.wheel, *records)):
             file.unlink()
-            reporter().step(f"Removed {file}")
+            get_reporter().step(f"Removed {file}")

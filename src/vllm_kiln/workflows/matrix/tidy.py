@@ -6,12 +6,12 @@ import shutil
 from itertools import chain, count
 from pathlib import Path
 
-from vllm_kiln.base.files import holds, replacing
+from vllm_kiln.base.files import has_pattern, replacing
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target
-from vllm_kiln.pipeline.workspace.folder import UNFINISHED, entry_name
+from vllm_kiln.pipeline.workspace.folder import UNFINISHED, name_work_folder
 from vllm_kiln.pipeline.workspace.journal import read_journal
 from vllm_kiln.workflows.matrix.outcome import CellOutcome
 
@@ -25,7 +25,7 @@ def _is_written_since(path: Path, started: float) -> bool:
 def _keep(source: Path, wanted: Path, mark: str) -> Path:
     """Copy it to the wanted name or, where a file without our mark has that, to a numbered one."""
     names = chain([wanted], (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2)))
-    destination = next(path for path in names if not os.path.lexists(path) or holds(path, mark))
+    destination = next(path for path in names if not os.path.lexists(path) or has_pattern(path, mark))
     with (
         source.open(encoding="utf-8", errors="replace") as lines,
         replacing(destination) as partial,
@@ -41,7 +41,7 @@ def _point_to_log(finding: Finding, old: Path, log: Path) -> Finding:
 
 def tidy(outcome: CellOutcome, target: Target, cache: Cache, log: Path, started: float) -> CellOutcome:
     """Clear the work folder away. Finished units are in ccache, so even a failed cell loses none of them."""
-    with cache.locked(entry_name(target, cache)) as root:
+    with cache.locked(name_work_folder(target, cache)) as root:
         if not root.exists():
             return outcome
         events = read_journal(root / "units.jsonl", started).values()

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from vllm_kiln.base.errors import InputError, did_you_mean, refusing
-from vllm_kiln.base.files import user_path
+from vllm_kiln.base.errors import InputError, refusing, suggest_closest
+from vllm_kiln.base.files import expand_user
 from vllm_kiln.base.network import OFFLINE
 from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
@@ -61,14 +61,14 @@ def parse_entry(text: str, folder: Path) -> VllmEntry:
         return VllmEntry("latest", LATEST, LATEST, LATEST)
     if entry := _parse_git_entry(text):
         return entry
-    path = (folder / user_path(text)).resolve()
+    path = (folder / expand_user(text)).resolve()
     try:
         version = parse_release(text)
     except InputError as error:
         if "/" in text or text.startswith((".", "~")) or text.endswith(".tar.gz") or path.is_dir():
             return VllmEntry("path", str(path), text, _make_label(path.name.removesuffix(".tar.gz")))
         choices = "Give a release such as 0.35.0, latest, GIT_URL@REF, or a path such as ./vllm."
-        raise InputError(error.message, did_you_mean(text.lower(), [LATEST]) + choices) from None
+        raise InputError(error.message, suggest_closest(text.lower(), [LATEST]) + choices) from None
     release = f"{version}.0" if re.fullmatch(r"\d+\.\d+", str(version)) else str(version)
     return VllmEntry("release", release, release, _make_label(release))
 
@@ -101,7 +101,7 @@ class Resolver:
             value = wanted.value if OFFLINE.get() else f"{remote[0]}@{commit}"
             return CellSource(value, source.version, commit, source.requires_python)
         index = Index(self._cache)
-        release = index.latest("vllm") if wanted.kind == "latest" else wanted.value
+        release = index.find_latest("vllm") if wanted.kind == "latest" else wanted.value
         # Even if no cell can use it: 0.3.5 must fail as a typo, and not be skipped as too old.
-        index.sdist("vllm", release)
+        index.fetch_sdist("vllm", release)
         return CellSource(release, release)

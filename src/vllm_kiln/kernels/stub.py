@@ -35,7 +35,7 @@ def _declare_string(name: bytes, text: bytes) -> bytes:
     return b".global .b8 %b[] = {%b, 0};" % (name, b", ".join(b"%d" % byte for byte in text))
 
 
-def stand_in_ptx(ptx: bytes) -> bytes:
+def make_stub_ptx(ptx: bytes) -> bytes:
     """Keep the kernels and variables, and replace each kernel's body by a failing device-side assertion."""
     variables = (declaration + b";" for declaration in _VARIABLE.findall(ptx))
     strings = (_declare_string(b"kiln_message", _MESSAGE), _declare_string(b"kiln_place", b"vllm-kiln"))

@@ -55,8 +55,8 @@ def test_an_error_kills_the_tools_beside_it(place):
 
 def test_ctrl_c_does_not_wait_for_the_tools():
     program = (
-        "from vllm_kiln.base.process import capture; from vllm_kiln.base.threads import side_by_side;"
-        f"side_by_side(lambda: None, lambda: capture({FOREVER}))"
+        "from vllm_kiln.base.process import capture; from vllm_kiln.base.threads import run_concurrently;"
+        f"run_concurrently(lambda: None, lambda: capture({FOREVER}))"
     )
     # A test run in the background ignores SIGINT, and its children would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)

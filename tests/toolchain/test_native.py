@@ -20,7 +20,7 @@ SPARK = resolve(find_profile("spark"), "0.35.0")
 @pytest.fixture
 def choose(tmp_path, monkeypatch):
     """Solves in a channel of the given packages, each written `NAME VERSION [needs SPEC]`."""
-    monkeypatch.setattr(pins, "host_cpu", lambda: "aarch64")
+    monkeypatch.setattr(pins, "get_host_cpu", lambda: "aarch64")
     monkeypatch.setenv("VLLM_KILN_CONDA_CHANNEL", (tmp_path / "channel").as_uri())
 
     def solve(*packages, newest=15, others=OTHERS):
@@ -132,7 +132,7 @@ def test_a_remembered_choice_is_kept_and_a_substitute_is_named(
     # Under this key stands the choice of a version that took nvcc 13.0, which must not be kept.
     (tmp_path / "pins").mkdir()
     (tmp_path / f"pins/{key}.json").write_text(remembered.model_copy(update={"compilers": ()}).model_dump_json())
-    monkeypatch.setattr(pins, "host_cpu", lambda: host)
+    monkeypatch.setattr(pins, "get_host_cpu", lambda: host)
     choices = [remembered]
     monkeypatch.setattr(pins, "_choose", lambda *_: choices.pop())
     for _ in range(2):

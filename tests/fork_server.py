@@ -56,6 +56,7 @@ if __name__ == "__main__":
     PARENT = os.getppid()
     for name in PRELOADED.split():
         importlib.import_module(name)
+    importlib.import_module("vllm_kiln.diagnose.signatures").load_catalogue()
     gc.freeze()  # Or each fork's collector would copy every page.
     with Server(sys.argv[1], Handler) as server:
         server.serve_forever()

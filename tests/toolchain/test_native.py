@@ -106,7 +106,7 @@ def test_an_unreadable_channel_is_not_taken_for_a_missing_package(choose, tmp_pa
 
 @pytest.mark.parametrize("installed", [True, False])
 def test_a_missing_patch_is_reported_only_if_the_machine_lacks_it_too(choose, tmp_path, monkeypatch, installed):
-    monkeypatch.setattr(pins, "base_environment", lambda: {"PATH": str(tmp_path)})
+    monkeypatch.setattr(pins, "make_environment", lambda: {"PATH": str(tmp_path)})
     if installed:
         (tmp_path / "patch").touch(0o755)
     warnings = list(pins.list_substitutions(choose(f"{GXX} 14.3.0", others=without("patch")), 14))

@@ -1,6 +1,7 @@
 """Kinds of failure, read from TOML: what the tools print, what it means and what to do."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -64,6 +65,11 @@ def _read(path: Path) -> Catalogue:
     return validate(Catalogue, data, path, _REMEDY)
 
 
+@cache
+def _read_builtin() -> list[Catalogue]:
+    return [_read(path) for path in sorted(BUILTIN.glob("*.toml"))]
+
+
 def _check(signatures: Sequence[Signature], path: Path, known: Sequence[str]) -> None:
     ids = [signature.id for signature in signatures]
     for signature in signatures:
@@ -80,8 +86,7 @@ def load_catalogue(extra: Sequence[Path] = ()) -> Catalogue:
     signatures: list[Signature] = []
     files: list[Catalogue] = []
     # The built-in files count as one, in the order of their names, so they may refer to one another.
-    for source, paths in ((BUILTIN, sorted(BUILTIN.glob("*.toml"))), *((path, [path]) for path in extra)):
-        parts = [_read(path) for path in paths]
+    for source, parts in ((BUILTIN, _read_builtin()), *((path, [_read(path)]) for path in extra)):
         added = [signature for part in parts for signature in part.signature]
         _check(added, source, [signature.id for signature in signatures])
         replaced = {signature.id for signature in added}

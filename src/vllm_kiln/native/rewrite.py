@@ -78,7 +78,7 @@ class Rewrite:
 
     @cached_property
     def is_in_place(self) -> bool:
-        """With one edit for each container, none outgrows its room."""
+        """Say whether each container has one edit, in which case none outgrows its room."""
         return len({(edit.library.name, edit.container.offset) for edit in self.edits}) == len(self.edits)
 
     @property

@@ -59,7 +59,8 @@ def pytest_collection_modifyitems(items):
         if "cache" in item.fixturenames:
             item.add_marker(pytest.mark.toolchain)
     # The quick files come last, so that the processes end together.
-    real, compiling = ({it.path for it in items if it.get_closest_marker(name)} for name in ("release", "toolchain"))
+    real = {item.path for item in items if item.get_closest_marker("release")}
+    compiling = {item.path for item in items if item.get_closest_marker("toolchain")}
     items.sort(key=lambda item: (item.path not in real, item.path not in compiling))
 
 
@@ -134,7 +135,8 @@ def unseen_toy(toy):
 @pytest.fixture(scope="session")
 def cuobjdump(cache):
     def install(folder):
-        python, wanted = Minor(3, 12), ["nvidia-cuda-cuobjdump==13.2.*", "nvidia-cuda-nvdisasm==13.2.*"]
+        python = Minor(3, 12)
+        wanted = ["nvidia-cuda-cuobjdump==13.2.*", "nvidia-cuda-nvdisasm==13.2.*"]
         pypi.install_in_folder(cache, pypi.pin(cache, wanted, python, get_host_cpu()), python, get_host_cpu(), folder)
 
     return cache.folder("tools/cuobjdump", install) / "nvidia/cu13/bin/cuobjdump"

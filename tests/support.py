@@ -147,7 +147,8 @@ def small_profile(folder, name, families):
 
 
 def make_wheel(folder, cpu, files, version="0.35.0"):
-    tree, tag = folder / "tree", f"cp38-abi3-manylinux_2_28_{cpu}"
+    tree = folder / "tree"
+    tag = f"cp38-abi3-manylinux_2_28_{cpu}"
     info = f"vllm-{version}.dist-info"
     metadata = f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\nRequires-Dist: torch==2.14.0\n\nAbout.\n"
     wheel_info = f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n"

@@ -120,3 +120,15 @@ def test_only_sass_that_the_gpu_runs_is_given_another_arch_set_and_only_once(
     plan = Plan(targets=(), units=(unit,))
     assert [write_arch_sets(tmp_path, plan, target) for _ in range(2)] == [bool(line), False]
     assert "".join(file.read_text() for file in tmp_path.glob("cmake/kiln/*")) == line
+
+
+@pytest.mark.parametrize(("archs", "is_refused"), [('["12.1a"]', False), ('["12.1"]', True), ("[]", True)])
+def test_gate_1_refuses_a_cutlass_set_that_would_leave_gemms_with_no_code(profiles, tmp_path, archs, is_refused):
+    (path := tmp_path / "spark.toml").write_text(profiles["spark"].read_text().replace('["12.0f"]', archs))
+    target = resolve(find_profile(str(path)))
+    unit = Unit(
+        source=GEMM, library="_C", family="cutlass_fp8_sm120", cuda=True, sass=target.archs.cutlass or ["12.0f"]
+    )
+    findings = check_plan(Plan(targets=(), units=(unit,)), target, ())
+    blamed = ["the profile's `cutlass` archs" in finding.message for finding in findings if finding.id == "wrong-arch"]
+    assert blamed == [True] * is_refused

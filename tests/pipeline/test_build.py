@@ -253,6 +253,7 @@ def test_a_lock_of_0_1_builds_by_todays_rules_and_gets_a_new_lock(patched, old_l
     warning = " ".join(result.err.split())
     assert f"written by vllm-kiln 0.1.0 (its last commit is {LAST_COMMIT_OF_0_1})" in warning
     assert "built with today's rules, so the bytes may differ" in warning
+    assert "The lock lacks profile-arch-sets, which today's rules apply unless --skip-patch is given." in warning
     # The profile stays the old lock's.
     expected = json.loads(patched.lock.read_text()) | {"profile": json.loads(old_lock.read_text())["profile"]}
     assert json.loads((tmp_path / "kiln.lock").read_text()) == expected

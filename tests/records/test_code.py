@@ -1,5 +1,6 @@
 """The `code` of a lock, which names what wrote it."""
 
+import json
 import shutil
 
 import pytest
@@ -83,7 +84,19 @@ def test_an_installed_package_has_its_checkouts_code_and_no_commit_of_the_users(
     assert make_lock(package).describe_writer().endswith(f"(with code {checksum[:12]})")
 
 
+def test_a_tool_that_was_installed_from_a_checkout_names_its_commit_while_that_has_the_same_code(make_lock, tmp_path):
+    first = commit(tmp_path)
+    package = shutil.copytree(tmp_path / "src/vllm_kiln", tmp_path / "site/vllm_kiln")
+    shutil.copytree(tmp_path / "patches", package / "patches")
+    origin = json.dumps({"url": tmp_path.as_uri(), "dir_info": {}})
+    write_files(package.parent, {"vllm_kiln-0.2.0.dist-info/direct_url.json": origin})
+    assert make_lock(package).code.commit == first
+    assert make_lock(package).text() == make_lock().text()
+    commit(tmp_path, {SOURCE: "three = 3\n"})
+    assert make_lock(package).code.commit == ""
+
+
 @pytest.mark.parametrize("folder", [ROOT / "src/vllm_kiln", ROOT / "patches"], ids=["package", "patches"])
 def test_every_kind_of_file_that_is_shipped_counts(folder):
-    found = (path for path in folder.rglob("[!.]*") if path.is_file() and path.suffix not in (".pyc", ".typed"))
+    found = (path for path in folder.rglob("[!.]*") if path.is_file() and path.suffix != ".pyc")
     assert {path.relative_to(folder).as_posix() for path in found} == code.read_shipped_files(folder).keys()

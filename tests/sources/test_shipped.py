@@ -65,6 +65,11 @@ def test_a_folder_brings_its_rules_its_files_and_its_diff(read, tmp_path):
     assert (patch.effects, patch.find_edited_inputs()) == (["tidy"], {"csrc/a.h"})
 
 
+def test_a_file_of_any_kind_is_added(read):
+    names = {"cmake/CMakeLists.txt", "csrc/a.c", "csrc/b.cc", "vllm/tuning.json", "tools/run"}
+    assert read({f"files/{name}": "" for name in names}).files.keys() >= names
+
+
 def test_a_file_of_the_source_is_never_overwritten(read, tmp_path):
     write_files(tree := tmp_path / "tree", {"csrc/added.h": "theirs\n"})
     with pytest.raises(BuildError, match=r"'tidy' adds csrc/added\.h, and the source has another") as raised:

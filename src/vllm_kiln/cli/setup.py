@@ -52,7 +52,7 @@ def setup(
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
-    """From a model's name to an environment that serves it, by the cheapest route that works."""
+    """Make an environment that serves a model, by the cheapest route that works."""
     cache = Cache.at(cache_dir)
     target = find_target(profile)
     hardware = detect_hardware()

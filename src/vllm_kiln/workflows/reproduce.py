@@ -30,7 +30,7 @@ def reproduce_wheel(wheel: Path, lock: Lock, request: Request, cache: Cache, out
         other = "build --locked" if lock.kind == "build" else "retarget"
         raise InputError(
             f"{wheel.name} was made by {lock.describe_writer()}, and only that code is sure to give the same bytes.",
-            f"Check that out, and run `reproduce` there. For a wheel by today's rules, use `{other}`.",
+            f"Run `reproduce` with that version or commit. For a wheel by today's rules, use `{other}`.",
         )
     if out.resolve() == wheel.resolve().parent:
         raise InputError(f"The second wheel would replace {wheel}.", "Choose another --out.")

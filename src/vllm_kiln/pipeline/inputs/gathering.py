@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import has_pattern, hash_file, hash_text, require_disk
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target, require_python
 from vllm_kiln.pipeline.inputs.locked import accept_lock, fill_request, find_locked_patches, require_as_locked
@@ -142,6 +143,11 @@ def gather_inputs(request: Request, cache: Cache) -> Inputs:
     )
     if lock:
         require_as_locked(lock, compilation, wheel)
+        # Version 0.1.0 did not record what was skipped, so that cannot be told from a patch that is new.
+        if added := sorted({pin.name for pin in compilation.patches} - {pin.name for pin in lock.compilation.patches}):
+            get_reporter().warn(
+                f"The lock lacks {', '.join(added)}, which today's rules apply unless --skip-patch is given."
+            )
         # The lock's own names, since an input may have been found under another.
         named = {key: getattr(lock.compilation, key) for key in ("source", "cutlass", "externals")}
         compilation = compilation.model_copy(update=named)

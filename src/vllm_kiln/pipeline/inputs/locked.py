@@ -27,7 +27,8 @@ from vllm_kiln.sources.shipped import read_shipped_patches
 def accept_lock(lock: Lock, request: Request) -> BuildLock:
     """Refuse a lock that this request cannot build on this machine."""
     if lock.kind == "retarget":
-        raise InputError("This lock is of a retargeted wheel, so there is nothing to compile.", "Use `reproduce`.")
+        remedy = "Use `reproduce`." if lock.is_by_this_code else f"Use `retarget` on {lock.release_wheel.name}."
+        raise InputError("This lock is of a retargeted wheel, so there is nothing to compile.", remedy)
     # A newer rule of ours may not fit an older source, so it can be skipped.
     skipped = () if lock.is_by_this_code else request.skip_patches
     if given := request.list_given(Trait.DECIDED_BY_LOCK, python=request.own.python, skip_patches=skipped):

@@ -13,10 +13,16 @@ _REMEDY = "Put back any patch that was left out. If none was, this vLLM needs a 
 
 def _is_right(unit: Unit, family: Family, target: Target) -> bool:
     allowed = {*target.archs.named(family.arch_set), *target.archs.cutlass}
-    # CUTLASS compiles to nothing without its `a` or `f`. Other kernels may take any code for this very GPU.
+    # CUTLASS must have the profile's very archs. Other kernels may take any code for this very GPU.
     if family.arch_set != "cutlass":
         allowed |= {arch for arch in unit.sass if arch.rate_sass_on(target.profile.gpu) == Status.NATIVE}
     return bool(unit.sass) and not unit.ptx and allowed.issuperset(unit.sass)
+
+
+def _is_set_unusable(family: Family, target: Target) -> bool:
+    archs = target.archs.named(family.arch_set)
+    is_plain = any(arch.major >= 9 and not arch.suffix for arch in archs)
+    return not archs or (is_plain and family.arch_set in ("cutlass", "fa3"))
 
 
 def _describe(unit: Unit) -> str:
@@ -76,8 +82,11 @@ def _check_for_one_gpu(
             lack = "CMake would compile none of it" if plan.units else "the release wheel has none of it"
             remedy = _REMEDY if plan.units else ""
             yield Finding.error("family-dropped", f"{label}: {lack} for {profile.gpu.sm}.", remedy)
-        if wrong := [unit for unit in units if unit.cuda and not _is_right(unit, family, target)]:
-            wanted = " or ".join(arch.sm for arch in target.archs.named(family.arch_set)) or "nothing"
+        if units and _is_set_unusable(family, target):
+            message = f"{label}: the profile's `{family.arch_set}` archs would leave its kernels with no code."
+            yield Finding.error("wrong-arch", message, "Give that set an arch. From 9.0 on, it needs an `a` or an `f`.")
+        elif wrong := [unit for unit in units if unit.cuda and not _is_right(unit, family, target)]:
+            wanted = " or ".join(arch.sm for arch in target.archs.named(family.arch_set))
             message = f"{label}: {len(wrong)} of {len(units)} units would not be built as {wanted} SASS alone."
             evidence = sample(_describe(unit) + (" (unknown)" if unit.unknown else "") for unit in wrong)
             yield Finding.error("wrong-arch", message, _REMEDY, evidence)

@@ -55,7 +55,9 @@ class Toolchain:
         return [self.torch / "lib", cuda, cuda / "stubs", sysroot / "lib64", *gcc]
 
     def environment(self) -> dict[str, str]:
-        folders = (self.venv / "bin", self.cuda / "bin", self.compilers / "bin", "/usr/bin", "/bin")
+        # The program itself, since the package's script starts a Python for each call.
+        cmake = self.venv / f"lib/python{self.pins.python}/site-packages/cmake/data/bin"
+        folders = (cmake, self.venv / "bin", self.cuda / "bin", self.compilers / "bin", "/usr/bin", "/bin")
         return {
             "PATH": ":".join(map(str, folders)),
             "CUDA_HOME": str(self.cuda),

@@ -104,7 +104,9 @@ def test_the_profiles_arch_sets_decide_what_is_compiled_and_assembled(plan, prof
     ("family", "sass", "ptx", "line"),
     [
         ("cutlass_fp8_sm120", "12.0f", [], "CUTLASS csrc/unit.cu\n"),
-        ("marlin", "12.0f", [], "MARLIN csrc/unit.cu\n"),
+        ("marlin", "12.0", [], "MARLIN csrc/unit.cu\n"),
+        ("marlin", "12.0f", [], "CUTLASS csrc/unit.cu\n"),
+        ("marlin", "12.1a", [], ""),
         ("core", "12.0f", [], "CUTLASS csrc/unit.cu\n"),
         ("core", "12.1", [], ""),
         ("cutlass_fp8_sm120", "12.1a", [], ""),
@@ -132,3 +134,10 @@ def test_gate_1_refuses_a_cutlass_set_that_would_leave_gemms_with_no_code(profil
     findings = check_plan(Plan(targets=(), units=(unit,)), target, ())
     blamed = ["the profile's `cutlass` archs" in finding.message for finding in findings if finding.id == "wrong-arch"]
     assert blamed == [True] * is_refused
+
+
+@pytest.mark.parametrize("name", ["rtx-blackwell", "spark", "ampere+rtx-blackwell"])
+def test_marlin_keeps_the_family_arch_that_some_releases_give_it(tmp_path, name):
+    target = resolve(find_profile(name))
+    unit = Unit(source="csrc/marlin.cu", library="_C", family="marlin", cuda=True, sass=target.archs.cutlass)
+    assert not write_arch_sets(tmp_path, Plan(targets=(), units=(unit,)), target)

@@ -12,11 +12,17 @@ _FILE = "cmake/kiln/arch-sets.txt"
 
 
 def _name_set(unit: Unit, target: Target) -> str:
-    """Name the family's set. A core unit with code for a family of GPUs, such as 12.0f, goes with CUTLASS's."""
+    """Name the set that the unit is to have, or "core" if it stays as it is."""
     name = target.profile.catalogue[unit.family].arch_set
-    others = (arch for arch in unit.sass if arch.suffix and arch not in target.archs.cutlass)
+    special = [arch for arch in unit.sass if arch.suffix]
+    if name in ("cutlass", "fa3") or not special:
+        return name
+    # Upstream gives a unit an `a` or `f` for the sake of faster instructions, which a plain arch would take away.
+    if name != "core" and all(arch.suffix for arch in target.archs.named(name)):
+        return name
+    others = (arch for arch in special if arch not in target.archs.cutlass)
     is_shared = any(arch.rate_sass_on(gpu) == Status.COMPATIBLE for arch in others for gpu in target.profile.gpus)
-    return "cutlass" if name == "core" and is_shared else name
+    return "cutlass" if is_shared else "core"
 
 
 def _list_changes(plan: Plan, target: Target) -> Iterator[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from packaging.requirements import Requirement
-from support import CUTLASS_FILES, TOY, Compiler, Warnings, official_wheel, small_profile, write_files
+from support import CUTLASS_FILES, ROOT, TOY, Compiler, Warnings, official_wheel, small_profile, write_files
 
 from vllm_kiln.base.network import using_network
 from vllm_kiln.base.process import get_host_cpu
@@ -58,10 +58,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cache" in item.fixturenames:
             item.add_marker(pytest.mark.toolchain)
-    # The quick files come last, so that the processes end together.
+    # The quick files come last, so that the processes end together. The longest of them comes first, to use the
+    # time in which the others may wait for the compilers' download.
     real = {item.path for item in items if item.get_closest_marker("release")}
     compiling = {item.path for item in items if item.get_closest_marker("toolchain")}
-    items.sort(key=lambda item: (item.path not in real, item.path not in compiling))
+    first = ROOT / "tests/diagnose/test_explain.py"
+    items.sort(key=lambda item: (item.path != first, item.path not in real, item.path not in compiling))
 
 
 @pytest.fixture

@@ -124,6 +124,7 @@ def test_a_faulty_compiler_that_is_asked_for_gets_a_warning(gathered, cache):
     assert gathered(locked=lock, cutlass=None, externals=None)[1] == [warning]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("series", ["13.1", "13.5"])
 def test_another_series_compiles_and_links_with_torchs_runtime(cache, series):
     """These two have the oldest and the newest layout of a toolkit."""

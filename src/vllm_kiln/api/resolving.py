@@ -7,7 +7,7 @@ from vllm_kiln.base.values import ensure_list
 from vllm_kiln.gpus import target as targets
 from vllm_kiln.gpus.target import Target
 from vllm_kiln.host.gpu import find_target
-from vllm_kiln.models.fit import choose_families, choose_parts
+from vllm_kiln.models.fit import choose_left_out
 from vllm_kiln.models.hub import read_models
 
 
@@ -31,6 +31,6 @@ def resolve(
     """Work out a profile's versions, arch sets and build variables. Only a named model's config is fetched."""
     target = targets.resolve(find_target(profile), vllm, parse_minor("--cuda", cuda), parse_minor("--python", python))
     models = read_models(ensure_list(for_model))
-    left_out, findings = choose_families(models, target.profile, vllm=target.vllm)
-    parts = tuple(part.name for part in choose_parts(models, target.profile, left_out).parts)
+    left_out, findings = choose_left_out(models, target.profile, target.vllm)
+    parts = tuple(part.name for part in left_out.parts)
     return Resolved(**dict(target), left_out=left_out.families, left_out_parts=parts, findings=tuple(findings))

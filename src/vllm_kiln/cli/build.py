@@ -41,9 +41,10 @@ def plan_or_build(
     **options: Any,
 ) -> None:
     """Both commands take the same options, so that a plan is of the very build that follows."""
-    if profile is None and options["locked"] is None:
+    lock = None if options["locked"] is None else read_lock(expand_user(options["locked"]))
+    if (wanted := lock.profile if lock and profile is None else profile) is None:
         raise InputError("Missing option --profile.", "Choose one from `vllm-kiln profiles`, or give --locked.")
-    request = make_request(read_lock(expand_user(options["locked"])).profile if profile is None else profile, options)
+    request = make_request(wanted, options | {"locked": lock})
     with reporting() as reporter:
         if context.info_name == "plan":
             plan = building.plan(request, cache_dir=cache_dir, offline=offline, reporter=reporter)

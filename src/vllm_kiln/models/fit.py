@@ -115,6 +115,12 @@ def choose_parts(
     return LeftOut(left_out.families, find_unused_parts(models, {*profile.families} - {*left_out.families}, code))
 
 
+def choose_left_out(models: Mapping[str, ModelFiles], profile: Profile, vllm: str) -> tuple[LeftOut, list[Finding]]:
+    """Choose the families and the parts where there is no source to read, as for a retarget."""
+    families, findings = choose_families(models, profile, vllm=vllm)
+    return choose_parts(models, profile, families), findings
+
+
 def find_needed(lacking: LeftOut, models: Mapping[str, ModelFiles], profile: Profile, code: ModelCode) -> LeftOut:
     """Find what these models may launch, of all that a wheel is `lacking`."""
     kept = {family for name, files in models.items() for family in find_needed_families(files, name, profile)}

@@ -19,7 +19,7 @@ from vllm_kiln.host.machine import Capacity
 from vllm_kiln.kernels.subject import read_wheel
 from vllm_kiln.kernels.verify import Check, suggest_build
 from vllm_kiln.models.architectures import read_model_code
-from vllm_kiln.models.fit import choose_families, choose_parts, find_needed
+from vllm_kiln.models.fit import choose_left_out, find_needed
 from vllm_kiln.models.hub import read_models
 from vllm_kiln.native.assembler import warn_of_ptxas
 from vllm_kiln.native.assembling import apply_rewrite
@@ -75,7 +75,7 @@ def retarget_wheel(
                 f"{wheel.name} was made for other models, and lacks {', '.join(sample(needed.names))}.",
                 f"Retarget the official wheel in its place: vllm=={subject.vllm}",
             )
-        unused = choose_parts(models, profile, choose_families(models, profile, vllm=subject.vllm)[0])
+        unused, _ = choose_left_out(models, profile, subject.vllm)
         rewrite = survey.plan_rewrite(cache, locked.left_out if locked else unused)
         rewrite = replace(rewrite, assembler=locked.assembler) if locked else rewrite
         warn_of_ptxas(rewrite.assembler, rewrite.assembled_for)

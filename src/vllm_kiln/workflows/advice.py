@@ -9,7 +9,7 @@ from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.kernels.subject import read_wheel
 from vllm_kiln.kernels.verify import Check
-from vllm_kiln.models.fit import choose_families, choose_parts
+from vllm_kiln.models.fit import choose_left_out
 from vllm_kiln.models.hub import read_models
 from vllm_kiln.native.survey import survey_wheel
 from vllm_kiln.pipeline.planning import planning
@@ -54,8 +54,7 @@ def advise(cache: Cache, request: Request, driver: Minor, needed: set[str]) -> A
             jit = f" The driver will compile {', '.join(slow)} from PTX when they are first used." if slow else ""
             return Advice("official", f"The official wheel has every kernel that the model needs.{jit}", 0, wheel)
         if not survey.faults:
-            models = read_models(request.for_model)
-            unused = choose_parts(models, profile, choose_families(models, profile, vllm=version)[0])
+            unused, _ = choose_left_out(read_models(request.for_model), profile, version)
             seconds = survey.plan_rewrite(cache, unused).cpu_seconds / request.measure_capacity().cores
             reason = f"The official wheel has {', '.join(failing)} only as PTX that a CUDA {driver} driver cannot use."
             return Advice("retarget", reason, round(seconds), wheel)

@@ -46,13 +46,16 @@ class Inputs:
     source: Source
     # The user's are applied first, since they are written against upstream's files.
     patches: Sequence[Patch | ShippedPatch]
-    our_patches: Sequence[ShippedPatch]
     cutlass: Cutlass
     externals: Place
     release_wheel: Pinned | None
     compilation: Compilation
     # The lock that was given, if this very code wrote it. The wheel then carries it as it is.
     repeated_lock: BuildLock | None
+
+    @property
+    def our_patches(self) -> list[ShippedPatch]:
+        return [patch for patch in self.patches if isinstance(patch, ShippedPatch)]
 
     def digest(self) -> str:
         """Give the same text for two requests that would end in the same wheel."""
@@ -153,4 +156,4 @@ def gather_inputs(request: Request, cache: Cache) -> Inputs:
         compilation = compilation.model_copy(update=named)
         wheel = lock.release_wheel
     repeated = lock if lock and lock.is_by_this_code else None
-    return Inputs(request, target, source, patches, ours, cutlass, externals, wheel, compilation, repeated)
+    return Inputs(request, target, source, patches, cutlass, externals, wheel, compilation, repeated)

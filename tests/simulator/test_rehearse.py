@@ -91,13 +91,6 @@ def test_a_gpu_that_runs_a_lower_minors_code_tells_cub_which_code_that_is(two_gp
     assert {kernel["status"] for kernel in result["kernels"] if "DeviceScan" in kernel["name"]} == {"compatible"}
 
 
-def test_a_computed_value_reads_as_zero_and_not_as_the_tensor_that_was_there_before(x86_wheel, rtx, tmp_path):
-    sizes = str(model(tmp_path, "sizes", toy_reads_back=64))
-    result = rehearsing.rehearse(str(x86_wheel), str(rtx), models=sizes).models[sizes]
-    # It lies in the freed tensor's place, what is computed there reads as 0, and what is copied there as itself.
-    assert result.error == "ValueError: (True, {0}, {7})"
-
-
 def test_a_hung_engine_is_stopped_with_all_that_it_started(x86_wheel, rtx, tmp_path):
     nap = f"600.{os.getpid()}"
     mark = tmp_path / "napping"
@@ -106,7 +99,8 @@ def test_a_hung_engine_is_stopped_with_all_that_it_started(x86_wheel, rtx, tmp_p
         result = rehearse(x86_wheel, rtx, hung, options=["--timeout", limit])
         if mark.exists():
             break
-    assert f"did not end within {limit} s" in result.errors("engine-stopped")[0]["message"]
+    assert (result.code, result.json["models"][str(hung)]["verdict"]) == (0, "not-shown")
+    assert f"did not end within {limit} s" in result.json["findings"][0]["message"]
     assert mark.exists()
     assert [process for process in psutil.process_iter(["cmdline"]) if nap in (process.info["cmdline"] or ())] == []
 
@@ -114,11 +108,12 @@ def test_a_hung_engine_is_stopped_with_all_that_it_started(x86_wheel, rtx, tmp_p
 def test_an_engine_that_fills_the_memory_is_stopped_and_the_next_model_starts(x86_wheel, rtx, tmp_path, monkeypatch):
     fill = f"import time; held = b'x' * (1900 << 20); time.sleep(60.{os.getpid()})"
     greedy = model(tmp_path, "greedy", toy_runs=[sys.executable, "-I", "-c", fill])
-    [stopped] = rehearse(x86_wheel, rtx, greedy, options=["--memory", "1.5"]).errors("engine-stopped")
+    stopped = rehearse(x86_wheel, rtx, greedy, options=["--memory", "1.5"]).json["findings"][0]
     assert "took more than the 1.5 GiB of memory" in stopped["message"]
     assert [process for process in psutil.process_iter(["cmdline"]) if fill in (process.info["cmdline"] or ())] == []
     monkeypatch.setattr("vllm_kiln.host.machine.read_cgroup_memory_mib", lambda: 2048)
-    first, second = rehearsing.rehearse(x86_wheel, rtx, [greedy, "sample:dense"]).models.values()
+    report = rehearsing.rehearse(x86_wheel, rtx, [greedy, "sample:dense"], memory_mib=8192)
+    first, second = report.models.values()
     assert (first.started, "the 1.8 GiB of memory" in first.error, second.started) == (False, True, True)
 
 
@@ -141,17 +136,23 @@ def test_a_build_for_one_model_starts_it_and_no_model_that_needs_more(x86_wheel,
     assert refused["message"] == "sample:awq needs marlin, which this wheel was built without."
 
 
-def test_a_wheel_that_fails_gate_3_is_not_published(x86_wheel, rtx, tmp_path):
-    options = ["--for-model", model(tmp_path, "greedy", toy_shared_bytes=1 << 20), "--rehearse", "--json"]
+@pytest.mark.parametrize(
+    ("settings", "outcome"),
+    [({"toy_shared_bytes": 1 << 20}, "does not start"), ({"toy_reads_back": 1}, "was not shown to start")],
+)
+def test_a_wheel_with_a_failure_or_with_no_start_is_not_published(x86_wheel, rtx, tmp_path, settings, outcome):
+    options = ["--for-model", model(tmp_path, "model", **settings), "--rehearse", "--json"]
     failed = kiln("retarget", x86_wheel, "-p", rtx, *options, "--out", tmp_path / "bad")
-    assert (failed.code, failed.errors("gate-failed")[0]["message"][:6]) == (1, "Gate 3")
+    assert failed.code == 1
+    assert failed.errors("gate-failed")[0]["message"].startswith(f"Gate 3: the wheel {outcome}")
     assert not (tmp_path / "bad").exists()
 
 
 def test_a_retarget_for_one_model_starts_it_and_names_the_rebuild_for_another(x86_wheel, rtx, tmp_path):
-    options = ["--for-model", model(tmp_path, "dense"), "--rehearse", "--out", tmp_path / "out", "--json"]
-    made = kiln("retarget", x86_wheel, "-p", rtx, *options)
-    assert made.json["manifest"]["rehearsal"]["models"]["dense"]["started"]
+    models = ["--for-model", model(tmp_path, "dense"), "--for-model", model(tmp_path, "odd", toy_reads_back=1)]
+    made = kiln("retarget", x86_wheel, "-p", rtx, *models, "--rehearse", "--out", tmp_path / "out", "--json")
+    verdicts = {name: result["verdict"] for name, result in made.json["manifest"]["rehearsal"]["models"].items()}
+    assert verdicts == {"dense": "starts", "odd": "not-shown"}
     [refused] = rehearse(made.json["wheel"], rtx, "sample:awq").errors("left-out")
     assert refused["message"].startswith("sample:awq launches Marlin (marlin), and this wheel was made without")
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_kiln.simulator.shrink import shrink
+from vllm_kiln.simulator.shrink import count_fewest_layers, shrink
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,11 @@ from vllm_kiln.simulator.shrink import shrink
         ({"quantization_config": {"ignore": ["lm_head", "model.layers.9.mlp.down_proj"]}}, 10),
         ({"quantization_config": {"ignore": [f"model.layers.{layer}.mlp.gate" for layer in range(32)]}}, 2),
         ({"num_kv_shared_layers": 10}, 32),
+        ({"num_hash_layers": 3}, 4),
+        ({"attn_type_list": [0] * 7 + [1] * 25}, 8),
+        ({"moe_layers_enum": "4,5,6"}, 7),
+        ({"use_sliding_window": True, "max_window_layers": 20}, 21),
+        ({"use_sliding_window": False, "max_window_layers": 20}, 2),
     ],
 )
 def test_it_keeps_the_first_layer_of_each_kind(settings, layers):
@@ -49,3 +54,22 @@ KEYS = st.sampled_from(["num_hidden_layers", "layer_types", "moe_layer_freq", "t
 @given(st.dictionaries(KEYS, JSON | st.dictionaries(KEYS, JSON)))
 def test_any_config_is_shrunk_or_left_for_vllm_to_refuse(config):
     assert shrink(config)[0].keys() == config.keys()
+
+
+def test_a_list_that_goes_on_over_the_layers_of_token_prediction_keeps_their_entries():
+    config, kept = shrink({"num_hidden_layers": 12, "compress_ratios": [0, 0, *[4, 128] * 5, 9]})
+    assert (kept, config["compress_ratios"]) == (4, [0, 0, 4, 128, 9])
+
+
+@pytest.mark.parametrize(
+    ("layer_types", "method", "draft", "fewest"),
+    [
+        (None, "mtp", {}, 2),
+        (["sliding"] * 5 + ["full"] * 3, None, {}, 6),
+        (None, "eagle3", {}, 7),
+        (None, "dflash", {"dflash_config": {"target_layer_ids": [1, 9, 17]}, "eos_token_ids": [99]}, 19),
+    ],
+)
+def test_kinds_that_only_the_class_knows_and_layers_that_a_draft_reads_are_kept(layer_types, method, draft, fewest):
+    wanted = count_fewest_layers(layer_types, method, draft)
+    assert shrink({"llm_config": {"num_hidden_layers": 32}}, None, wanted)[1] == fewest

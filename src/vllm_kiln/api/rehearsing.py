@@ -1,5 +1,7 @@
 """`rehearse`."""
 
+from collections.abc import Sequence
+
 from vllm_kiln.api.arguments import Models, PathLike, ProfileLike, working
 from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.errors import InputError
@@ -16,6 +18,7 @@ def rehearse(
     profile: ProfileLike,
     models: Models = (),
     *,
+    serve_options: Sequence[str] = (),
     driver_cuda: str | None = None,
     eager: bool = False,
     timeout: int | None = None,
@@ -23,11 +26,18 @@ def rehearse(
     cache_dir: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> Rehearsal:
-    """Start each model in a wheel, an environment or `vllm==X`, on a simulated GPU. A failure is in the report."""
+    """Start each model in a wheel, an environment or `vllm==X`, on a simulated GPU. A failure is in the report.
+
+    `serve_options` are the words that follow `vllm serve MODEL`.
+    """
+    if isinstance(serve_options, str):
+        raise InputError("serve_options is one string.", 'Give a list of words, such as ["--dtype", "float16"].')
+    if serve_options and not models:
+        raise InputError("Options of `vllm serve` need a model.", "Name one with --model, such as sample:dense.")
     if any(limit is not None and limit < 1 for limit in (timeout, memory_mib)):
         raise InputError("timeout and memory_mib must be 1 or more.", "Leave one out to have its default.")
     target = find_target(profile)
     setting = run.Setting(target, choose_driver(target, driver_cuda), eager, timeout, memory_mib)
     with working(cache_dir, reporter) as cache:
-        opened = open_models(ensure_list(models))
+        opened = open_models(ensure_list(models), list(map(str, serve_options)))
         return run.rehearse(cache, locate(subject, target.cpu, cache), setting, opened)

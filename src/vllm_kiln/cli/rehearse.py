@@ -12,11 +12,12 @@ from vllm_kiln.policy.known import unmangle
 from vllm_kiln.records.rehearsal import Rehearsal
 
 _MODEL_HELP = "A Hugging Face name, a folder, a config.json or sample:NAME. May be repeated. Default: the samples."
+_VERDICTS = {"starts": "starts", "fails": "DOES NOT START", "not-shown": "not shown"}
 
 
 def print_rehearsal(report: Rehearsal) -> None:
     for model, result in report.models.items():
-        say("starts" if result.started else "DOES NOT START", label=model)
+        say(_VERDICTS[result.verdict], label=model)
         groups: dict[tuple[str, str], list[str]] = {}
         for kernel in sorted(result.kernels, key=lambda kernel: not kernel.library.startswith("vllm/")):
             groups.setdefault((kernel.family, kernel.status), []).append(unmangle(kernel.name))
@@ -26,13 +27,18 @@ def print_rehearsal(report: Rehearsal) -> None:
         )
         print_table(("Family", "Status", "Kernels", "Such as"), rows)
     print_findings(report.findings)
-    started = f"{sum(result.started for result in report.models.values())} of {len(report.models)} models"
+    started = f"{len(report.started)} of {len(report.models)} models"
     say(f"{report.subject} starts {started} on a simulated {report.profile} with a CUDA {report.driver_cuda} driver.")
+    if undecided := [name for name, result in report.models.items() if result.verdict == "not-shown"]:
+        say(f"The simulated GPU could not show whether these start: {', '.join(undecided)}.")
 
 
 def rehearse(
     subject: Annotated[str, Argument(help="A wheel, an environment's folder or python, a URL or vllm==X.")],
     profile: ProfileName,
+    serve_options: Annotated[
+        list[str] | None, Argument(metavar="[-- OPTIONS]", help="Options of `vllm serve`, for every model.")
+    ] = None,
     model: Annotated[list[str] | None, Option("--model", "-m", metavar="MODEL", help=_MODEL_HELP)] = None,
     driver_cuda: DriverCuda = None,
     eager: Annotated[
@@ -54,6 +60,7 @@ def rehearse(
             subject,
             profile,
             model or (),
+            serve_options=serve_options or (),
             driver_cuda=driver_cuda,
             eager=eager,
             timeout=timeout,

@@ -1,148 +1,184 @@
-"""Runs in vLLM's Python, on the simulated GPU: `engine.py REQUEST ANSWER`. It needs nothing of vllm-kiln's."""
+"""The process in which vLLM runs on the simulated GPU. It imports vLLM once, and forks for each start."""
 
-import ctypes
-import importlib
-import importlib.util
 import json
-import os
-import sys
-import traceback
-import warnings
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-_BATCH_TOKENS = 1024
-# Prompt lengths, and how to sample. The last is one token longer than a batch, which makes its second step a decode.
-_BATCHES: tuple[tuple[list[int], dict[str, Any]], ...] = (
-    ([7], {"temperature": 0}),
-    ([1, 33, 200], {"temperature": 0.7, "top_k": 20, "top_p": 0.9}),
-    ([_BATCH_TOKENS + 1], {"repetition_penalty": 1.1, "logprobs": 2}),
+from vllm_kiln.base.process import Command, MemoryLimitError, describe_ending, make_environment, redact_log, supervise
+from vllm_kiln.base.threads import Threads, stop_if_abandoned
+from vllm_kiln.gpus.matching import find_device
+from vllm_kiln.simulator.gpu import Observed, SimulatedGpu, answering
+from vllm_kiln.simulator.runtime import Runtime
+
+Table = dict[str, Any]
+
+# Imports `inside` without vllm_kiln around it, and without its neighbours hiding any of vLLM's dependencies.
+_START = (
+    "import runpy, sys; sys.path.insert(0, sys.argv.pop()); import inside; del sys.path[0]; "
+    "runpy.run_module('inside', run_name='__main__')"
 )
-_STEPS = 3
-# torch gives no tensor less. It holds the sizes and counts that a host reads back.
-_MIN_BLOCK_BYTES = 512
+_SETTINGS = {
+    # One process, which asks nothing of the network.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # vLLM then chooses its kernels as on a machine that can reach NVIDIA's server, and does not ask that server.
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",
+    # It would compile a kernel for each of hundreds of batch sizes. Those that are launched are still compiled.
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
+    **dict.fromkeys(("HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "FLASHINFER_NO_DOWNLOAD"), "1"),
+    **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "PYTHONUNBUFFERED", "PYTHONNOUSERSITE"), "1"),
+}
+_POLL_SECONDS = 0.2
 
 
-class StubModule(int):
-    """This stands for a FlashInfer module, which would take minutes to compile, and for all that it would return.
-
-    It is also the number 1, since some functions count the tactics that may be tried.
-    """
-
-    def __getattr__(self, name: str) -> "StubModule":
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *arguments: object, **options: object) -> "StubModule":
-        return self
+@dataclass(frozen=True)
+class Limits:
+    seconds: int
+    memory_mib: int
 
 
-def note_flashinfer_builds(modules: dict[str, int], recipes: dict[str, Any] | None) -> None:
-    if not importlib.util.find_spec("flashinfer"):
-        return
-    spec = importlib.import_module("flashinfer.jit.core").JitSpec
-    build_and_load = spec.build_and_load
+@dataclass(frozen=True)
+class Start:
+    """This is what came of one start of the engine."""
 
-    def load_if_built(self: Any, *arguments: object, **options: object) -> object:
-        if getattr(self, "is_aot", False):
-            return build_and_load(self, *arguments, **options)
-        modules[self.name] = len(getattr(self, "sources", ()))
-        if recipes is not None and hasattr(self, "write_ninja"):
-            self.write_ninja()
-            places = {"folder": self.ninja_path.parent, "library": self.jit_library_path, "destination": self.aot_path}
-            recipes[self.name] = {"name": self.name, "units": modules[self.name], **places}
-        return StubModule(1)
+    # What inside/ said of it. If it said nothing, `ending` says why.
+    answer: Mapping[str, Any]
+    ending: str
+    observed: Observed
+    log: Path
 
-    spec.build_and_load = load_if_built
+    @property
+    def finished(self) -> bool:
+        return self.answer.get("stage") == "done"
 
 
-def compare_scalars_for_real(torch: Any) -> object:
-    """vLLM asserts on the sign of a checkpoint's scales, and a GPU that computes nothing answers no to every question.
+class _Process:
+    def __init__(self, listener: socket.socket, ending: Future[int], output: Path) -> None:
+        self.output = output
+        self._listener = listener
+        self._ending = ending
+        self._connection: Connection | None = None
 
-    The overrides last as long as the result does.
-    """
-    library = torch.library.Library("aten", "IMPL")
+    def _wait(self, is_ready: Callable[[], object], deadline: float) -> None:
+        while not is_ready():
+            stop_if_abandoned()
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            if self._ending.done() and not is_ready():
+                raise EOFError
 
-    def override(op: Any) -> Any:
-        def compare(tensor: Any, number: float) -> Any:
-            result = op.Scalar_out(tensor, number, out=torch.empty_like(tensor, dtype=torch.bool))
-            if tensor.numel() == 1 and not torch.cuda.is_current_stream_capturing():
-                result.copy_(op.Scalar(tensor.cpu(), number))
-            return result
+    def _accept(self) -> Connection | None:
+        if not self._connection:
+            with suppress(TimeoutError):
+                self._connection = Connection(self._listener.accept()[0].detach())
+        return self._connection
 
-        return compare
+    def converse(self, job: Table, reply: Callable[[Table], Table], answer: Table, seconds: int) -> int:
+        """Fill in the answer, and give the status with which the forked copy ended."""
+        deadline = time.monotonic() + seconds
+        self._wait(self._accept, deadline)
+        connection = self._connection
+        assert connection
+        connection.send_bytes(json.dumps({"job": job}, default=str).encode())
+        while True:
+            self._wait(lambda: connection.poll(_POLL_SECONDS), deadline)
+            match json.loads(connection.recv_bytes()):
+                case {"question": question}:
+                    connection.send_bytes(json.dumps(reply(question), default=str).encode())
+                case {"answer": said}:
+                    answer |= said
+                case {"status": int(status)}:
+                    return status
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in ("gt", "lt"):
-            library.impl(f"{name}.Scalar", override(getattr(torch.ops.aten, name)), "CUDA")
-    return library
+    def describe_loss(self, limits: Limits) -> str:
+        try:
+            return describe_ending(self._ending.result(), limits.seconds)
+        except MemoryLimitError:
+            return f"took more than the {limits.memory_mib / 1024:.1f} GiB of memory that it may have, and was stopped"
 
-
-def clear_new_tensors(torch: Any) -> None:
-    """No kernel writes its result, so the host would read a freed tensor's bytes, and might take them for a size."""
-    trace = importlib.import_module("torch.cuda._gpu_trace")
-    trace.register_callback_for_memory_allocation(lambda start: start and ctypes.memset(start, 0, _MIN_BLOCK_BYTES))
-    torch._C._activate_gpu_trace()
-
-
-def serve(vllm: Any, engine: Any) -> None:
-    """No token is ever sampled, so no request would end by itself."""
-    for batch, (lengths, sampling) in enumerate(_BATCHES):
-        names = [f"{batch}-{length}" for length in lengths]
-        for name, length in zip(names, lengths, strict=True):
-            prompt = {"prompt_token_ids": [batch + 1] * min(length, engine.model_config.max_model_len - _STEPS - 1)}
-            engine.add_request(name, prompt, vllm.SamplingParams(detokenize=False, max_tokens=_STEPS, **sampling))
-        for _ in range(_STEPS):
-            engine.step()
-        engine.abort_request(names)
-
-
-def rehearse(request: dict[str, Any], answer: dict[str, Any]) -> None:
-    # cuDNN reaches the driver through its private tables. Without it, FlashInfer chooses among its other back ends.
-    sys.modules["cudnn"] = None  # type: ignore[assignment]
-    vllm = importlib.import_module("vllm")
-    _overrides = compare_scalars_for_real(torch := importlib.import_module("torch"))
-    clear_new_tensors(torch)
-    note_flashinfer_builds(answer["flashinfer"], answer["recipes"] if request["recipes"] else None)
-    llm = vllm.LLM(
-        request["model"],
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        enforce_eager=request["eager"],
-        max_num_seqs=8,
-        max_num_batched_tokens=_BATCH_TOKENS,
-        # A GPU that shares the RAM is asked how much of this machine's is free.
-        gpu_memory_utilization=0.02,
-        kv_cache_memory_bytes=2 << 30,
-        **request["options"],
-    )
-    answer["stage"] = "serving"
-    if getattr(llm, "runner_type", "generate") == "generate":
-        serve(vllm, llm.llm_engine)
-    answer["stage"] = "done"
+    def hang_up(self) -> None:
+        if self._connection:
+            self._connection.close()
 
 
-def main(question: Path, answer_file: Path) -> None:
-    request = json.loads(question.read_bytes())
-    # Only a Python that is started through this script gets the simulated GPU, or the emulator.
-    sys.executable = request["python"]
-    del os.environ["LD_PRELOAD"]
-    answer: dict[str, Any] = {"stage": "starting", "flashinfer": {}, "recipes": {}, "error": ""}
-    try:
-        rehearse(request, answer)
-    except BaseException as error:
-        traceback.print_exc()
-        while error.__cause__:
-            error = error.__cause__
-        answer["error"] = "".join(traceback.format_exception_only(error)).strip()
-    answer_file.write_text(json.dumps(answer, default=str))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # The engine's own shutdown waits for requests that never end.
-    os._exit(0)
+class Engine:
+    """The process is started when it is first needed, and again if it was lost or other variables are wanted."""
 
+    def __init__(self, runtime: Runtime, gpu: SimulatedGpu, home: Path, limits: Limits) -> None:
+        self._runtime = runtime
+        self._gpu = gpu
+        self._home = home
+        self._limits = limits
+        self._held = ExitStack()
+        self._process: _Process | None = None
+        self._variables: Mapping[str, str] = {}
 
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:3]))
+    def close(self) -> None:
+        """Stop the process, and all that it started."""
+        self._process = None
+        self._held.close()
+
+    def _make_variables(self, scratch: Path) -> dict[str, str]:
+        own = {
+            # Triton's and vLLM's own caches go under this home, and never the user's.
+            "HOME": self._home,
+            "TORCHINDUCTOR_CACHE_DIR": self._home / "inductor",
+            "TMPDIR": scratch,
+            "TRITON_LIBCUDA_PATH": self._runtime.simulator,
+            "KILN_DEVICE_SOCKET": scratch / "gpu",
+            "KILN_DEVICE_NAME": find_device(self._gpu.profile).name,
+        }
+        given = make_environment() | self._runtime.variables | dict(self._variables)
+        return given | _SETTINGS | {name: str(value) for name, value in own.items()}
+
+    @contextmanager
+    def _running(self) -> Iterator[_Process]:
+        # In /tmp, since a socket's path must be short.
+        with tempfile.TemporaryDirectory() as name, socket.socket(socket.AF_UNIX) as listener:
+            scratch = Path(name)
+            python, line, output = map(scratch.joinpath, ("python", "line", "output"))
+            self._runtime.write_python(python)
+            listener.bind(str(line))
+            listener.listen()
+            listener.settimeout(_POLL_SECONDS)
+            command: Command = [python, "-P", "-c", _START, line, python, Path(__file__).parent]
+            variables = self._make_variables(scratch)
+            with answering(self._gpu, scratch / "gpu"), output.open("ab") as log, Threads(1) as threads:
+                mib = self._limits.memory_mib
+                ending = threads.submit(supervise, command, log, log, variables, scratch, memory_mib=mib)
+                process = _Process(listener, ending, output)
+                try:
+                    yield process
+                finally:
+                    process.hang_up()
+
+    def start(self, job: Table, reply: Callable[[Table], Table], variables: Mapping[str, str], log: Path) -> Start:
+        """Start one model. `reply` is told what vLLM read in its config, and gives the files to start it with."""
+        if variables != self._variables:
+            self.close()
+            self._variables = variables
+        process = self._process = self._process or self._held.enter_context(self._running())
+        answer: Table = {}
+        status = None
+        try:
+            status = process.converse(job, reply, answer, self._limits.seconds)
+            ending = describe_ending(status, self._limits.seconds)
+        except TimeoutError:
+            ending = describe_ending(None, self._limits.seconds)
+        except (EOFError, ConnectionError):
+            ending = process.describe_loss(self._limits)
+        log.write_bytes(process.output.read_bytes())
+        process.output.write_bytes(b"")
+        redact_log(log, 0)
+        if status is None:
+            self.close()
+        return Start(answer, ending, self._gpu.take_observed(), log)

@@ -1,4 +1,4 @@
-"""Gate 3, when it is asked for: a wheel is published only if the engine starts with it."""
+"""Gate 3, when it is asked for: a wheel is published only if a model starts with it, and none fails."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -31,13 +31,16 @@ def prepare_gate_3(cache: Cache, setting: Setting, wanted: Sequence[str | Path])
         # Nightly builds would pile them up.
         with cache.locked(name_wheel_entry(wheel)) as unpacked:
             shutil.rmtree(unpacked)
-        if not report.ok:
+        if not (report.ok and report.started):
+            outcome = "was not shown to start" if report.ok else "does not start"
             raise GateError(
-                f"Gate 3: the wheel does not start on a simulated {report.profile}, so it was not published.",
+                f"Gate 3: the wheel {outcome} on a simulated {report.profile}, so it was not published.",
                 f"It is kept for inspection at {wheel}",
                 (finding for finding in report.findings if finding.severity != "note"),
             )
-        get_reporter().step(f"Gate 3 passed: {len(report.models)} models start")
+        for name in (name for name in report.models if name not in report.started):
+            get_reporter().warn(f"It is not shown whether {name} starts. The manifest says why.")
+        get_reporter().step(f"Gate 3 passed: {len(report.started)} models start")
         return report
 
     return check

@@ -6,6 +6,7 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -80,11 +81,22 @@ def find_refusal(kernel: Kernel, driver: Minor) -> DriverError:
     return DriverError.TRAPS if kernel.status == Status.HOLLOW else DriverError.NONE
 
 
+@dataclass
+class Observed:
+    """This is what one start of the engine asked of the GPU."""
+
+    launched: list[Kernel] = field(default_factory=list)
+    refused_loads: list[Kernel] = field(default_factory=list)
+    # By kernel, the bytes of shared memory that it was not allowed.
+    overdrawn: dict[Kernel, int] = field(default_factory=dict)
+    unmodelled: set[str] = field(default_factory=set)
+
+
 class SimulatedGpu:
     """Answer the questions of device/, and remember what was asked."""
 
     def __init__(self, profile: Profile, driver: Minor, cuda_h: Path, sites: tuple[Path, ...]) -> None:
-        self._profile = profile
+        self.profile = profile
         self._driver = driver
         self._sites = sites
         self._device = find_device(profile)
@@ -95,17 +107,17 @@ class SimulatedGpu:
         self._attribute_names = {number: name for name, number in numbered}
         self._read_container_once = cache(self._read_container)
         self._loaded: dict[tuple[str, ...], Kernel] = {}
-        self.launched: list[Kernel] = []
-        self.overdrawn: dict[Kernel, int] = {}
-        self.unmodelled: set[str] = set()
+        self._observed = Observed()
 
-    @property
-    def refused_loads(self) -> list[Kernel]:
-        return [kernel for kernel in self._loaded.values() if find_refusal(kernel, self._driver)]
+    def take_observed(self) -> Observed:
+        """Give what was asked since the last call. What was read of the libraries is kept for the next model."""
+        observed = self._observed
+        self._observed = Observed()
+        return observed
 
     def _read_container(self, library: str, file: str, offset: str) -> dict[str, Kernel]:
         try:
-            found = list_kernels_at(library, Path(file), int(offset), self._profile, self._driver)
+            found = list_kernels_at(library, Path(file), int(offset), self.profile, self._driver)
         except InputError:
             return {}
         return {kernel.name: kernel for kernel in found}
@@ -117,7 +129,7 @@ class SimulatedGpu:
             names = (path.relative_to(site).as_posix() for site in self._sites if path.is_relative_to(site))
             library = next(names, COMPILED_AT_RUN_TIME)
             held = self._read_container_once(library, file, offset)
-            family = self._profile.catalogue.classify_kernels(library, [name])[0].name
+            family = self.profile.catalogue.classify_kernels(library, [name])[0].name
             image, container = next(((other.image, other.container) for other in held.values()), (None, None))
             missing = Kernel(name, library, family, Status.ABSENT, image, container)
             self._loaded[file, offset, name] = held.get(name or next(iter(held), ""), missing)
@@ -131,23 +143,25 @@ class SimulatedGpu:
                 return self._driver.major * 1000 + self._driver.minor * 10
             case "attribute", [number]:
                 if number not in self._attributes:
-                    self.unmodelled.add(f"the attribute {self._attribute_names.get(number, number)}")
+                    self._observed.unmodelled.add(f"the attribute {self._attribute_names.get(number, number)}")
                 return self._attributes.get(number, 0)
             case "unmodelled", [call]:
-                self.unmodelled.add(call)
+                self._observed.unmodelled.add(call)
                 return next(code for prefix, code in _NOT_SUPPORTED.items() if call.startswith(prefix))
         file, offset, name, shared_bytes = words
         kernel = self._load_kernel(file, offset, name)
         if question in ("written for", "assembled for"):
             image = kernel.image
             own = image and (image.kind == "cubin" or question == "written for")
-            major, minor = (image.arch if image and own else self._profile.gpu).capability
+            major, minor = (image.arch if image and own else self.profile.gpu).capability
             return major * 10 + minor
+        if question == "load" and find_refusal(kernel, self._driver):
+            self._observed.refused_loads.append(kernel)
         if question == "launch":
-            self.launched.append(kernel)
+            self._observed.launched.append(kernel)
         allowed = self._device.shared_memory_kib << 10
         if question == "overdraw" or (question == "allow" and int(shared_bytes) > allowed):
-            self.overdrawn[kernel] = int(shared_bytes)
+            self._observed.overdrawn[kernel] = int(shared_bytes)
             return DriverError.SHARED_MEMORY
         return find_refusal(kernel, self._driver)
 

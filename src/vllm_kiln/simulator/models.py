@@ -1,8 +1,8 @@
 """The models to rehearse: the user's, or the samples that ship for each kernel family."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -15,10 +15,10 @@ from vllm_kiln.kernels.subject import Subject
 from vllm_kiln.models.config import find_undetected_method, read_model_files
 from vllm_kiln.models.fit import find_needed_families
 from vllm_kiln.models.hub import locate_config
+from vllm_kiln.simulator.processor_files import list_processor_files
 from vllm_kiln.simulator.shrink import shrink
 
 SAMPLE = "sample:"
-_CONTEXT_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -26,40 +26,41 @@ class Model:
     name: str
     # config.json and what goes with it, by file name.
     files: dict[str, dict[str, Any]]
-    # For vLLM's LLM class.
-    options: dict[str, Any] = field(default_factory=dict)
+    # What follows `vllm serve MODEL`, and the environment variables that go before it.
+    serve_options: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    # Where its config.json lies.
+    folder: Path | None = None
 
-    def write_shrunk(self, folder: Path) -> int | None:
-        """Write its files with fewer layers, and say how many are left."""
-        config, layers = shrink(self.files["config.json"], {**self.files, "config.json": None})
+    @property
+    def quantization(self) -> str | None:
+        """Name its method, if vLLM would not see by itself that it is quantised."""
+        return undetected[1] if (undetected := find_undetected_method(self.files)) else None
+
+    def write(self, folder: Path, fewest_layers: int | None) -> int | None:
+        """Write its files, cut down unless `fewest_layers` is None, and say how many layers are left."""
+        config = self.files["config.json"]
+        shrunk, layers = shrink(config, {**self.files, "config.json": None}, fewest_layers or 0)
         folder.mkdir()
-        for name, content in (self.files | {"config.json": config}).items():
+        for name, content in (self.files | {"config.json": config if fewest_layers is None else shrunk}).items():
             (folder / name).write_text(json.dumps(content))
-        return layers
+        return None if fewest_layers is None else layers
+
+    def link_processor_files(self, folder: Path) -> None:
+        for file in list_processor_files(self.name, self.folder) if self.folder else ():
+            (folder / file.name).symlink_to(file.resolve())
 
     def list_lacking_families(self, profile: Profile, subject: Subject) -> tuple[str, ...]:
         """List the families that a build for this model would keep, and that this wheel leaves out."""
         needed = find_needed_families(self.files, self.name, profile)
         return tuple(name for name in subject.left_out.families if name in needed)
 
-    def make_engine_options(self) -> dict[str, Any]:
-        config = self.files["config.json"]
-        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-        limits = (text[key] for key in ("max_position_embeddings", "n_positions") if type(text.get(key)) is int)
-        options: dict[str, Any] = {"max_model_len": min([_CONTEXT_TOKENS, *limits])}
-        if config.keys() & {"vision_config", "audio_config"}:
-            # Its encoders would need the processor's files.
-            options["limit_mm_per_prompt"] = dict.fromkeys(("image", "video", "audio"), 0)
-        if undetected := find_undetected_method(self.files):
-            options["quantization"] = undetected[1]
-        return options | self.options
-
 
 class _Sample(Frozen):
     # It is rehearsed unasked if the wheel has one of these for the GPU.
     families: tuple[str, ...]
     parts: tuple[str, ...]
-    options: dict[str, Any] = {}  # noqa: RUF012
+    options: tuple[str, ...] = ()
 
 
 class _Samples(Frozen):
@@ -82,11 +83,27 @@ def read_samples() -> _Samples:
 def _open_model(name: str) -> Model:
     if name.lower().startswith(SAMPLE):
         return read_samples().model(name.lower().removeprefix(SAMPLE))
-    return Model(name, read_model_files(locate_config(name)))
+    config = locate_config(name)
+    return Model(name, read_model_files(config), folder=config if config.is_dir() else config.parent)
 
 
-def open_models(wanted: Sequence[str | Path]) -> list[Model]:
-    return [_open_model(name) for name in dict.fromkeys(map(str, wanted))]
+def open_models(
+    wanted: Sequence[str | Path], serve_options: Sequence[str] = (), variables: Mapping[str, str] | None = None
+) -> list[Model]:
+    """Open each model. The options come after a sample's own, and so win."""
+    return [
+        replace(model, serve_options=(*model.serve_options, *serve_options), variables=variables or {})
+        for model in map(_open_model, dict.fromkeys(map(str, wanted)))
+    ]
+
+
+def find_draft(speculation: Mapping[str, Any]) -> Model | None:
+    """Open the draft model of vLLM's `--speculative-config`, whose `model` may also name a method or a class."""
+    name = speculation.get("model")
+    if not isinstance(name, str) or speculation.get("method") == "custom_class":
+        return None
+    is_method = "/" not in name and (name.strip("[]") in ("ngram", speculation.get("method")))
+    return None if is_method else _open_model(name)
 
 
 def list_called_families(profile: Profile, subject: Subject) -> list[str]:

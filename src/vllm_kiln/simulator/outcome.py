@@ -1,51 +1,66 @@
 """From what the simulated GPU saw and how the engine ended, to a result and its findings."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from vllm_kiln.base.findings import Finding, sample
+from vllm_kiln.base.findings import Finding, has_errors, sample
 from vllm_kiln.base.process import read_tail
+from vllm_kiln.base.redaction import redact
 from vllm_kiln.base.values import Minor
-from vllm_kiln.diagnose.explain import explain_file
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.kernels.coverage import Kernel
+from vllm_kiln.kernels.subject import Subject
 from vllm_kiln.kernels.verify import suggest_build
 from vllm_kiln.policy.arch import Status
-from vllm_kiln.records.rehearsal import Launch, ModelResult
-from vllm_kiln.simulator.gpu import COMPILED_AT_RUN_TIME, DriverError, SimulatedGpu, find_refusal
+from vllm_kiln.records.rehearsal import Launch, ModelResult, Verdict
+from vllm_kiln.simulator import blame
+from vllm_kiln.simulator.engine import Start
+from vllm_kiln.simulator.gpu import COMPILED_AT_RUN_TIME, DriverError, find_refusal
+from vllm_kiln.simulator.inside.options import OWN_CODE
 
 # What a function that was left out says when it is called.
 _BUILT_WITHOUT = "wheel was built without"
+_NO_SHARED_MEMORY = re.compile(r"(?i)invalid argument|shared memory|out of resource|cutlass|error internal")
+_NOT_SHOWN = "not-shown"
 
 
 @dataclass(frozen=True)
-class EngineRun:
-    """This is one start of the engine, for one model."""
-
-    model: str
+class Circumstances:
+    subject: Subject
     profile: Profile
     driver: Minor
-    vllm: str | None
-    gpu: SimulatedGpu
+
+
+@dataclass(frozen=True)
+class Trial:
+    """This is the start of the engine by which one model is judged."""
+
+    model: str
+    circumstances: Circumstances
+    start: Start
     layers: int | None
-    log: Path
-    # What engine.py wrote. If it wrote nothing, `ending` says why.
-    answer: Mapping[str, Any]
-    ending: str
     # The families that the model may need, and that the wheel was built without.
     left_out: tuple[str, ...]
+    # vLLM turned down the whole model, with the options as they were given.
+    is_refused: bool
+    has_own_code: bool
+    # An earlier start that stopped before its towers had run. This one is without them.
+    with_towers: Start | None = None
 
     @property
-    def finished(self) -> bool:
-        return self.answer.get("stage") == "done"
+    def overdrawn(self) -> dict[Kernel, int]:
+        """An autotuner asks for too much shared memory on purpose, and goes on with another configuration."""
+        observed = self.start.observed
+        gave_up = _NO_SHARED_MEMORY.search(self.start.answer.get("error", ""))
+        return {kernel: asked for kernel, asked in observed.overdrawn.items() if gave_up or kernel in observed.launched}
 
     @property
     def kernels(self) -> list[Kernel]:
         """An engine that stopped may have given up on a kernel between loading and launching it."""
-        unlaunched = [] if self.finished else [*self.gpu.refused_loads, *self.gpu.overdrawn]
-        return list(dict.fromkeys([*self.gpu.launched, *unlaunched]))
+        observed = self.start.observed
+        unlaunched = [] if self.start.finished else [*observed.refused_loads, *self.overdrawn]
+        return list(dict.fromkeys([*observed.launched, *unlaunched]))
 
 
 def _name_family(kernel: Kernel) -> str:
@@ -58,11 +73,11 @@ def _sample_kernels(kernels: Sequence[Kernel]) -> tuple[str, ...]:
     return sample((f"{kernel.library}: {kernel.name}" for kernel in kernels), 2)
 
 
-def _judge_launches(run: EngineRun) -> Iterator[Finding]:
-    profile = run.profile
+def _judge_launches(trial: Trial) -> Iterator[Finding]:
+    profile = trial.circumstances.profile
     gpu = profile.gpu.sm
-    driver = f"CUDA {run.driver} driver"
-    build = f"Build it: {suggest_build(profile, run.vllm)}"
+    driver = f"CUDA {trial.circumstances.driver} driver"
+    build = f"Build it: {suggest_build(profile, trial.circumstances.subject.vllm)}"
     retarget = f"Make it native: vllm-kiln retarget WHEEL --profile {profile.name}"
     causes = {
         DriverError.INVALID_IMAGE: ("image-invalid", "the driver cannot read the device code", build),
@@ -72,11 +87,13 @@ def _judge_launches(run: EngineRun) -> Iterator[Finding]:
         DriverError.TRAPS: ("kernels-hollow", f"the code for {gpu} has no body", build),
     }
     groups: dict[tuple[str, DriverError], list[Kernel]] = {}
-    for kernel in run.kernels:
-        groups.setdefault((_name_family(kernel), find_refusal(kernel, run.driver)), []).append(kernel)
+    for kernel in trial.kernels:
+        groups.setdefault((_name_family(kernel), find_refusal(kernel, trial.circumstances.driver)), []).append(kernel)
     for (name, refused), kernels in groups.items():
         ours = kernels[0].library.startswith("vllm/")
-        label = f"{run.model} launches " + (f"{profile.catalogue[name].title} ({name})" if ours else f"{name} kernels")
+        label = f"{trial.model} launches " + (
+            f"{profile.catalogue[name].title} ({name})" if ours else f"{name} kernels"
+        )
         other = f"That code is not vLLM's. Examine the environment: vllm-kiln doctor --profile {profile.name}"
         if stubs := [kernel for kernel in kernels if kernel.is_stub]:
             message = f"{label}, and this wheel was made without the kernels that it needs."
@@ -88,47 +105,92 @@ def _judge_launches(run: EngineRun) -> Iterator[Finding]:
         elif slow := [kernel for kernel in kernels if kernel.status == Status.JIT]:
             message = f"{label}, which the driver must first compile from PTX."
             yield Finding.warning("ptx-jit", message, retarget if ours else other, _sample_kernels(slow))
-    # An autotuner asks for too much on purpose, and goes on with another configuration.
-    for kernel, asked in run.gpu.overdrawn.items():
-        if kernel in run.gpu.launched or not run.finished:
-            message = f"{run.model} needs a kernel with {asked} bytes of shared memory, which it is not allowed."
-            remedy = "This is vLLM's choice of kernel for this GPU. Try another release, or report it."
-            yield Finding.error("shared-memory", message, remedy, _sample_kernels([kernel]))
+    for kernel, asked in trial.overdrawn.items():
+        message = f"{trial.model} needs a kernel with {asked} bytes of shared memory, which it is not allowed."
+        remedy = "This is vLLM's choice of kernel for this GPU. Try another release, or report it."
+        yield Finding.error("shared-memory", message, remedy, _sample_kernels([kernel]))
 
 
-def _judge_ending(run: EngineRun, explained: bool) -> Iterator[Finding]:
-    if run.finished:
-        return
-    said = run.answer["error"] if run.answer else read_tail(run.log, 3)
-    if (run.left_out or _BUILT_WITHOUT in said) and not explained:
-        message = f"{run.model} needs {' or '.join(run.left_out) or 'kernels'}, which this wheel was built without."
-        remedy = f"Build it: {suggest_build(run.profile, run.vllm)} --for-model MODEL"
-        yield Finding.error("left-out", message, remedy)
-    elif not explained:
-        yield from (finding for finding in explain_file(run.log, profile=run.profile) if finding.severity == "error")
-    when = "while it served" if run.answer.get("stage") == "serving" else "as it started"
-    how = f"stopped {when}" if run.answer else run.ending
-    message = f"With {run.model}, the engine {how}."
-    yield Finding.error("engine-stopped", message, f"Its log is {run.log}", sample(filter(None, said.splitlines()), 3))
+def _quote(start: Start) -> tuple[str, ...]:
+    said = start.answer["error"] if start.answer else read_tail(start.log, 3)
+    return sample(filter(None, said.splitlines()), 3)
 
 
-def judge(run: EngineRun) -> tuple[ModelResult, list[Finding]]:
-    findings = list(_judge_launches(run))
-    refused = any(finding.severity == "error" for finding in findings)
-    findings += _judge_ending(run, explained=refused)
-    if unmodelled := sorted(run.gpu.unmodelled):
-        message = f"With {run.model}, the simulated GPU was asked for what it does not model, and declined."
-        remedy = "vLLM went on without it." if run.finished else "If that stopped the engine, the wheel may be sound."
+def _describe_stop(start: Start) -> str:
+    when = "while it served" if start.answer.get("stage") == "serving" else "as it started"
+    return f"the engine stopped {when}" if start.answer else f"the engine {start.ending}"
+
+
+def _list_proofs(trial: Trial) -> list[Finding] | None:
+    """List the causes of a stop that the real GPU would meet too, or give None if that is not certain."""
+    start = trial.start
+    subject = trial.circumstances.subject
+    profile = trial.circumstances.profile
+    said = start.answer.get("error", "")
+    if _BUILT_WITHOUT in said or (trial.left_out and start.answer.get("stage") in ("building", "starting", "serving")):
+        message = f"{trial.model} needs {' or '.join(trial.left_out) or 'kernels'}, which this wheel was built without."
+        remedy = f"Build it: {suggest_build(profile, subject.vllm)} --for-model MODEL"
+        return [Finding.error("left-out", message, remedy)]
+    causes = blame.list_causes(start, profile)
+    is_certain = blame.has_certain_cause(causes, has_own_compilers=bool(subject.site_packages))
+    return causes if is_certain or trial.is_refused or blame.is_broken_import(start) else None
+
+
+def _judge_ending(trial: Trial, is_explained: bool) -> Iterator[Finding]:
+    start = trial.start
+    log = f"Its log is {start.log}"
+    if start.answer.get("stage") == "parsing":
+        message = f"`vllm serve` does not accept the options for {trial.model}."
+        yield Finding.error("options-refused", message, "`vllm serve --help=all` lists its options.", _quote(start))
+    elif not start.finished and (proofs := [] if is_explained else _list_proofs(trial)) is not None:
+        yield from proofs
+        yield Finding.error("engine-stopped", f"With {trial.model}, {_describe_stop(start)}.", log, _quote(start))
+    elif not start.finished:
+        message = f"It is not shown whether {trial.model} starts: {_describe_stop(start)}."
+        remedy = f"That may be the simulation's doing, so try the real GPU. {log}"
+        yield Finding.warning(_NOT_SHOWN, message, remedy, _quote(start))
+    elif start.answer.get("has_towers") and not start.answer.get("tower_ran") and not is_explained:
+        stopped = trial.with_towers
+        message = f"It is not shown whether {trial.model} starts. Its language part does, but its towers were not run."
+        remedy = f"Try the real GPU. The log is {(stopped or start).log}"
+        yield Finding.warning(_NOT_SHOWN, message, remedy, _quote(stopped) if stopped else ())
+
+
+def _list_unchecked(trial: Trial) -> Iterator[str]:
+    answer = trial.start.answer
+    for topic, options in answer.get("put_back", {}).items():
+        if topic != OWN_CODE or trial.has_own_code:
+            yield f"{topic} ({', '.join(options)})"
+    if answer.get("has_towers") and not answer.get("tower_ran"):
+        yield "its vision and audio towers"
+    elif answer.get("made_up_processor"):
+        yield "its own tokenizer and processor (made-up ones fed its towers)"
+
+
+def judge(trial: Trial) -> tuple[ModelResult, list[Finding]]:
+    start = trial.start
+    findings = list(_judge_launches(trial))
+    findings += _judge_ending(trial, is_explained=has_errors(findings))
+    is_open = any(finding.id == _NOT_SHOWN for finding in findings)
+    verdict: Verdict = "fails" if has_errors(findings) else "not-shown" if is_open else "starts"
+    if unmodelled := sorted(start.observed.unmodelled):
+        message = f"With {trial.model}, the simulated GPU was asked for what it does not model, and declined."
+        remedy = "vLLM went on without it." if start.finished else "If that stopped the engine, the wheel may be sound."
         findings.append(Finding.warning("not-modelled", message, remedy, sample(unmodelled, 10)))
+    if unchecked := tuple(_list_unchecked(trial)):
+        message = f"To start {trial.model} here, some things were set aside, and so were not checked."
+        findings.append(Finding.note("not-checked", message, evidence=unchecked))
     launches = (
         Launch(library=kernel.library, name=kernel.name, family=_name_family(kernel), status=kernel.status)
-        for kernel in run.kernels
+        for kernel in trial.kernels
     )
     result = ModelResult(
-        started=run.finished and not refused,
-        layers=run.layers,
+        started=verdict == "starts",
+        verdict=verdict,
+        layers=trial.layers,
         kernels=tuple(dict.fromkeys(launches)),
-        flashinfer=run.answer.get("flashinfer", {}),
-        error=run.answer.get("error", run.ending),
+        flashinfer=start.answer.get("flashinfer", {}),
+        error=redact((trial.with_towers or start).answer.get("error", start.ending)),
+        unchecked=unchecked,
     )
     return result, findings

@@ -1,16 +1,12 @@
 """A rehearsal: one start of the engine for each model, and the report."""
 
-import json
-import re
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.findings import Finding, has_errors, sample, sort_by_severity
-from vllm_kiln.base.process import Command, MemoryLimitError, describe_ending, make_environment, supervise_within
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
@@ -20,26 +16,18 @@ from vllm_kiln.host.machine import measure_capacity
 from vllm_kiln.kernels.subject import Distribution, Subject, open_subject
 from vllm_kiln.kernels.wholeness import check_wholeness
 from vllm_kiln.records.rehearsal import ModelResult, Recipe, Rehearsal
-from vllm_kiln.simulator.gpu import SimulatedGpu, answering
+from vllm_kiln.simulator.engine import Engine, Limits
+from vllm_kiln.simulator.gpu import SimulatedGpu
 from vllm_kiln.simulator.models import Model, choose_samples, list_called_families
-from vllm_kiln.simulator.outcome import EngineRun, judge
+from vllm_kiln.simulator.outcome import Circumstances, judge
 from vllm_kiln.simulator.runtime import Runtime, prepare_environment, prepare_wheel
 from vllm_kiln.simulator.tools import name_entry
+from vllm_kiln.simulator.trial import Stage, try_model
 
 LIMIT_SECONDS = 900
 EMULATED_LIMIT_SECONDS = 7200
 # Of the available memory. An engine that runs away is stopped before the system kills some other program.
 _MEMORY_SHARE = 0.9
-_SETTINGS = {
-    # One process, which asks nothing of the network.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    # It would compile a kernel for each of hundreds of batch sizes. Those that are launched are still compiled.
-    "VLLM_DEEP_GEMM_WARMUP": "skip",
-    **dict.fromkeys(("HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "FLASHINFER_NO_DOWNLOAD"), "1"),
-    **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "PYTHONUNBUFFERED", "PYTHONNOUSERSITE"), "1"),
-}
 
 
 @dataclass(frozen=True)
@@ -55,41 +43,34 @@ class Setting:
         return [replace(self, profile=member) for member in self.profile.members]
 
 
-def _start(command: Command, log: Path, variables: dict[str, str], cwd: Path, seconds: int, mib: int | None) -> str:
-    """Run the engine, and say how it ended, in case it leaves no answer."""
-    mib = mib or int(measure_capacity(jobs=1).memory_mib * _MEMORY_SHARE)
-    with log.open("wb") as stream:
-        try:
-            return describe_ending(supervise_within(seconds, command, stream, variables, cwd, mib), seconds)
-        except MemoryLimitError:
-            return f"took more than the {mib / 1024:.1f} GiB of memory that it may have, and was stopped"
+def _choose_limits(setting: Setting, runtime: Runtime) -> Limits:
+    seconds = setting.limit_seconds or (EMULATED_LIMIT_SECONDS if runtime.emulator else LIMIT_SECONDS)
+    # A stated limit may count on swap, but nothing lifts a cgroup's.
+    room = measure_capacity(1, setting.memory_mib).memory_mib
+    return Limits(seconds, room if room == setting.memory_mib else int(room * _MEMORY_SHARE))
 
 
-def _run_engine(cache: Cache, runtime: Runtime, setting: Setting, model: Model, recipes: bool = False) -> EngineRun:
+@contextmanager
+def _staging(cache: Cache, runtime: Runtime, setting: Setting, wants_recipes: bool) -> Iterator[Stage]:
     profile = setting.profile
     sites = tuple(site.resolve() for site in (runtime.package, *runtime.environment.sites))
     gpu = SimulatedGpu(profile, setting.driver, runtime.tools.include / "cuda.h", sites)
-    limit = setting.limit_seconds or (EMULATED_LIMIT_SECONDS if runtime.emulator else LIMIT_SECONDS)
-    # Triton's and vLLM's own caches go under this home, and never the user's.
     home_entry = name_entry("home", runtime.environment.prefix, profile.gpu)
     home = cache.folder(home_entry, lambda _: None)
-    log = home / (re.sub(r"[^\w.]+", "-", model.name).strip("-.")[-100:] + ".log")
-    # In /tmp, since a socket's path must be short.
-    with cache.locked(home_entry), tempfile.TemporaryDirectory() as name:
-        python, folder, question, answer, socket = map(Path(name).joinpath, ("python", "model", "in", "out", "gpu"))
-        layers = model.write_shrunk(folder)
-        runtime.write_python(python)
-        request = {"python": python, "model": folder, "eager": setting.eager, "options": model.make_engine_options()}
-        question.write_text(json.dumps(request | {"recipes": recipes}, default=str))
-        variables = make_environment() | runtime.variables | _SETTINGS | {"HOME": str(home), "TMPDIR": name}
-        variables |= {"KILN_DEVICE_SOCKET": str(socket), "KILN_DEVICE_NAME": find_device(profile).name}
-        variables |= {"TRITON_LIBCUDA_PATH": str(runtime.simulator), "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor")}
-        with answering(gpu, socket):
-            command: Command = [python, "-P", Path(__file__).with_name("engine.py"), question, answer]
-            ending = _start(command, log, variables, Path(name), limit, setting.memory_mib)
-        said = json.loads(answer.read_bytes()) if answer.exists() else {}
-    lacking = model.list_lacking_families(profile, runtime.subject)
-    return EngineRun(model.name, profile, setting.driver, runtime.subject.vllm, gpu, layers, log, said, ending, lacking)
+    with cache.locked(home_entry), closing(Engine(runtime, gpu, home, _choose_limits(setting, runtime))) as engine:
+        yield Stage(engine, Circumstances(runtime.subject, profile, setting.driver), home, setting.eager, wants_recipes)
+
+
+def _drop_modules(result: ModelResult, compiled: Collection[str]) -> ModelResult:
+    left = {name: units for name, units in result.flashinfer.items() if name not in compiled}
+    return result.model_copy(update={"flashinfer": left})
+
+
+def _note_compiled(modules: Collection[str]) -> Iterator[Finding]:
+    if modules:
+        message = "These modules of FlashInfer were compiled after the rehearsal, so their kernels were not checked."
+        remedy = "`vllm-kiln rehearse` on this environment now checks them."
+        yield Finding.note("flashinfer-compiled", message, remedy, sample(modules, 20))
 
 
 def _note_limits(results: Sequence[ModelResult]) -> Iterator[Finding]:
@@ -127,30 +108,41 @@ def _prepare(cache: Cache, path: Path, profile: Profile) -> Runtime:
 
 def find_flashinfer_recipes(cache: Cache, python: Path, setting: Setting, models: Sequence[Model]) -> list[Recipe]:
     """Find a recipe for each module that these models would have FlashInfer compile in that environment."""
-    runtime = _prepare(cache, python, setting.profile)
-    recipes: dict[str, object] = {}
-    for one_gpu, model in product(setting.split_by_gpu(), models):
-        get_reporter().step(f"Starting {model.name} on a simulated GPU, to see what FlashInfer would compile")
-        run = _run_engine(cache, runtime, one_gpu, model, recipes=True)
-        recipes |= run.answer.get("recipes", {})
-        if not run.finished:
-            get_reporter().warn(f"{model.name} did not start, so some may be missed. The log is {run.log}")
-    return list(map(Recipe.model_validate, recipes.values()))
+    recipes: list[Recipe] = []
+    rehearse(cache, python, setting, models, recipes.extend)
+    return recipes
 
 
-def rehearse(cache: Cache, path: Path, setting: Setting, models: Sequence[Model]) -> Rehearsal:
-    """Start each model or, if there is none, each sample for the profile's families."""
+def rehearse(
+    cache: Cache,
+    path: Path,
+    setting: Setting,
+    models: Sequence[Model],
+    compile_ahead: Callable[[list[Recipe]], None] | None = None,
+) -> Rehearsal:
+    """Start each model or, if there is none, each sample for the profile's families.
+
+    `compile_ahead` is given a recipe for each module that FlashInfer would compile for the models that do not fail.
+    """
     profile = setting.profile
     runtime = _prepare(cache, path, profile)
     subject = runtime.subject
-    results = {}
+    results: dict[str, ModelResult] = {}
     findings = []
+    recipes: dict[str, object] = {}
     for one_gpu in setting.split_by_gpu():
-        for model in models or choose_samples(one_gpu.profile, subject):
-            name = f"{model.name} on {one_gpu.profile.name}" if profile.combines else model.name
-            get_reporter().step(f"Starting {name}" + (" under qemu" if runtime.emulator else ""))
-            results[name], found = judge(replace(_run_engine(cache, runtime, one_gpu, model), model=name))
-            findings += found
+        with _staging(cache, runtime, one_gpu, wants_recipes=bool(compile_ahead)) as stage:
+            for model in models or choose_samples(one_gpu.profile, subject):
+                name = f"{model.name} on {one_gpu.profile.name}" if profile.combines else model.name
+                get_reporter().step(f"Starting {name}" + (" under qemu" if runtime.emulator else ""))
+                trial = try_model(stage, model, name)
+                results[name], found = judge(trial)
+                findings += found
+                recipes |= {} if has_errors(found) else trial.start.answer.get("recipes", {})
+    if compile_ahead:
+        compile_ahead(list(map(Recipe.model_validate, recipes.values())))
+        results = {name: _drop_modules(result, recipes) for name, result in results.items()}
+        findings += _note_compiled(recipes)
     launched = {kernel.family for result in results.values() for kernel in result.kernels}
     if not models and (idle := [name for name in list_called_families(profile, subject) if name not in launched]):
         findings.append(Finding.note("not-launched", f"No sample launched {', '.join(idle)}.", "`verify` covers them."))

@@ -1,15 +1,21 @@
 """A model's config, cut down to its first layers: as few as still include one of each kind."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 _COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # Keys whose number is the first layer of another kind, and keys whose number is the period of a pattern.
-_THRESHOLD = re.compile(r"first_k_dense_replace|num_dense_layers|moe_(layer_)?start_(index|layer)")
+_THRESHOLD = re.compile(r"first_k_dense_replace|num_(dense|hash)_layers|moe_(layer_)?start_(index|layer)")
 _PERIOD = re.compile(r"\w+_(interval|period|freq|step|pattern)|layer_group_size")
 _LAYER_IN_NAME = re.compile(r"\b(layers|h)\.(\d{1,4})\b")
 _FEWEST = 2
+# Where a model with towers keeps the config of its language part.
+_TEXT_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
+# A list may go on, by a few entries, over the layers that predict further tokens.
+_MOST_EXTRA_LAYERS = 4
+# Unless told otherwise, EAGLE-3 reads layers 2, n/2 and n-3 of its target, which must differ.
+_EAGLE3_LAYERS = 7
 Config = dict[str, Any]
 
 
@@ -25,23 +31,38 @@ def _walk(value: object) -> Iterator[tuple[str, Any]]:
 
 
 def _is_per_layer(key: str, value: Any, count: int) -> bool:
-    names_layers = re.search("layer|pattern|block|ratios", key) and isinstance(value, list | str)
-    return bool(names_layers) and len(value) == count and (isinstance(value, list) or "pattern" in key)
+    if isinstance(value, str):
+        return "pattern" in key and len(value) == count
+    if not isinstance(value, list) or not re.search("layer|pattern|block|ratios|_list$|limits", key):
+        return False
+    return count <= len(value) <= count + (_MOST_EXTRA_LAYERS if count > 2 * _MOST_EXTRA_LAYERS else 0)
+
+
+def _list_named_layers(key: str, value: Any) -> list[int]:
+    """List the layers that a key singles out by number, in a list or in a text such as "3,4,5"."""
+    if isinstance(value, str) and re.fullmatch(r"\d{1,4}(, ?\d{1,4})+", value):
+        value = list(map(int, value.split(",")))
+    is_named = "layer" in key and isinstance(value, list) and all(isinstance(item, int) for item in value)
+    return value if is_named else []
 
 
 def _classify_layers(config: Config, count: int, quantisation: object) -> list[list[object]]:
     kinds: list[list[object]] = [[] for _ in range(count)]
     for key, value in _walk(config):
+        named = _list_named_layers(key, value)
         for layer, kind in enumerate(kinds):
             if _is_per_layer(key, value, count):
                 kind.append(value[layer])
-            elif isinstance(value, list) and "layer" in key and all(isinstance(item, int) for item in value):
+            elif named:
                 # Some models count their layers from 1.
-                kind.append((layer in value, layer + 1 in value))
+                kind.append((layer in named, layer + 1 in named))
             elif isinstance(value, int) and _THRESHOLD.fullmatch(key):
                 kind.append(layer < value)
             elif isinstance(value, int) and _PERIOD.fullmatch(key) and 0 < value <= count:
                 kind.append(layer % value)
+    if config.get("use_sliding_window") and type(first_sliding := config.get("max_window_layers")) is int:
+        for layer, kind in enumerate(kinds):
+            kind.append(layer < first_sliding)
     # A layer may be quantised in a way of its own, or not at all.
     for name, scheme in sorted(_walk(quantisation), key=repr):
         if (layer_name := _LAYER_IN_NAME.search(name)) and int(layer_name[2]) < count:
@@ -49,12 +70,25 @@ def _classify_layers(config: Config, count: int, quantisation: object) -> list[l
     return kinds
 
 
-def shrink(config: Config, quantisation: object = None) -> tuple[Config, int | None]:
+def _count_to_last_new_kind(kinds: Sequence[object]) -> int:
+    names = list(map(repr, kinds))
+    return max((names.index(name) + 1 for name in names), default=0)
+
+
+def count_fewest_layers(layer_types: Sequence[object] | None, speculation: str | None, draft: Config) -> int:
+    """Count what the config does not show: the kinds that its class fills in, and the layers that a draft reads."""
+    read = (number for key, value in _walk(draft) if key.endswith("_ids") for number in _list_named_layers(key, value))
+    is_eagle3 = "eagle3" in f"{speculation} {draft.get('architectures')}".lower() or "draft_vocab_size" in draft
+    fewest = _EAGLE3_LAYERS if is_eagle3 else _FEWEST
+    return max(fewest, _count_to_last_new_kind(layer_types or ()), *(number + 2 for number in read))
+
+
+def shrink(config: Config, quantisation: object = None, fewest: int = _FEWEST) -> tuple[Config, int | None]:
     """Cut it down, and say how many layers are left. No layer changes its number, so what names one stays true."""
     quantisation = [config.get("quantization_config"), quantisation]
-    if isinstance(text := config.get("text_config"), dict):
-        shrunk, kept = shrink(text, quantisation)
-        return config | {"text_config": shrunk}, kept
+    if part := next((part for part in _TEXT_PARTS if isinstance(config.get(part), dict)), None):
+        shrunk, kept = shrink(config[part], quantisation, fewest)
+        return config | {part: shrunk}, kept
     key = next((key for key in _COUNTS if type(config.get(key)) is int and 0 < config[key] <= 1000), None)
     if key is None:
         return config, None
@@ -62,7 +96,6 @@ def shrink(config: Config, quantisation: object = None) -> tuple[Config, int | N
     # Layers that borrow another's KV cache are counted from the end.
     if config.get("num_kv_shared_layers"):
         return config, count
-    kinds = list(map(repr, _classify_layers(config, count, quantisation)))
-    kept = min(count, max(_FEWEST, *(kinds.index(kind) + 1 for kind in kinds)))
-    cut = {name: value[:kept] for name, value in config.items() if _is_per_layer(name, value, count)}
+    kept = min(count, max(_FEWEST, fewest, _count_to_last_new_kind(_classify_layers(config, count, quantisation))))
+    cut = {name: value[:kept] + value[count:] for name, value in config.items() if _is_per_layer(name, value, count)}
     return config | cut | {key: kept}, kept

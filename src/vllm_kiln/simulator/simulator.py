@@ -1,7 +1,7 @@
 """Compiling the simulated GPU, whose sources are in device/, as one library in the place of NVIDIA's."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from vllm_kiln.base.files import hash_file
@@ -18,7 +18,9 @@ _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
 _REPLACED = {"libcudart.so.*": "(__)?cuda[A-Z]", "libcublas*.so.*": "cublas[A-Z]", "libnccl.so.*": "nccl[A-Z]"}
 _PER_THREAD = ("_ptsz", "_ptds")
 # With that hidden inside, it asks nothing of the processes that it is preloaded into.
-_OWN_LIBSTDCXX = ("-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL")
+_OWN_LIBSTDCXX = ("-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,libstdc++.a:libgcc.a:libgcc_eh.a")
+# What the CuTe DSL's kernels are launched through. Its shared form has a CUDA runtime inside, and this form has none.
+_CUTE_RUNTIME = "libcuda_dialect_runtime_static.a"
 
 
 def _list_entry_points(include: Path, sites: Iterable[Path]) -> list[str]:
@@ -41,10 +43,16 @@ def _write_fallbacks(folder: Path, names: list[str]) -> None:
     (folder / "forms.ld").write_text("".join(forms))
 
 
-def provide_simulator(cache: Cache, tools: Tools, sites: Iterable[Path]) -> Path:
+def _find_cute_runtime(tools: Tools, sites: Iterable[Path]) -> list[Path]:
+    folders = (f"nvidia_cutlass_dsl/cu{tools.cuda.major}/lib", "nvidia_cutlass_dsl/lib")
+    return [path for site in sites for folder in folders if (path := site / folder / _CUTE_RUNTIME).exists()][:1]
+
+
+def provide_simulator(cache: Cache, tools: Tools, sites: Sequence[Path]) -> Path:
     """Provide a folder for LD_LIBRARY_PATH, with an entry point for all that the CUDA libraries in `sites` export."""
     names = _list_entry_points(tools.include, sites)
     sources = sorted(SOURCES.iterdir())
+    cute = _find_cute_runtime(tools, sites)
 
     def compile_into(folder: Path) -> None:
         get_reporter().step("Compiling the simulated GPU")
@@ -58,6 +66,7 @@ def provide_simulator(cache: Cache, tools: Tools, sites: Iterable[Path]) -> Path
             "-fPIC",
             f"-I{tools.include}",
             *units,
+            *("-Wl,--whole-archive", *cute, "-Wl,--no-whole-archive"),
             *link,
             "-ldl",
         ]
@@ -65,4 +74,4 @@ def provide_simulator(cache: Cache, tools: Tools, sites: Iterable[Path]) -> Path
         for name in _OTHER_NAMES:
             (folder / name).symlink_to(LIBRARY)
 
-    return cache.folder(name_entry("device", tools.root.name, names, *map(hash_file, sources)), compile_into)
+    return cache.folder(name_entry("device", tools.root.name, names, *map(hash_file, sources + cute)), compile_into)

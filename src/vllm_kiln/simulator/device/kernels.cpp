@@ -176,6 +176,10 @@ ENTRY cudaError_t cudaFuncSetAttribute(const void* handle, cudaFuncAttribute whi
   return keep(set_attribute(handle, which, value));
 }
 
+ENTRY cudaError_t cudaKernelSetAttributeForDevice(cudaKernel_t handle, cudaFuncAttribute which, int value, int) {
+  return cudaFuncSetAttribute(handle, which, value);
+}
+
 ENTRY cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* all, const void* handle) {
   *all = {};
   all->maxThreadsPerBlock = attribute(cudaDevAttrMaxThreadsPerBlock);
@@ -264,6 +268,15 @@ ENTRY CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunc
            : which == CU_FUNC_ATTRIBUTE_NUM_REGS            ? all.numRegs
                                                             : 0;
   return CUresult(status);
+}
+
+ENTRY CUresult cuKernelGetAttribute(int* value, CUfunction_attribute which, CUkernel handle, CUdevice) {
+  return cuFuncGetAttribute(value, which, reinterpret_cast<CUfunction>(handle));
+}
+
+// The size that every GPU with clusters takes.
+ENTRY CUresult cuOccupancyMaxPotentialClusterSize(int* blocks, CUfunction handle, const CUlaunchConfig*) {
+  return *blocks = 8, CUresult(load(handle));
 }
 
 ENTRY CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction handle, const CUlaunchConfig*) {

@@ -1,0 +1,56 @@
+"""Whether an engine that stopped would have stopped on the real GPU too. Without proof, it is not blamed."""
+
+import re
+
+from vllm_kiln.base.findings import Finding
+from vllm_kiln.diagnose.explain import explain_file
+from vllm_kiln.gpus.profile import Profile
+from vllm_kiln.simulator.engine import Start
+from vllm_kiln.simulator.inside.options import SEVERAL_GPUS
+
+# The causes known to `explain` that neither made-up values nor a shorter model can bring about.
+WHEEL_CAUSES = frozenset(
+    (
+        *("wheel-lacks-family", "wheel-for-other-models", "op-not-compiled", "kernel-arch-missing"),
+        *("extension-not-loaded", "extension-stale", "extension-missing", "undefined-symbol-gated-kernel"),
+        *("torch-abi-mismatch", "symbol-missing", "deepgemm-missing", "deepgemm-lacks-gpu", "backend-for-other-gpu"),
+        *("flashinfer-version-mismatch", "cute-dsl-mismatch", "not-build-int8-unsupported"),
+    )
+)
+# These prove something only where the compilers are the user's. For a wheel they are the rehearsal's own.
+COMPILER_CAUSES = frozenset(
+    (
+        *("triton-ptxas-too-old", "triton-tools-missing", "triton-launcher-failed", "python-headers-missing"),
+        *("jit-toolkit-missing", "toolkit-too-old-for-arch", "cuda-headers-missing", "host-compiler-too-new"),
+    )
+)
+# What the engine was kept from: cuDNN, the network, and a model's own code and files.
+_WITHHELD = re.compile(r"(?i)cudnn|trust.remote.code|offline|tokenizer|processor|speculators")
+# The error with which vLLM, Transformers and pydantic turn something down on purpose.
+_REFUSALS = {"ValueError", "NotImplementedError"}
+
+
+def _is_our_doing(start: Start) -> bool:
+    return bool(start.observed.unmodelled or _WITHHELD.search(start.answer.get("error", "")))
+
+
+def is_refusal(start: Start) -> bool:
+    """Say whether vLLM turned the model down before any weight was loaded, and so before any value could matter."""
+    answer = start.answer
+    is_early = answer.get("stage") in ("reading", "configuring", "building")
+    is_steered = answer.get("stage") != "reading" and SEVERAL_GPUS in answer.get("put_back", ())
+    return is_early and bool(_REFUSALS & {*answer.get("kinds", ())}) and not (is_steered or _is_our_doing(start))
+
+
+def is_broken_import(start: Start) -> bool:
+    is_import = start.answer.get("stage") == "importing" or "ImportError" in start.answer.get("kinds", ())
+    return is_import and not start.observed.unmodelled and "cudnn" not in start.answer["error"]
+
+
+def list_causes(start: Start, profile: Profile) -> list[Finding]:
+    return [finding for finding in explain_file(start.log, profile=profile) if finding.severity == "error"]
+
+
+def has_certain_cause(causes: list[Finding], has_own_compilers: bool) -> bool:
+    certain = WHEEL_CAUSES | COMPILER_CAUSES if has_own_compilers else WHEEL_CAUSES
+    return bool(causes) and causes[0].id in certain

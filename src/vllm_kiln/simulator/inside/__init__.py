@@ -1,0 +1,1 @@
+"""What runs in vLLM's Python, on the simulated GPU. It needs nothing of vllm-kiln's."""

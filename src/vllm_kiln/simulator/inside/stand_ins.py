@@ -1,0 +1,72 @@
+"""What stands in for the parts of vLLM's libraries that cannot run here, or would take minutes."""
+
+import ctypes
+import importlib
+import importlib.util
+import sys
+from contextlib import suppress
+from typing import Any
+
+# torch gives no tensor less. It holds the sizes and counts that a host reads back.
+_MIN_BLOCK_BYTES = 512
+
+
+class StubModule(int):
+    """This stands for a FlashInfer module, which would take minutes to compile, and for all that it would return.
+
+    It is also the number 1, since some functions count the tactics that may be tried.
+    """
+
+    def __getattr__(self, name: str) -> "StubModule":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *arguments: object, **options: object) -> "StubModule":
+        return self
+
+
+def note_flashinfer_builds(modules: dict[str, int], recipes: dict[str, Any] | None) -> None:
+    if not importlib.util.find_spec("flashinfer"):
+        return
+    spec = importlib.import_module("flashinfer.jit.core").JitSpec
+    build_and_load = spec.build_and_load
+
+    def load_if_built(self: Any, *arguments: object, **options: object) -> object:
+        if getattr(self, "is_aot", False):
+            return build_and_load(self, *arguments, **options)
+        modules[self.name] = len(getattr(self, "sources", ()))
+        if recipes is not None and hasattr(self, "write_ninja"):
+            self.write_ninja()
+            places = {"folder": self.ninja_path.parent, "library": self.jit_library_path, "destination": self.aot_path}
+            recipes[self.name] = {"name": self.name, "units": modules[self.name], **places}
+        return StubModule(1)
+
+    spec.build_and_load = load_if_built
+
+
+def clear_new_tensors() -> None:
+    """No kernel writes its result, so the host would read a freed tensor's bytes, and might take them for a size."""
+    torch = importlib.import_module("torch")
+    trace = importlib.import_module("torch.cuda._gpu_trace")
+    trace.register_callback_for_memory_allocation(lambda start: start and ctypes.memset(start, 0, _MIN_BLOCK_BYTES))
+    torch._C._activate_gpu_trace()
+
+
+def hide_cudnn() -> None:
+    """cuDNN reaches the driver through its private tables. Without it, FlashInfer chooses among its other back ends."""
+    sys.modules["cudnn"] = None  # type: ignore[assignment]
+
+
+def allow_forks() -> None:
+    """torch refuses CUDA in a forked process, since a real driver would not survive that. The simulated one does."""
+    cuda = importlib.import_module("torch.cuda")
+    cuda.init()
+    vars(cuda)["_is_in_bad_fork"] = lambda: False
+
+
+def inspect_models_here() -> None:
+    """vLLM would import itself once more to look at a model's class, only to keep CUDA out of this process."""
+    with suppress(ModuleNotFoundError):
+        registry = importlib.import_module("vllm.model_executor.models.registry")
+        vars(registry)["_run_in_subprocess"] = lambda inspect: inspect()

@@ -18,11 +18,17 @@ from vllm_kiln.simulator import blame
 from vllm_kiln.simulator.engine import Start
 from vllm_kiln.simulator.gpu import COMPILED_AT_RUN_TIME, DriverError, find_refusal
 from vllm_kiln.simulator.inside.options import OWN_CODE
+from vllm_kiln.simulator.inside.stand_ins import StubModule
 
 # What a function that was left out says when it is called.
 _BUILT_WITHOUT = "wheel was built without"
 _NO_SHARED_MEMORY = re.compile(r"(?i)invalid argument|shared memory|out of resource|cutlass|error internal")
 _NOT_SHOWN = "not-shown"
+_TRY_THE_GPU = "That may be the simulation's doing, so try the real GPU."
+_NEEDS_FLASHINFER = (
+    "It needs an answer from a module of FlashInfer that is not compiled yet. `vllm-kiln install --model MODEL` "
+    "compiles that, and a rehearsal in that environment then goes further."
+)
 
 
 @dataclass(frozen=True)
@@ -147,7 +153,8 @@ def _judge_ending(trial: Trial, is_explained: bool) -> Iterator[Finding]:
         yield Finding.error("engine-stopped", f"With {trial.model}, {_describe_stop(start)}.", log, _quote(start))
     elif not start.finished:
         message = f"It is not shown whether {trial.model} starts: {_describe_stop(start)}."
-        remedy = f"That may be the simulation's doing, so try the real GPU. {log}"
+        is_stub = StubModule.__name__ in start.answer.get("error", "")
+        remedy = f"{_NEEDS_FLASHINFER if is_stub else _TRY_THE_GPU} {log}"
         yield Finding.warning(_NOT_SHOWN, message, remedy, _quote(start))
     elif start.answer.get("has_towers") and not start.answer.get("tower_ran") and not is_explained:
         stopped = trial.with_towers

@@ -79,7 +79,7 @@ def _note_limits(results: Sequence[ModelResult]) -> Iterator[Finding]:
         remedy = "`vllm-kiln install --model MODEL` compiles them ahead."
         evidence = sample((f"{name}: {units} units" for name, units in modules.items()), 20)
         yield Finding.note("flashinfer-jit", message, remedy, evidence)
-    message = "The GPU was simulated: no kernel was run, and no number was checked."
+    message = "The GPU was simulated: no kernel was run, and no number was checked. cuBLAS and cuDNN were left out."
     yield Finding.note("simulated", message, "On the real GPU, run `vllm-kiln smoke`.")
 
 

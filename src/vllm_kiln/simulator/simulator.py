@@ -35,8 +35,9 @@ def _list_entry_points(include: Path, sites: Iterable[Path]) -> list[str]:
 
 def _write_fallbacks(folder: Path, names: list[str]) -> None:
     """Make them weak, so that whatever device/ defines takes their place."""
-    fallbacks = (f'[[gnu::weak]] int {name}() {{ return kiln_unmodelled("{name}"); }}\n' for name in names)
-    declaration = "int kiln_unmodelled(const char*);\n"
+    caller = "__builtin_return_address(0)"
+    fallbacks = (f'[[gnu::weak]] int {name}() {{ return kiln_unmodelled("{name}", {caller}); }}\n' for name in names)
+    declaration = "int kiln_unmodelled(const char*, const void*);\n"
     (folder / "fallbacks.cpp").write_text('extern "C" {\n' + declaration + "".join(fallbacks) + "}")
     # There are no streams to tell apart, so a per-thread form is the same call.
     forms = (f"{name}{form} = {name};\n" for name in names if re.match("(__)?cu(?!blas)", name) for form in _PER_THREAD)

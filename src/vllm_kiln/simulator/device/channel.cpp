@@ -1,4 +1,5 @@
 // The line to vllm-kiln.
+#include <dlfcn.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -57,7 +58,11 @@ int attribute(int which) {
 cudaError_t keep(int status) { return status ? last_error = cudaError_t(status) : cudaSuccess; }
 
 // Every entry point that no file here defines comes to this.
-extern "C" int kiln_unmodelled(const char* name) { return ask("unmodelled\t%s", name); }
+extern "C" int kiln_unmodelled(const char* name, const void* caller) {
+  Dl_info library{};
+  if (dladdr(caller, &library)) fprintf(stderr, "The simulated GPU declines %s, from %s.\n", name, library.dli_fname);
+  return ask("unmodelled\t%s", name);
+}
 
 ENTRY cudaError_t cudaPeekAtLastError() { return last_error; }
 

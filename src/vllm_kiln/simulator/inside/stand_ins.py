@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import importlib.util
+import math
 import sys
 from contextlib import suppress
 from typing import Any
@@ -56,6 +57,35 @@ def clear_new_tensors() -> None:
 def hide_cudnn() -> None:
     """cuDNN reaches the driver through its private tables. Without it, FlashInfer chooses among its other back ends."""
     sys.modules["cudnn"] = None  # type: ignore[assignment]
+
+
+def avoid_cudnn_in_torch() -> None:
+    backends = importlib.import_module("torch.backends")
+    backends.cudnn.enabled = False
+    backends.cuda.enable_cudnn_sdp(False)
+
+
+def tune_no_further() -> None:
+    """Have Triton's autotuner take the first configuration that the GPU accepts. There are no times to compare."""
+    if not importlib.util.find_spec("triton"):
+        return
+    tuner = importlib.import_module("triton.runtime.autotuner").Autotuner
+    prune_configs = tuner.prune_configs
+    measure = tuner._bench
+
+    def begin_tuning(self: Any, *arguments: object) -> object:
+        self.has_fitting_config = False
+        return prune_configs(self, *arguments)
+
+    def measure_until_one_fits(self: Any, *arguments: object, **options: object) -> object:
+        if getattr(self, "has_fitting_config", False):
+            return [math.inf] * 3
+        times = measure(self, *arguments, **options)
+        self.has_fitting_config = times != [math.inf] * 3
+        return times
+
+    tuner.prune_configs = begin_tuning
+    tuner._bench = measure_until_one_fits
 
 
 def allow_forks() -> None:

@@ -82,6 +82,8 @@ def start(parser: Any, job: Table, ask: Callable[[Table], Table], answer: Table)
     options.enforce_eager |= job["eager"]
     options.quantization = options.quantization or job["quantization"]
     stand_ins.inspect_models_here()
+    stand_ins.avoid_cudnn_in_torch()
+    stand_ins.tune_no_further()
     stand_ins.clear_new_tensors()
     stand_ins.note_flashinfer_builds(answer["flashinfer"], answer["recipes"] if job["recipes"] else None)
     _watch_loading(answer, job["as_given"])

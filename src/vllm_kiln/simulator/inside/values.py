@@ -25,7 +25,9 @@ class Shadow:
         self._trees = importlib.import_module("torch.utils._pytree")
 
     def _list_tensors(self, value: object) -> list[Any]:
-        return [leaf for leaf in self._trees.tree_leaves(value) if isinstance(leaf, self._torch.Tensor)]
+        if isinstance(value, list | tuple):
+            return [tensor for item in value for tensor in self._list_tensors(item)]
+        return [value] if isinstance(value, self._torch.Tensor) else []
 
     def _see_from_cpu(self, value: Any) -> Any:
         torch = self._torch
@@ -58,7 +60,7 @@ class Shadow:
         return result
 
     def _guess(self, op: Any, result: Any) -> Any:
-        if op._opname in _GIVES_ONE and isinstance(result, self._torch.Tensor) and _are_small([result]):
+        if op._opname in _GIVES_ONE and isinstance(result, self._torch.Tensor) and result.numel() == 1:
             with suppress(RuntimeError):
                 self._see_from_cpu(result).fill_(1)
         return True if op._opname in _TESTS else result
@@ -76,7 +78,7 @@ class Shadow:
     def run(self, op: Any, arguments: Any, options: Any) -> Any:
         if op.namespace != "aten" or _COMPUTES_NOTHING.fullmatch(op._opname) or self._torch.Tag.inplace_view in op.tags:
             return op(*arguments, **options)
-        inputs = self._list_tensors((arguments, options))
+        inputs = self._list_tensors((*arguments, *options.values()))
         is_on_gpu = any(tensor.is_cuda for tensor in inputs)
         if op._opname in ("index", "index_put_", "index_put"):
             arguments = (arguments[0], self._spell_out_masks(arguments[1]), *arguments[2:])

@@ -101,6 +101,8 @@ def test_the_bench_estimates_the_whole_wheel_from_a_sample_of_flash_attention(pr
     added = sum(part["cpu_seconds"] for part in found["stock"].values())
     assert result.json["whole_wheel_estimate"]["stock"] == round(result.json["stock"]["cpu_seconds"] + added)
     assert added > 0
+    without_fa3 = round(result.json["stock"]["cpu_seconds"] + found["stock"]["fa2"]["cpu_seconds"])
+    assert result.json["whole_wheel_without_fa3_estimate"]["stock"] == without_fa3
 
 
 def test_a_sample_that_fails_leaves_the_other_estimates_and_the_log_that_the_bench_names(project, cache, tmp_path):
@@ -113,7 +115,8 @@ def test_a_sample_that_fails_leaves_the_other_estimates_and_the_log_that_the_ben
         "stock": ["fa2"],
         "kiln": ["fa2"],
     }
-    assert "FA3 and the whole wheel are not estimated" in result.err
+    assert "FA3, and a whole wheel with it, are not estimated" in result.err
+    assert result.json["whole_wheel_without_fa3_estimate"]["stock"] > result.json["stock"]["cpu_seconds"]
     assert f"The full log is {log}" in result.err
     assert "FA3 is for Hopper" in log.read_text()
     assert list((cache.root / "bench/thor").rglob("*")) == [log.parent, log]

@@ -36,8 +36,11 @@ def _print_benchmark(result: Benchmark) -> None:
             f"{part['cpu_seconds']:,} s for {part['units']} {key.upper()} units" for key, part in libraries.items()
         )
         say(" and ".join(parts) or "nothing to assemble", label=f"FlashAttention, {name} (an estimate)")
-    if whole := result.whole_wheel_estimate:
-        say(f"stock takes {whole['stock'] / whole['kiln']:.1f} times our CPU time", label="Whole wheel (an estimate)")
+    recipes = {"": result.whole_wheel_estimate, " with FA3 patched out": result.whole_wheel_without_fa3_estimate}
+    for recipe, whole in recipes.items():
+        if whole:
+            times = whole["stock"] / whole["kiln"]
+            say(f"stock{recipe} takes {times:.1f} times our CPU time", label="Whole wheel (an estimate)")
 
 
 @taking_build_options(Trait.BENCH)

@@ -4,7 +4,7 @@ A stock build compiles FA2 and FA3, whatever the GPU. Ours assembles the officia
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -26,8 +26,17 @@ Estimate = dict[str, dict[str, int]]
 
 class Attention(NamedTuple):
     by_side: dict[str, Estimate]
-    # Without a library that stock compiles, a total would understate its time.
-    is_whole: bool = False
+    # The libraries that stock compiles, and whose samples failed.
+    failed: tuple[str, ...] = ("fa2", "fa3")
+
+    def add_to(self, own_seconds: Mapping[str, float], *libraries: str) -> dict[str, int] | None:
+        """Give each side's total with these libraries, or None if the lack of one would understate it."""
+        if not {*libraries}.isdisjoint(self.failed):
+            return None
+        return {
+            side: round(own_seconds[side] + sum(estimate[name]["cpu_seconds"] for name in estimate.keys() & libraries))
+            for side, estimate in self.by_side.items()
+        }
 
 
 def _pick_evenly(items: Sequence[Item], count: int) -> list[Item]:
@@ -40,15 +49,15 @@ def _warn(what: str, error: BuildError) -> None:
     get_reporter().warn(f"{what} not estimated. {error.message}\n{error.remedy}")
 
 
-def _estimate_stock(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> tuple[Estimate, bool]:
-    """Estimate the libraries whose samples compile, and say whether those are all."""
+def _estimate_stock(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> tuple[Estimate, list[str]]:
+    """Estimate the libraries whose samples compile, and name the others."""
     declared = read_declarations(ready.inputs.source)
     fetch = partial(fetch_external, ready.workspace.cache, overrides=parse_overrides(external, declared))
     stock, _ = configure_stock(ready, folder, *(fetch(project) for project in declared if "flash_attn" in project.name))
     # From ninja's file, since a plan has only what the GPU can use.
     statements = (stock.build / "build.ninja").read_text()
     estimate = {}
-    is_whole = True
+    failed = []
     for name in ("fa2", "fa3"):
         if objects := sorted(re.findall(rf"(?m)^build (\S*/_vllm_{name}_C\.dir/\S+\.cu\.o):", statements)):
             sample = _pick_evenly(objects, samples)
@@ -59,11 +68,11 @@ def _estimate_stock(ready: Planned, folder: Path, samples: int, external: Sequen
                 seconds = Side(stock, 1, {}).make(sample) / len(sample) * len(objects)
                 estimate[name] = {"units": len(objects), "sampled": len(sample), "cpu_seconds": round(seconds)}
             except BuildError as error:
-                _warn(f"{name.upper()} and the whole wheel are", error)
-                is_whole = False
+                _warn(f"{name.upper()}, and a whole wheel with it, are", error)
+                failed.append(name)
     if not estimate:
         raise BuildError("No unit of FlashAttention was compiled.", f"The log is {stock.log}")
-    return estimate, is_whole
+    return estimate, failed
 
 
 def _estimate_ours(ready: Planned, samples: int) -> Estimate:
@@ -86,8 +95,8 @@ def _estimate_ours(ready: Planned, samples: int) -> Estimate:
 def estimate_attention(ready: Planned, folder: Path, samples: int, external: Sequence[str]) -> Attention:
     """Estimate both sides, or warn if nothing of FlashAttention can be fetched and compiled."""
     try:
-        stock, is_whole = _estimate_stock(ready, folder, samples, external)
-        return Attention({"stock": stock, "kiln": _estimate_ours(ready, samples)}, is_whole)
+        stock, failed = _estimate_stock(ready, folder, samples, external)
+        return Attention({"stock": stock, "kiln": _estimate_ours(ready, samples)}, tuple(failed))
     except BuildError as error:
         _warn("The whole wheel is", error)
         return Attention({})

@@ -37,9 +37,11 @@ class Benchmark(Frozen):
     stock: SideResult
     kiln: SideResult
     kernels: dict[str, list[str]]
-    # Both are by side.
+    # These are by side.
     attention_estimate: dict[str, Estimate] | None
     whole_wheel_estimate: dict[str, int] | None
+    # Against the best that the stock recipe can do for a GPU with no use for FA3, which is to patch it out.
+    whole_wheel_without_fa3_estimate: dict[str, int] | None
 
 
 def choose_units(plan: Plan, pattern: _Pattern, ours: Plan) -> list[Unit]:
@@ -110,15 +112,13 @@ def run_benchmark(request: Request, cache: Cache, pattern: _Pattern, samples: in
                 ready.workspace.forget()
         # An estimate that failed has sent the user to its log.
         log = folder / "attention/build.log"
-        logged = log.read_bytes() if log.exists() and not attention.is_whole else None
+        logged = log.read_bytes() if log.exists() and attention.failed else None
         shutil.rmtree(folder)
         if logged is not None:
             log.parent.mkdir(parents=True)
             log.write_bytes(logged)
-    whole = {
-        side: round(sides[side].cpu_seconds + sum(library["cpu_seconds"] for library in estimate.values()))
-        for side, estimate in attention.by_side.items()
-    }
+    own_seconds = {name: side.cpu_seconds for name, side in sides.items()}
+    needs_fa3 = "fa3" in request.profile.families
     return Benchmark(
         profile=request.profile.name,
         vllm=ready.lock.vllm,
@@ -127,5 +127,6 @@ def run_benchmark(request: Request, cache: Cache, pattern: _Pattern, samples: in
         **sides,
         kernels=fates,
         attention_estimate=attention.by_side or None,
-        whole_wheel_estimate=whole if attention.is_whole and pattern is None else None,
+        whole_wheel_estimate=None if pattern else attention.add_to(own_seconds, "fa2", "fa3"),
+        whole_wheel_without_fa3_estimate=None if pattern or needs_fa3 else attention.add_to(own_seconds, "fa2"),
     )

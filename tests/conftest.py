@@ -10,7 +10,17 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from packaging.requirements import Requirement
-from support import CUTLASS_FILES, ROOT, TOY, Compiler, Warnings, official_wheel, small_profile, write_files
+from support import (
+    CUTLASS_FILES,
+    ROOT,
+    TOY,
+    Compiler,
+    Warnings,
+    name_upstream,
+    official_wheel,
+    small_profile,
+    write_files,
+)
 
 from vllm_kiln.base.network import using_network
 from vllm_kiln.base.process import get_host_cpu
@@ -27,6 +37,8 @@ from vllm_kiln.toolchain.provision import provision
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 os.environ.pop("MAX_JOBS", None)
+# A git source is held against upstream's repository, which no test is to fetch.
+os.environ |= name_upstream(Path("/nonexistent"))
 KEPT = Path(os.environ.setdefault("VLLM_KILN_TEST_CACHE", f"{Cache.at(None).root}-tests"))
 # What the stand-in for the official wheel is compiled with, as that of 0.35.0 was.
 UPSTREAM_CUDA = Minor(13, 0)

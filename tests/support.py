@@ -18,6 +18,7 @@ from pathlib import Path
 
 from vllm_kiln.base.process import make_environment
 from vllm_kiln.base.progress import Reporter
+from vllm_kiln.sources.urls import VLLM_REPOSITORY
 from vllm_kiln.wheels.pack import write_wheel
 
 ROOT = Path(__file__).parent.parent
@@ -110,6 +111,12 @@ def git(folder, *arguments):
     return subprocess.run(
         ["git", *identity, *arguments], cwd=folder, check=True, capture_output=True, text=True
     ).stdout.strip()
+
+
+def name_upstream(repository):
+    """The variables with which git takes this repository for vLLM's own."""
+    key = f"url.{repository.as_uri()}.insteadOf"
+    return {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": key, "GIT_CONFIG_VALUE_0": VLLM_REPOSITORY}
 
 
 def write_files(folder, files):

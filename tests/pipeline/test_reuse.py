@@ -1,6 +1,7 @@
 """A change that touches nothing compiled takes its libraries from an earlier build or, if asked, from the release."""
 
 import json
+import re
 import shutil
 import tarfile
 import zipfile
@@ -15,8 +16,8 @@ from vllm_kiln.cache.checksums import record_checksum
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
-from vllm_kiln.pipeline.libraries.choice import choose_place
-from vllm_kiln.pipeline.libraries.official import require_release_kernels
+from vllm_kiln.pipeline.libraries.choice import choose_externals
+from vllm_kiln.pipeline.libraries.whole_wheel import choose_whole_wheel
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.sources.compiled import is_compiled_input
 from vllm_kiln.sources.index import Index
@@ -54,7 +55,7 @@ def test_a_python_patch_reuses_our_libraries_and_gives_the_wheel_that_a_compile_
     manifest = result.json["manifest"]
     assert (manifest["reused"], manifest["units"]) == ({"origin": "build", "wheel": first["manifest"]["wheel"]}, [])
     assert manifest["origins"]["vllm/_C.abi3.so"] == "reused"
-    assert manifest["verification"] == first["manifest"]["verification"]
+    assert manifest["verification"] == first["manifest"]["verification"] | {"subject": manifest["wheel"]["name"]}
     assert zipfile.ZipFile(result.json["wheel"]).read("vllm/__init__.py").endswith(b"\nFIXED = 1\n")
     inputs = ["--vllm", TOY, "--patch", python_patch, "--release-wheel", arm_wheel]
     compiled = kiln("build", "--locked", tmp_path / "kiln.lock", *inputs, "--out", tmp_path / "again", "--json").json
@@ -103,7 +104,7 @@ def test_reuse_release_compiles_nothing_and_is_made_again_from_its_lock(thor, ar
     result = kiln("build", *thor, *inputs, "--reuse-release", "--out", tmp_path)
     assert result.code == 0, result.err
     manifest = result.json["manifest"]
-    assert manifest["wheel"]["name"].startswith("vllm-0.35.0+thor.cu130.retargeted-cp311-abi3-")
+    assert re.match(r"vllm-0\.35\.0\+thor\.cu130\.p\w{7}\.retargeted-cp311-abi3-", manifest["wheel"]["name"])
     assert (manifest["reused"]["origin"], manifest["reused"]["wheel"]["name"]) == ("release", arm_wheel.name)
     assert (manifest["units"], list((cache.root / "work/thor-0.35.0/build").iterdir())) == ([], [])
     assert manifest["origins"]["vllm/_C.abi3.so"] == "release, assembled"
@@ -162,6 +163,10 @@ def released(tmp_path, warnings_offline):
     return cache
 
 
+def choose_place(*arguments):
+    return choose_externals(*arguments, "2.14.0")
+
+
 def candidate(cache, files, tag="v0.35.1rc0"):
     """A checkout like upstream's main, whose newest tag has no wheel: the arguments that choose its route."""
     checkout = shutil.copytree(TOY, cache.root.parent / "checkout")
@@ -176,7 +181,7 @@ def candidate(cache, files, tag="v0.35.1rc0"):
 def test_a_checkout_with_the_kernels_of_its_release_takes_that_releases_externals(released, warnings_offline):
     arguments = candidate(released, {"vllm/new.py": ""})
     assert choose_place(*arguments).wheel == Index(released).fetch_wheel("vllm", "0.35.0", "aarch64")
-    require_release_kernels(*arguments, [])
+    choose_whole_wheel(*arguments, [])
     assert warnings_offline == []
 
 
@@ -203,10 +208,10 @@ def changed(way, cache, files, tmp_path):
 @pytest.mark.parametrize("way", ["patch", "unpacked", "checkout"])
 def test_a_project_whose_pin_has_moved_is_built_or_the_build_stops(released, warnings_offline, tmp_path, way):
     request, *rest = changed(way, released, MOVED, tmp_path)
-    with pytest.raises(BuildError, match=r"(?s)Could not fetch flash_attn at 1234.*another revision of flash_attn"):
+    with pytest.raises(BuildError, match=r"(?s)Could not fetch flash_attn at 1234.*It has to be compiled"):
         choose_place(request, *rest)
     assert choose_place(replace(request, externals="release"), *rest).wheel
-    assert warnings_offline[-1].startswith("As asked, flash_attn will be those of vllm-0.35.0-")
+    assert warnings_offline[-1].startswith("As asked, flash_attn will be that of vllm-0.35.0-")
 
 
 def test_a_moved_pin_that_can_be_fetched_is_what_the_build_gets(released, tmp_path):
@@ -215,12 +220,12 @@ def test_a_moved_pin_that_can_be_fetched_is_what_the_build_gets(released, tmp_pa
     arguments = changed("patch", released, files, tmp_path)
     with using_network(True):
         place = choose_place(*arguments)
-    assert (place.route, [project.pin.revision for project in place.projects]) == ("source", [pin])
+    assert (place.route, [project.pin.revision for project in place.projects]) == ("mixed", [pin])
 
 
 def test_a_patch_to_an_externals_cmake_is_not_lost(released, tmp_path):
-    files = {FLASH_ATTENTION: (TOY / FLASH_ATTENTION).read_text() + "# A comment\n"}
-    with pytest.raises(BuildError, match="another revision of flash_attn"):
+    files = {FLASH_ATTENTION: (TOY / FLASH_ATTENTION).read_text() + "set(FAST ON)\n"}
+    with pytest.raises(BuildError, match="It has to be compiled"):
         choose_place(*changed("patch", released, files, tmp_path))
 
 
@@ -230,17 +235,17 @@ def test_a_change_to_the_rust_programs_stops_the_build(released, tmp_path, way):
         choose_place(*changed(way, released, {"rust/src/main.rs": "fn main() {}\n", "README.md": ""}, tmp_path))
 
 
-def test_a_candidate_whose_externals_cannot_be_fetched_falls_back_to_the_release_before_it(released, warnings_offline):
+def test_a_changed_kernel_leaves_the_externals_with_the_release(released, warnings_offline):
     arguments = candidate(released, {"csrc/new.cu": ""})
     assert choose_place(*arguments).wheel.name.startswith("vllm-0.35.0-")
-    assert warnings_offline[0].endswith("Using those of release 0.35.0, which has the same pins.")
+    assert warnings_offline == []
     with pytest.raises(InputError, match=r"wheel of 0\.35\.0 cannot be reused.*differ: csrc/new\.cu\."):
-        require_release_kernels(*arguments, [])
+        choose_whole_wheel(*arguments, [])
 
 
 def test_with_no_release_to_fall_back_to_both_causes_are_named(released):
-    with pytest.raises(BuildError, match=r"(?s)flash_attn\.cmake names no repository.*No release can") as raised:
-        choose_place(*candidate(released, {}, "v0.34.1rc0"))
+    with pytest.raises(BuildError, match=r"(?s)Could not fetch flash_attn.*No release can") as raised:
+        choose_place(*candidate(released, MOVED, "v0.34.1rc0"))
     assert ("--release-wheel" in raised.value.remedy, "--externals source" in raised.value.remedy) == (True, False)
 
 
@@ -248,4 +253,4 @@ def test_an_edited_folder_is_held_against_the_indexs_source_although_it_calls_it
     write_files(folder := shutil.copytree(TOY, tmp_path / "unpacked"), {"csrc/ops.h": ""})
     thor = find_profile("thor")
     with pytest.raises(InputError, match=r"differ: csrc/ops\.h\."):
-        require_release_kernels(Request(thor), released, open_source(folder, released), resolve(thor, "0.35.0"), [])
+        choose_whole_wheel(Request(thor), released, open_source(folder, released), resolve(thor, "0.35.0"), [])

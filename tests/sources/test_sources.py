@@ -16,7 +16,8 @@ from vllm_kiln.cache.store import Cache
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.patches import read_patch
 from vllm_kiln.sources.patching import apply_patch
-from vllm_kiln.sources.remote import fetch_pull_request, fetch_source, split_url
+from vllm_kiln.sources.remote import fetch_pull_request, fetch_source
+from vllm_kiln.sources.urls import split_url
 from vllm_kiln.sources.vllm import open_source
 
 
@@ -54,6 +55,15 @@ def test_a_checkout_is_copied_with_its_uncommitted_work_and_left_alone(repositor
         ("git+https://me:pw@example.org/vllm.git@fix/thor", ("https://me:pw@example.org/vllm.git", "fix/thor")),
         ("git@example.org:me/vllm.git@v0.35.0", ("git@example.org:me/vllm.git", "v0.35.0")),
         ("../vllm@2", None),
+        (
+            "https://example.org/me/vllm/pull/12/files?w=1#diff-a",
+            ("https://example.org/me/vllm.git", "refs/pull/12/head"),
+        ),
+        ("https://example.org/me/vllm/pull/12/commits/abc1234", ("https://example.org/me/vllm.git", "abc1234")),
+        ("https://me:p#w@example.org/me/vllm/tree/fix/thor/", ("https://me:p#w@example.org/me/vllm.git", "fix/thor")),
+        ("https://example.org/me/vllm/commit/abc1234", ("https://example.org/me/vllm.git", "abc1234")),
+        ("https://example.org/me/vllm/releases/tag/v0.36.0", ("https://example.org/me/vllm.git", "v0.36.0")),
+        ("https://example.org/me/vllm.git@a/tree/b", ("https://example.org/me/vllm.git", "a/tree/b")),
     ],
 )
 def test_a_url_and_its_ref(text, parts):

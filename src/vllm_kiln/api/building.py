@@ -10,6 +10,7 @@ from vllm_kiln.base.values import Frozen
 from vllm_kiln.host.gpu import find_target
 from vllm_kiln.pipeline.build import build_wheel
 from vllm_kiln.pipeline.finish.stage import Published
+from vllm_kiln.pipeline.libraries.externals import Decision
 from vllm_kiln.pipeline.planned import FamilyPlan
 from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
@@ -23,7 +24,9 @@ class ExternalsPlan(Frozen):
     wheel: str | None
     # The official wheel's libraries that are for other GPUs.
     left_out: tuple[str, ...]
+    # Those that are compiled.
     projects: tuple[ExternalPin, ...]
+    decisions: dict[str, Decision]
 
 
 class BuildPlan(Frozen):
@@ -32,6 +35,8 @@ class BuildPlan(Frozen):
     ok: bool = True
     profile: str
     vllm: str
+    # The wheel's own.
+    version: str
     toolchain: dict[str, str]
     cutlass: CutlassPin
     externals: ExternalsPlan
@@ -64,6 +69,7 @@ def plan(
         return BuildPlan(
             profile=ready.lock.profile.name,
             vllm=ready.lock.vllm,
+            version=compilation.environment["VLLM_VERSION_OVERRIDE"],
             toolchain=compilation.toolchain.versions(),
             cutlass=compilation.cutlass,
             externals=ExternalsPlan(
@@ -71,6 +77,7 @@ def plan(
                 wheel=externals.wheel.name if externals.wheel else None,
                 left_out=ready.supply.dropped,
                 projects=compilation.externals,
+                decisions=dict(externals.decisions),
             ),
             families=ready.describe_families(),
             units=ready.plan.units,

@@ -1,7 +1,6 @@
 """`rehearse`."""
 
 from vllm_kiln.api.arguments import Models, PathLike, ProfileLike, working
-from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.base.values import ensure_list
@@ -9,6 +8,7 @@ from vllm_kiln.host.gpu import choose_driver, find_target
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.simulator import run
 from vllm_kiln.simulator.models import open_models
+from vllm_kiln.sources.official import fetch_named_wheel
 
 
 def rehearse(
@@ -30,4 +30,4 @@ def rehearse(
     setting = run.Setting(target, choose_driver(target, driver_cuda), eager, timeout, memory_mib)
     with working(cache_dir, reporter) as cache:
         opened = open_models(ensure_list(models))
-        return run.rehearse(cache, locate(subject, target.cpu, cache), setting, opened)
+        return run.rehearse(cache, fetch_named_wheel(cache, subject, target.cpu), setting, opened)

@@ -14,20 +14,9 @@ from vllm_kiln.kernels import verify as judging
 from vllm_kiln.kernels.linkage import Providers
 from vllm_kiln.kernels.subject import Subject, find_site_packages, open_subject
 from vllm_kiln.kernels.verify import Check
-from vllm_kiln.policy.releases import parse_release
 from vllm_kiln.records.report import Report
-from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.links import fetch_wheel
-
-
-def locate(wanted: PathLike, cpu: str, cache: Cache) -> Path:
-    """Take a path as it is, download a URL, or fetch the index's wheel of `vllm==X` for that CPU."""
-    spelled = str(wanted).replace(" ", "").lower()
-    if spelled.startswith(("http://", "https://")):
-        return fetch_wheel(cache, str(wanted))
-    if spelled.startswith("vllm=="):
-        return Index(cache).fetch_wheel("vllm", str(parse_release(spelled)), cpu)
-    return expand_user(wanted)
+from vllm_kiln.sources.commits import UPSTREAM
+from vllm_kiln.sources.official import fetch_named_wheel
 
 
 def _find_torch(subject: Subject, python: Path | None, load: bool) -> tuple[Providers | None, Path | None]:
@@ -53,11 +42,12 @@ def verify_each(
     strict: bool,
     python: PathLike | None,
     load: bool,
+    commit_wheels: str = UPSTREAM,
 ) -> list[Report]:
     """Make a report for each profile, in their order. Each wheel is unpacked once."""
     targets = list(map(find_target, profiles))
     drivers = [choose_driver(profile, driver_cuda) for profile in targets]
-    paths = [locate(subject, profile.cpu, cache) for profile in targets]
+    paths = [fetch_named_wheel(cache, subject, profile.cpu, commit_wheels) for profile in targets]
     reports = {}
     for path in dict.fromkeys(paths):
         with cache.scratch() as scratch, open_subject(path, scratch) as opened:
@@ -77,9 +67,10 @@ def verify(
     strict: bool = False,
     python: PathLike | None = None,
     load: bool = False,
+    commit_wheels: str = UPSTREAM,
     cache_dir: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> Report:
-    """Say what a wheel, a library, an environment or `vllm==X` will do on a GPU. A failure is in the report."""
+    """Say what a wheel, a library, an environment, `vllm==X` or `vllm@COMMIT` will do on a GPU."""
     with working(cache_dir, reporter) as cache:
-        return verify_each(cache, subject, [profile], driver_cuda, strict, python, load)[0]
+        return verify_each(cache, subject, [profile], driver_cuda, strict, python, load, commit_wheels)[0]

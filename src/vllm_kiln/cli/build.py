@@ -18,8 +18,11 @@ from vllm_kiln.records.stored import read_lock
 def _print_plan(plan: building.BuildPlan) -> None:
     rows = ((name, str(family.units), ", ".join(family.archs), family.origin) for name, family in plan.families.items())
     print_table(("Family", "Units", "Archs", "From"), rows)
+    if decisions := plan.externals.decisions.items():
+        print_table(("Project", "From", "Why"), ((name, choice.origin, choice.reason) for name, choice in decisions))
+    say(plan.version, label="Version")
     say(f"{plan.cutlass.route}, from {plan.cutlass.origin}", label="CUTLASS")
-    origins = plan.externals.wheel or ", ".join(f"{pin.name} ({pin.origin})" for pin in plan.externals.projects)
+    origins = ", ".join(dict.fromkeys(choice.where for _, choice in decisions if choice.where))
     say(plan.externals.route + (f", from {origins}" if origins else ""), label="Externals")
     if plan.reused:
         print_reused(plan.reused)

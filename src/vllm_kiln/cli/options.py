@@ -16,4 +16,5 @@ DriverCuda = Annotated[
     str | None, Option("--driver-cuda", metavar="X.Y", help="As nvidia-smi shows it. Default: the platform's.")
 ]
 Jobs = Annotated[int | None, Option("--jobs", "-j", min=1, help="Most jobs at once. Default: MAX_JOBS, or all cores.")]
+CommitWheels = Annotated[str, Option("--commit-wheels", metavar="URL", help="Where vLLM's wheels for each commit are.")]
 Offline = Annotated[bool, Option("--offline", help="Use only what an earlier run fetched.")]

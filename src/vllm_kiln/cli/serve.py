@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.documents import parse_minor
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import expand_user
@@ -26,6 +25,7 @@ from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.formats import Format, expand_values, render
 from vllm_kiln.serve.install import InstallOptions
 from vllm_kiln.serve.wheel import WheelNeeds, read_wheel_needs
+from vllm_kiln.sources.official import fetch_named_wheel
 
 Update = Annotated[bool, Option("--update", help="Change the environment if it exists.")]
 NoKernels = Annotated[bool, Option("--no-kernels", help="Leave FlashInfer's kernels to the server's first start.")]
@@ -78,7 +78,7 @@ def install(
     folder = resolve_venv(venv)
     with reporting():
         kernels = KernelOptions(open_models(model or ()), flashinfer_index, jobs)
-        needs = read_wheel_needs(locate(wheel, get_host_cpu(), cache))
+        needs = read_wheel_needs(fetch_named_wheel(cache, wheel, get_host_cpu()))
         target = _choose_profile(needs, profile)
         order = InstallOptions(needs, target, folder, parse_minor("--python", python), torch_index, own_gcc, update)
         system, findings = make_ready(cache, order, None if no_kernels else kernels)

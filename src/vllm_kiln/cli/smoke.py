@@ -7,7 +7,6 @@ from typing import Annotated
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.cache.store import Cache
@@ -19,6 +18,7 @@ from vllm_kiln.host.gpu import is_auto
 from vllm_kiln.kernels.subject import open_subject
 from vllm_kiln.smoke.host import choose_profile, probe_host
 from vllm_kiln.smoke.suite import CaseOutcome, SmokeReport, Suite
+from vllm_kiln.sources.official import fetch_named_wheel
 
 _SUBJECTS = "Give a wheel, a library, or the folder or python of an environment."
 
@@ -53,7 +53,7 @@ def smoke(
     """Run a small case for each kernel family on this GPU, and compare it with torch."""
     wanted = None if is_auto(profile) else find_profile(profile)
     with reporting() as reporter:
-        path = locate(subject, get_host_cpu(), Cache.at(cache_dir)) if subject else None
+        path = fetch_named_wheel(Cache.at(cache_dir), subject, get_host_cpu()) if subject else None
         if path and not path.exists():
             raise InputError(f"{path} does not exist.", _SUBJECTS)
         host = probe_host(find_python(python, path))

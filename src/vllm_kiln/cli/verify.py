@@ -11,13 +11,14 @@ from typer import Argument, Exit, Option
 
 from vllm_kiln.api.verifying import verify_each
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.cli.options import CacheDir, DriverCuda, Jobs, Json, ProfileName
+from vllm_kiln.cli.options import CacheDir, CommitWheels, DriverCuda, Jobs, Json, ProfileName
 from vllm_kiln.cli.output import format_duration, print_findings, print_json, print_table, reporting, say, style_word
 from vllm_kiln.gpus.profile import read_profiles
 from vllm_kiln.policy.known import unmangle
 from vllm_kiln.records.comparison import Comparison
 from vllm_kiln.records.manifest import Manifest, Reused
 from vllm_kiln.records.report import Report
+from vllm_kiln.sources.commits import UPSTREAM
 
 
 def _split_by_gpu(report: Report) -> list[Report]:
@@ -53,7 +54,7 @@ def print_reports(reports: Sequence[Report]) -> None:
 
 
 def print_reused(reused: Reused) -> None:
-    whose = "an earlier build" if reused.origin == "build" else "the release"
+    whose = "an earlier build" if reused.origin == "build" else "the official wheel"
     say(f"every library, from {whose} ({reused.wheel.name})", label="Reused")
 
 
@@ -86,7 +87,7 @@ def print_published(wheel: Path, manifest: Manifest, json: bool) -> None:
 
 
 def verify(
-    subject: Annotated[str, Argument(help="A wheel, a library, an environment's folder or python, a URL or vllm==X.")],
+    subject: Annotated[str, Argument(help="A wheel, a library, an environment, a URL, vllm==X or vllm@COMMIT.")],
     profiles: Annotated[
         list[str], Option("--profile", "-p", help="A target or TOML file. Repeat it, use commas, or give `all`.")
     ],
@@ -94,6 +95,7 @@ def verify(
     strict: Annotated[bool, Option("--strict", help="Fail on any PTX that the driver must compile.")] = False,
     python: Annotated[Path | None, Option(help="An environment whose torch the libraries are checked against.")] = None,
     load: Annotated[bool, Option("--load", help="Run the libraries' code, to see which ops they register.")] = False,
+    commit_wheels: CommitWheels = UPSTREAM,
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
@@ -101,7 +103,7 @@ def verify(
     names = [part for name in profiles for part in ([name] if Path(name).is_file() else name.split(","))]
     targets = read_profiles() if [name.lower() for name in names] == ["all"] else names
     with reporting():
-        ordered = verify_each(Cache.at(cache_dir), subject, targets, driver_cuda, strict, python, load)
+        ordered = verify_each(Cache.at(cache_dir), subject, targets, driver_cuda, strict, python, load, commit_wheels)
     ok = all(report.ok for report in ordered)
     if not json:
         print_reports(ordered)
@@ -113,7 +115,7 @@ def verify(
 
 
 def retarget(
-    wheel: Annotated[str, Argument(help="A wheel, a URL or vllm==X.")],
+    wheel: Annotated[str, Argument(help="A wheel, a URL, vllm==X or vllm@COMMIT.")],
     profile: ProfileName,
     out: Annotated[Path | None, Option(help="The folder for the results. Default: dist/PROFILE-retargeted.")] = None,
     driver_cuda: DriverCuda = None,
@@ -127,6 +129,7 @@ def retarget(
         list[Path] | None,
         Option(metavar="MODEL", help="Assemble only the kernels that this model can launch. May be repeated."),
     ] = None,
+    commit_wheels: CommitWheels = UPSTREAM,
 ) -> None:
     """Make an existing wheel native for one GPU, with no C++ compiled."""
     # Here, so that `verify` does not wait for the toolchain's modules to be imported.
@@ -141,6 +144,7 @@ def retarget(
             jobs=jobs,
             rehearse=rehearse,
             for_model=for_model or (),
+            commit_wheels=commit_wheels,
             cache_dir=cache_dir,
             reporter=reporter,
         )

@@ -136,3 +136,8 @@ def check_linkage(
     yield from check_symbol_versions(subject.libraries, limits, f"{profile.name}'s system")
     yield from _check_runtime(subject.libraries, profile, driver, build)
     yield from _check_symbols(subject, providers, build)
+
+
+def uses_cpp_abi(library: Library) -> bool:
+    """Say whether it calls torch's C++ interface, which changes with each release, and not only the stable one."""
+    return any(symbol.name.startswith("_Z") and _TORCH.match(symbol.name) for symbol in library.imports)

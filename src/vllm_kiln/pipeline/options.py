@@ -7,6 +7,7 @@ from enum import Flag, auto
 from pathlib import Path
 from typing import Annotated
 
+from packaging.version import Version
 from pydantic import BeforeValidator, PlainValidator
 
 from vllm_kiln.base.files import expand_user
@@ -15,6 +16,7 @@ from vllm_kiln.gpus.profile import Profile, Word
 from vllm_kiln.host.gpu import find_target
 from vllm_kiln.records.lock import Lock
 from vllm_kiln.records.stored import read_lock
+from vllm_kiln.sources.urls import split_pull_request
 
 
 class Trait(Flag):
@@ -56,12 +58,27 @@ def _parse_python(value: object) -> Minor | Path:
     return expand_user(str(value)) if is_path else Minor.parse(value)
 
 
+def _parse_version(value: object) -> str:
+    try:
+        return Version(_parse_text(value)).public
+    except ValueError:
+        raise ValueError("it must be a version, written as text with all its parts, such as 2.14.0") from None
+
+
+def _parse_pull_request(value: object) -> int | str:
+    """Keep a URL as it is, since it also names the repository."""
+    repository, number = split_pull_request(str(value), "")
+    return str(value).strip() if repository else number
+
+
 def _parse_lock(lock: object) -> Lock:
     return lock if isinstance(lock, Lock) else read_lock(expand_user(_parse_text(lock)))
 
 
 ONE_OR_MANY = BeforeValidator(ensure_list)
 Text = Annotated[str, PlainValidator(_parse_text)]
+VersionText = Annotated[str, PlainValidator(_parse_version)]
+PullRequests = Annotated[tuple[Annotated[int | str, PlainValidator(_parse_pull_request)], ...], ONE_OR_MANY]
 UserPath = Annotated[Path, PlainValidator(lambda value: expand_user(_parse_text(value)))]
 UserPaths = Annotated[tuple[UserPath, ...], ONE_OR_MANY]
 Words = Annotated[tuple[Word, ...], ONE_OR_MANY]

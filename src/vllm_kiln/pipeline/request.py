@@ -21,16 +21,19 @@ from vllm_kiln.pipeline.options import (
     LockChoice,
     Option,
     ProfileChoice,
+    PullRequests,
     PythonChoice,
     Text,
     Trait,
     UserPath,
     UserPaths,
+    VersionText,
     Words,
 )
-from vllm_kiln.records.pins import CutlassRoute, ExternalsRoute
+from vllm_kiln.records.pins import CutlassRoute, ExternalsChoice
+from vllm_kiln.sources import commits
 from vllm_kiln.sources.cutlass import UPSTREAM
-from vllm_kiln.sources.remote import VLLM_REPOSITORY
+from vllm_kiln.sources.urls import VLLM_REPOSITORY
 from vllm_kiln.toolchain.own import Own
 
 _RULE = Trait.DECIDED_BY_LOCK | Trait.MATRIX
@@ -48,7 +51,7 @@ class Request:
         Text | None,
         Option(
             "--vllm SOURCE",
-            "A release, `latest`, GIT_URL@REF, a folder or a .tar.gz. Default: the profile's.",
+            "A release, `latest`, GIT_URL@REF, a GitHub page, a folder or a .tar.gz. Default: the profile's.",
             _MACHINE,
         ),
     ] = None
@@ -85,19 +88,17 @@ class Request:
         UPSTREAM
     )
     patches: Annotated[UserPaths, Option("--patch FILE", "A diff to apply to vLLM.", _LOCATION)] = ()
-    pr: Annotated[
-        tuple[PositiveInt, ...], ONE_OR_MANY, Option("--pr N", "A pull request to apply.", Trait.DECIDED_BY_LOCK)
-    ] = ()
-    pr_repo: Annotated[Text, Option("--pr-repo URL", "Where pull requests are fetched from.", Trait.REPRODUCE)] = (
+    pr: Annotated[PullRequests, Option("--pr N|URL", "A pull request to apply.", _RULE)] = ()
+    pr_repo: Annotated[Text, Option("--pr-repo URL", "Where pull requests are fetched from.", _LOCATION)] = (
         VLLM_REPOSITORY
     )
     skip_patches: Annotated[Words, Option("--skip-patch NAME", "One of our patches to leave out.", _RULE)] = ()
     with_patches: Annotated[Words, Option("--with-patch NAME", "One of our opt-in patches to apply.", _RULE)] = ()
     externals: Annotated[
-        Annotated[ExternalsRoute, ANY_CASE] | None,
+        Annotated[ExternalsChoice, ANY_CASE] | None,
         Option(
             "--externals release|source|none",
-            "Default: release, where an official wheel fits; else source.",
+            "Default: each project from an official wheel with its pin, or else from source.",
             _COMPILE_RULE,
         ),
     ] = None
@@ -105,7 +106,9 @@ class Request:
         tuple[Text, ...],
         ONE_OR_MANY,
         Option(
-            "--external NAME=WHERE", "A git URL or a folder for one external project.", _MACHINE | Trait.SHAPES_COMPILE
+            "--external NAME=WHERE",
+            "A git URL or a folder to compile one external project from.",
+            _MACHINE | Trait.MATRIX | Trait.SHAPES_COMPILE,
         ),
     ] = ()
     families: Annotated[
@@ -123,8 +126,8 @@ class Request:
         bool,
         Option(
             "--reuse-release",
-            "For a change to Python only: take every library from the official wheel.",
-            Trait.DECIDED_BY_LOCK,
+            "For a change to Python only: take every library from an official wheel.",
+            _RULE,
         ),
     ] = False
     rehearse: Annotated[
@@ -147,6 +150,15 @@ class Request:
     cluster: Annotated[UserPath, Option("--cluster DIR", "The folder that `cluster` wrote, for --distribute.")] = Path(
         "cluster"
     )
+    vllm_version: Annotated[
+        VersionText | None, Option("--vllm-version V", "The version of a source that has no usable tag.", _RULE)
+    ] = None
+    torch: Annotated[
+        VersionText | None, Option("--torch V", "Build against this torch, and not the one that vLLM pins.", _RULE)
+    ] = None
+    commit_wheels: Annotated[
+        Text, Option("--commit-wheels URL", "Where vLLM's wheels for each commit are.", _LOCATION)
+    ] = commits.UPSTREAM
 
     @model_validator(mode="wrap")
     @classmethod

@@ -1,5 +1,6 @@
 """The lock, which pins what went into a build."""
 
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -28,6 +29,12 @@ def redact_profile(profile: Profile) -> Profile:
     return profile.model_copy(update={"platform": platform, "combines": tuple(map(redact_profile, profile.combines))})
 
 
+def read_commit_label(wheel: str) -> str:
+    """Read the start of a commit's hash from a wheel's file name. A release's has none."""
+    label = re.search(r"[+.]g([0-9a-f]{7,40})[.-]", wheel)
+    return label[1] if label else ""
+
+
 class Pinned(Frozen):
     name: str
     sha256: str
@@ -42,10 +49,22 @@ class PatchPin(Pinned):
     shipped: bool = Field(False, exclude_if=is_unset)
 
 
+class TakenWheel(Pinned):
+    """This is an official wheel, and the external projects that come from it."""
+
+    # Of main. A release's wheel has none.
+    commit: str = Field("", pattern=r"^([0-9a-f]{40})?$", exclude_if=is_unset)
+    projects: tuple[str, ...]
+
+
 class Compilation(Frozen):
     """This is all that decides what the compiler makes."""
 
     source: Pinned
+    # Of a git source, unless it is just what upstream has tagged.
+    commit: str = Field("", pattern=r"^[0-9a-f]*$", exclude_if=is_unset)
+    # What --torch asked for.
+    torch: str = Field("", exclude_if=is_unset)
     patches: tuple[PatchPin, ...]
     skipped_patches: tuple[str, ...] = Field((), exclude_if=is_unset)
     cutlass: CutlassPin
@@ -53,6 +72,8 @@ class Compilation(Frozen):
     environment: dict[str, str]
     flags: dict[str, str]
     externals: tuple[ExternalPin, ...] = Field((), exclude_if=is_unset)
+    # The lock's `release_wheel` is one of them. Version 0.1.0 recorded none.
+    taken: tuple[TakenWheel, ...] = Field((), exclude_if=is_unset)
     left_out: LeftOutField = Field(NOTHING_LEFT_OUT, exclude_if=is_unset)
     # Nothing is compiled: every library is the release wheel's.
     reuse_release: bool = Field(False, exclude_if=is_unset)
@@ -104,6 +125,10 @@ class BuildLock(_CommonLock):
     def left_out(self) -> LeftOut:
         return self.compilation.left_out
 
+    @property
+    def commit(self) -> str:
+        return self.compilation.commit
+
 
 class RetargetLock(_CommonLock):
     kind: Literal["retarget"] = "retarget"
@@ -112,6 +137,11 @@ class RetargetLock(_CommonLock):
     left_out: LeftOutField = Field(NOTHING_LEFT_OUT, exclude_if=is_unset)
     # What follows `.partial` in the wheel's version.
     partial_label: str = Field("", pattern=r"^(\.k[0-9a-f]+)?$", exclude_if=is_unset)
+
+    @property
+    def commit(self) -> str:
+        """This is only the start of the hash, as the official wheel's name has it."""
+        return read_commit_label(self.release_wheel.name)
 
 
 Lock = BuildLock | RetargetLock

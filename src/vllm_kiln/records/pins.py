@@ -12,7 +12,9 @@ from vllm_kiln.wheels.package import PythonPackage
 
 CutlassRoute = Literal["pinned", "bundled"]
 # "none" serves a plan or a benchmark of vLLM's own sources. No wheel is made that way.
-ExternalsRoute = Literal["release", "source", "none"]
+ExternalsChoice = Literal["release", "source", "none"]
+# "mixed" has some projects from official wheels, and compiles others.
+ExternalsRoute = Literal[ExternalsChoice, "mixed"]
 
 OwnTool = Literal["torch", "python", "nvcc"]
 

@@ -14,7 +14,8 @@ from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.records.pins import CutlassPin, CutlassRoute
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.remote import OUT_OF_REACH, clone_once
+from vllm_kiln.sources.mirror import OUT_OF_REACH
+from vllm_kiln.sources.remote import clone_once
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.wheels.archive import open_wheel
 

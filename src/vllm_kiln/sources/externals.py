@@ -12,7 +12,8 @@ from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.git import run_git
 from vllm_kiln.host.trees import copy_tree, hash_tree, require_digest
 from vllm_kiln.records.pins import ExternalPin
-from vllm_kiln.sources.remote import clone_once, split_url
+from vllm_kiln.sources.remote import clone_once
+from vllm_kiln.sources.urls import split_url
 from vllm_kiln.sources.vllm import Source
 
 FOLDER = "folder"
@@ -31,6 +32,18 @@ class Declaration:
     submodules: tuple[str, ...]
     # How CMake is told of a copy: FetchContent's own setting or, where that has no effect, vLLM's.
     cmake_variable: str | None
+    # The file's words, without its comments and its pin.
+    rules: tuple[str, ...] = ()
+
+    @property
+    def file(self) -> str:
+        return f"{DECLARATIONS}/{self.name}.cmake"
+
+    def has_pin_of(self, other: "Declaration") -> bool:
+        """Say whether both ask for one revision. A hash names the same in any repository, and a tag does not."""
+        if not self.ref:
+            return self == other
+        return self.ref == other.ref and (self.url == other.url or bool(re.fullmatch("[0-9a-f]{40}", self.ref)))
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,7 @@ class External:
             require_digest(self.tree, self.pin.revision)
 
 
-def _parse_declaration(name: str, cmake: str) -> Declaration:
+def parse_declaration(name: str, cmake: str) -> Declaration:
     cmake = re.sub(r"^\s*#.*", "", cmake, flags=re.MULTILINE)
     # Where ROCm has its own value, CUDA's comes last.
     variables = dict(re.findall(r'set\((\w+)\s+"([^"$]+)"', cmake))
@@ -58,10 +71,13 @@ def _parse_declaration(name: str, cmake: str) -> Declaration:
     submodules = re.search(r"GIT_SUBMODULES\s+([^)\n]*)", cmake)
     content = re.search(r"FetchContent_Declare\(\s*([\w-]+)", cmake)
     own = re.search(r"ENV\{(\w+_SRC_DIR)\}", cmake)
+    url = find_value("GIT_REPOSITORY", "_GIT")
+    ref = find_value("GIT_TAG", "_TAG")
     return Declaration(
         name=name,
-        url=find_value("GIT_REPOSITORY", "_GIT"),
-        ref=find_value("GIT_TAG", "_TAG"),
+        url=url,
+        ref=ref,
+        rules=tuple(word for word in re.findall(r'[^\s"()]+|["()]', cmake) if word not in (url, ref)),
         submodules=tuple(submodules[1].replace('"', "").split()) if submodules else (".",),
         cmake_variable=f"FETCHCONTENT_SOURCE_DIR_{content[1].upper()}" if content else own and own[1],
     )
@@ -70,7 +86,11 @@ def _parse_declaration(name: str, cmake: str) -> Declaration:
 def read_declarations(source: Source) -> list[Declaration]:
     names = {file.relative_to(source.tree).as_posix() for file in source.tree.glob(f"{DECLARATIONS}/*")}
     files = filter(re.compile(rf"{DECLARATIONS}/[^/]+\.cmake").fullmatch, sorted(names | source.edits.keys()))
-    return [_parse_declaration(Path(name).stem, source.text(name)) for name in files if source.has(name)]
+    return [parse_declaration(Path(name).stem, source.text(name)) for name in files if source.has(name)]
+
+
+def list_project_names(*sources: Source) -> tuple[str, ...]:
+    return tuple(sorted({project.name for source in sources for project in read_declarations(source)}))
 
 
 def parse_overrides(settings: Iterable[str], declared: Iterable[Declaration]) -> dict[str, str]:
@@ -133,7 +153,7 @@ def fetch_external(cache: Cache, project: Declaration, overrides: Mapping[str, s
         return _clone(cache, project, project.url, project.ref)
     if remote := split_url(where):
         url, ref = remote
-        return _clone(cache, project, url, ref if where.endswith(f"@{ref}") else project.ref)
+        return _clone(cache, project, url, project.ref if ref == "HEAD" and not where.endswith("@HEAD") else ref)
     if not (tree := expand_user(where).resolve()).is_dir():
         raise InputError(f"--external: {where} is neither a git URL nor a folder.", "Check the path.")
     pin = ExternalPin(name=project.name, origin=FOLDER, revision=hash_tree(tree))

@@ -79,16 +79,23 @@ class Index:
 
     def find_newest_wheel(self, project: str, at_most: str, cpu: str) -> str:
         """Find the newest version up to `at_most` that has a wheel: offline, among those in the cache."""
-        files = self.cache.root.glob(f"downloads/{project}-[0-9]*/*_{cpu}.whl")
-        names: list[str | None] = [file.parent.name.removeprefix(f"{project}-") for file in files]
-        if Version(at_most) not in map(_parse_version, names) and not OFFLINE.get():
-            wheels = (package for package in self._list_packages(project) if package.filename.endswith(f"_{cpu}.whl"))
-            # A yanked release serves only the source that is that very release.
-            names = [wheel.version for wheel in wheels if not wheel.is_yanked or wheel.version == at_most]
-        if not (earlier := [found for found in map(_parse_version, names) if found and found <= Version(at_most)]):
+        if any(self.cache.root.glob(f"downloads/{project}-{Version(at_most)}/*_{cpu}.whl")):
+            return str(Version(at_most))
+        # A yanked release serves only the source that is that very release.
+        releases = self.list_wheel_releases(project, cpu, Version(at_most))
+        if not (earlier := [release for release in releases if release <= Version(at_most)]):
             require_network(f"a wheel of {project} up to {at_most}")
             raise InputError(f"The index has no {cpu} wheel of {project} up to {at_most}.", "Choose a newer source.")
         return str(max(earlier))
+
+    def list_wheel_releases(self, project: str, cpu: str, even_if_yanked: Version | None = None) -> list[Version]:
+        """List the releases that have a wheel, in their order: offline, those in the cache."""
+        files = self.cache.root.glob(f"downloads/{project}-[0-9]*/*_{cpu}.whl")
+        names: list[str | None] = [file.parent.name.removeprefix(f"{project}-") for file in files]
+        if not OFFLINE.get():
+            wheels = (package for package in self._list_packages(project) if package.filename.endswith(f"_{cpu}.whl"))
+            names = [wheel.version for wheel in wheels if not wheel.is_yanked or wheel.version == str(even_if_yanked)]
+        return sorted({version for version in map(_parse_version, names) if version})
 
     def _list_packages(self, project: str) -> list[pypi_simple.DistributionPackage]:
         require_network(f"this release of {project}")

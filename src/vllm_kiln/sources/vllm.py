@@ -14,17 +14,20 @@ from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.version import VERSION_PATTERN, Version
+from packaging.version import Version
 
 from vllm_kiln.base.documents import decode_text, parse_toml, read_text
 from vllm_kiln.base.errors import InputError, refusing
 from vllm_kiln.base.files import hash_file
+from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.git import run_git
 from vllm_kiln.host.trees import copy_tree, hash_tree, list_tree_files, require_digest, require_inner_links
+from vllm_kiln.sources.history import Lineage, trace_checkout
 
 MAX_UNPACKED_BYTES = 8 << 30
 PACKAGE = "vllm"
+# Upstream tags main every few hundred commits, so a tag that lies further back is not the source's version.
+_MOST_COMMITS_PAST_A_TAG = 1500
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Source:
     tree: Path
     version: str
     is_folder: bool = False
+    lineage: Lineage | None = None
+    is_from_index: bool = False
     # None for a file that a patch deletes.
     edits: Mapping[str, bytes | None] = field(default_factory=dict)
 
@@ -67,7 +72,8 @@ class Source:
 
     @property
     def is_release(self) -> bool:
-        return (self.tree / "PKG-INFO").is_file()
+        """Say whether its version is the one that it states, as an archive of a release does, edited or not."""
+        return (self.tree / "PKG-INFO").is_file() and not (self.lineage and self.lineage.tag)
 
     @contextmanager
     def _reading_pyproject(self, table: str) -> Iterator[dict[str, Any]]:
@@ -135,32 +141,53 @@ def _unpack(archive: Path, destination: Path) -> None:
         raise InputError(f"{archive} is not a sound source archive: {reason}.", remedy) from None
 
 
-def _read_version(tree: Path) -> str:
+def _read_stated_version(tree: Path) -> str:
+    stated = HeaderParser().parsestr(read_text(tree / "PKG-INFO").lstrip()).get("Version", "").strip()
+    with refusing(ValueError, f"{tree / 'PKG-INFO'} has no line like 'Version: 0.35.0'.", "Correct it, in UTF-8."):
+        Version(stated)
+    return stated
+
+
+def _find_version(tree: Path, name: str, lineage: Lineage | None) -> str:
+    """Take upstream's word before the source's own, since a fork has old tags, other tags or none."""
+    if lineage and lineage.tag:
+        return lineage.tag.name_version()
     if (tree / "PKG-INFO").is_file():
-        stated = HeaderParser().parsestr(read_text(tree / "PKG-INFO").lstrip()).get("Version", "").strip()
-        with refusing(ValueError, f"{tree / 'PKG-INFO'} has no line like 'Version: 0.35.0'.", "Correct it, in UTF-8."):
-            Version(stated)
-        return stated
-    if (tree / ".git").exists():
-        tags = run_git("tag", "--merged", "HEAD", "--list", "v[0-9]*", cwd=tree).split()
-        if versions := [Version(tag) for tag in tags if re.fullmatch(VERSION_PATTERN, tag, re.VERBOSE)]:
-            return str(max(versions))
-    raise InputError(
-        f"The vLLM version of {tree} is unknown: it has no PKG-INFO and no tag such as v0.35.0.",
-        "Run `git fetch --tags` there, or use a source release.",
-    )
+        return _read_stated_version(tree)
+    remedy = "Give it with --vllm-version, such as 0.36.0."
+    if not lineage:
+        raise InputError(f"The vLLM version of {name} is unknown: it has no PKG-INFO and no git history.", remedy)
+    unknown = "upstream is out of reach or shares no tagged history with it"
+    if not (tag := lineage.own_tag) or tag.distance > _MOST_COMMITS_PAST_A_TAG:
+        own = (
+            f"its own newest tag, v{tag.version}, is {tag.distance} commits old" if tag else "it has no tag of its own"
+        )
+        raise InputError(f"The vLLM version of {name} is unknown: {unknown}, and {own}.", remedy)
+    if tag.distance:
+        get_reporter().warn(f"{name} goes by its own tag v{tag.version}, since {unknown}. --vllm-version overrides it.")
+    return tag.name_version()
 
 
-def open_source(path: Path, cache: Cache) -> Source:
+def _require_vllm(tree: Path, name: str) -> None:
+    for file in ("setup.py", "CMakeLists.txt", "pyproject.toml"):
+        if not (tree / file).is_file():
+            raise InputError(f"{name} is not a vLLM source: it has no {file}.", "Check what was given to --vllm.")
+
+
+def open_tree(tree: Path, name: str, lineage: Lineage | None, version: str | None) -> Source:
+    _require_vllm(tree, name)
+    return Source(name, hash_tree(tree), tree, version or _find_version(tree, name, lineage), True, lineage)
+
+
+def open_source(path: Path, cache: Cache, version: str | None = None) -> Source:
+    """Open a folder or an archive. `version` is the user's word for it."""
     if not path.exists():
         raise InputError(f"{path} does not exist.", "Give --vllm a release, a git URL, a folder or a .tar.gz.")
-    tree = path.resolve()
-    if path.is_file():
-        digest = hash_file(path)
-        unpacked = cache.ensure_checked(f"sources/{digest[:16]}", lambda folder: _unpack(path, folder))
-        tree = next((file.parent for file in unpacked.glob("*/setup.py")), unpacked)
-    for name in ("setup.py", "CMakeLists.txt", "pyproject.toml"):
-        if not (tree / name).is_file():
-            raise InputError(f"{path} is not a vLLM source: it has no {name}.", "Check the path given to --vllm.")
-    digest = digest if path.is_file() else hash_tree(tree)
-    return Source(path.resolve().name, digest, tree, _read_version(tree), path.is_dir())
+    if not path.is_file():
+        _require_vllm(tree := path.resolve(), str(path))
+        return open_tree(tree, tree.name, trace_checkout(cache, tree), version)
+    digest = hash_file(path)
+    unpacked = cache.ensure_checked(f"sources/{digest[:16]}", lambda folder: _unpack(path, folder))
+    tree = next((file.parent for file in unpacked.glob("*/setup.py")), unpacked)
+    _require_vllm(tree, str(path))
+    return Source(path.resolve().name, digest, tree, version or _find_version(tree, str(path), None))

@@ -12,14 +12,15 @@ from vllm_kiln.pipeline.inputs.locked import require_as_locked
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.retarget import retarget_wheel
 from vllm_kiln.records.lock import Lock, Pinned
-from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.official import fetch_named_wheel
 from vllm_kiln.workflows.difference import find_wheel_differences
 
 
 def _rebuild(lock: Lock, request: Request, cache: Cache, out: Path) -> Path:
     if lock.kind == "build":
         return build_wheel(request, cache, out).wheel
-    official = request.release_wheel or Index(cache).fetch_wheel("vllm", lock.vllm, lock.profile.cpu)
+    name = f"vllm@{lock.commit}" if lock.commit else f"vllm=={lock.vllm}"
+    official = request.release_wheel or fetch_named_wheel(cache, name, lock.profile.cpu, request.commit_wheels)
     require_as_locked(lock, None, Pinned.of(official))
     return retarget_wheel(official, lock.profile, lock.driver_cuda, request.measure_capacity(), cache, out, lock).wheel
 

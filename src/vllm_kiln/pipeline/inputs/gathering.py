@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
@@ -11,10 +11,19 @@ from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target, require_python
 from vllm_kiln.pipeline.inputs.locked import accept_lock, fill_request, find_locked_patches, require_as_locked
-from vllm_kiln.pipeline.inputs.opening import leave_out_families, leave_out_parts, open_request, read_user_patches
-from vllm_kiln.pipeline.libraries.choice import choose_place
-from vllm_kiln.pipeline.libraries.official import fetch_official_wheel, require_release_kernels
-from vllm_kiln.pipeline.libraries.place import Place
+from vllm_kiln.pipeline.inputs.opening import (
+    leave_out_families,
+    leave_out_parts,
+    list_build_requirements,
+    open_request,
+    read_user_patches,
+)
+from vllm_kiln.pipeline.inputs.version import find_commit, name_version
+from vllm_kiln.pipeline.libraries.as_locked import find_locked_externals
+from vllm_kiln.pipeline.libraries.choice import choose_externals
+from vllm_kiln.pipeline.libraries.externals import Externals
+from vllm_kiln.pipeline.libraries.official import fetch_official_wheel
+from vllm_kiln.pipeline.libraries.whole_wheel import choose_whole_wheel
 from vllm_kiln.pipeline.options import Trait
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.folder import (
@@ -28,14 +37,17 @@ from vllm_kiln.pipeline.workspace.folder import (
 from vllm_kiln.policy.parts import LeftOut
 from vllm_kiln.records.code import hash_code
 from vllm_kiln.records.lock import BuildLock, Compilation, PatchPin, Pinned
-from vllm_kiln.records.pins import CutlassPin, CutlassRoute
+from vllm_kiln.records.pins import CutlassPin, CutlassRoute, ToolchainPins
 from vllm_kiln.sources.cutlass import Cutlass, fetch_cutlass
+from vllm_kiln.sources.externals import read_declarations
 from vllm_kiln.sources.patches import Patch
 from vllm_kiln.sources.patching import patch_source
 from vllm_kiln.sources.shipped import ShippedPatch, choose_patches
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.toolchain import provision
 from vllm_kiln.toolchain.pins import pin_toolchain, warn_of_faults
+
+_VERSION = "VLLM_VERSION_OVERRIDE"
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,7 @@ class Inputs:
     # The user's are applied first, since they are written against upstream's files.
     patches: Sequence[Patch | ShippedPatch]
     cutlass: Cutlass
-    externals: Place
+    externals: Externals
     release_wheel: Pinned | None
     compilation: Compilation
     # The lock that was given, if this very code wrote it. The wheel then carries it as it is.
@@ -72,7 +84,7 @@ def _require_useful_options(request: Request) -> None:
         raise InputError("--compare needs each unit's PTX, which workers do not send back.", remedy)
 
 
-def _fetch_cutlass(request: Request, cache: Cache, source: Source, target: Target, externals: Place) -> Cutlass:
+def _fetch_cutlass(request: Request, cache: Cache, source: Source, target: Target, externals: Externals) -> Cutlass:
     def fetch_official() -> Path | None:
         with suppress(InputError):
             return fetch_official_wheel(cache, source, target)
@@ -92,68 +104,101 @@ def _fetch_cutlass(request: Request, cache: Cache, source: Source, target: Targe
     return fetch_cutlass(cache, source, wheel, route, request.cutlass_url, has_machete, is_moved)
 
 
-def _make_environment(target: Target, left_out: LeftOut, reuse_release: bool) -> dict[str, str]:
-    """Give a partial wheel, or one of official libraries, its own version, so that it never passes for a whole one."""
-    ending = f".partial{left_out.label}" if left_out else ".retargeted" if reuse_release else ""
-    return target.environment() | {"VLLM_VERSION_OVERRIDE": target.wheel_version + ending}
-
-
-def gather_inputs(request: Request, cache: Cache) -> Inputs:
-    require_plain_path(cache)
-    lock = accept_lock(request.locked, request) if request.locked else None
-    request = fill_request(request, lock) if lock else request
-    _require_useful_options(request)
-    left_out = leave_out_families(request)
-    target, source = open_request(request, cache)
-    left_out = lock.left_out if lock else leave_out_parts(request, source, left_out)
-
-    # Before the long downloads, so that a wrong patch is refused at once.
-    ours = choose_patches(target.vllm, request.skip_patches, request.with_patches)
-    given = find_locked_patches(request, lock, cache) if lock else read_user_patches(request, cache)
-    source, user_patches = patch_source(source, given)
-    require_python(target.vllm, source.requires_python, target.python)
-    if request.reuse_release:
-        ours = [patch for patch in ours if patch.stated.packaging or patch.stated.opt_in]
-    if request.reuse_release and not lock:
-        require_release_kernels(request, cache, source, target, ours)
-    if lock:
-        pins = lock.compilation.toolchain
-    else:
-        pins = pin_toolchain(cache, target, source.build_requires, request.own, request.cuda, source.text)
-        target = target.model_copy(update={"cuda": pins.cuda})
-    if not request.reuse_release:
-        warn_of_faults(pins, target)
+def _require_disk(request: Request, cache: Cache, pins: ToolchainPins) -> None:
     has_toolchain = cache.has(provision.name_toolchain_entry(pins, request.own))
     require_disk(cache.root, DISK_GIB + (0 if has_toolchain else provision.DISK_GIB))
 
-    externals = choose_place(request, cache, source, target)
+
+def _choose_our_patches(request: Request, target: Target) -> list[ShippedPatch]:
+    ours = choose_patches(target.vllm, request.skip_patches, request.with_patches)
+    return [patch for patch in ours if not request.reuse_release or patch.stated.packaging or patch.stated.opt_in]
+
+
+def _pin_inputs(
+    request: Request,
+    cache: Cache,
+    target: Target,
+    source: Source,
+    user_patches: Sequence[Patch],
+    pins: ToolchainPins,
+    externals: Externals,
+    left_out: LeftOut,
+) -> Inputs:
+    if not request.reuse_release:
+        warn_of_faults(pins, target)
     circumstances = (None, externals.circumstance, "several-gpus" if target.profile.combines else None)
-    ours = [patch for patch in ours if patch.stated.when in circumstances]
-    cutlass = _fetch_cutlass(request, cache, source, target, externals)
-    wheel = Pinned.of(externals.wheel) if externals.wheel else None
+    ours = [patch for patch in _choose_our_patches(request, target) if patch.stated.when in circumstances]
     patches: list[Patch | ShippedPatch] = [*user_patches, *ours]
+    cutlass = _fetch_cutlass(request, cache, source, target, externals)
+    compiled = tuple(project.pin for project in externals.projects)
+    pinned = {project.name: project.ref for project in read_declarations(source)}
+    replaced = [pin for pin in compiled if pinned[pin.name] not in (pin.revision, pin.origin.rpartition("@")[2])]
+    version = name_version(request, target, source, patches, replaced, left_out)
+    taken = {share: share.pin() for share in externals.shares}
     compilation = Compilation(
         source=Pinned(name=source.origin, sha256=source.sha256),
+        commit=find_commit(source),
+        torch=request.torch or "",
         patches=tuple(PatchPin(name=patch.name, sha256=patch.sha256, shipped=patch in ours) for patch in patches),
         skipped_patches=tuple(sorted({*request.skip_patches})),
         cutlass=cutlass.pin,
         toolchain=pins,
-        environment=_make_environment(target, left_out, request.reuse_release),
+        environment=target.environment() | {_VERSION: version},
         flags=DEBUG_FLAGS if request.debug_info else FLAGS,
-        externals=tuple(project.pin for project in externals.projects),
+        externals=compiled,
+        taken=tuple(taken.values()),
         left_out=left_out,
         reuse_release=request.reuse_release,
     )
-    if lock:
-        require_as_locked(lock, compilation, wheel)
-        # Version 0.1.0 did not record what was skipped, so that cannot be told from a patch that is new.
-        if added := sorted({pin.name for pin in compilation.patches} - {pin.name for pin in lock.compilation.patches}):
-            get_reporter().warn(
-                f"The lock lacks {', '.join(added)}, which today's rules apply unless --skip-patch is given."
-            )
-        # The lock's own names, since an input may have been found under another.
-        named = {key: getattr(lock.compilation, key) for key in ("source", "cutlass", "externals")}
-        compilation = compilation.model_copy(update=named)
-        wheel = lock.release_wheel
-    repeated = lock if lock and lock.is_by_this_code else None
-    return Inputs(request, target, source, patches, cutlass, externals, wheel, compilation, repeated)
+    wheel = next((Pinned(name=pin.name, sha256=pin.sha256) for share, pin in taken.items() if share.is_base), None)
+    return Inputs(request, target, source, patches, cutlass, externals, wheel, compilation, repeated_lock=None)
+
+
+def _gather_as_locked(request: Request, lock: BuildLock, cache: Cache) -> Inputs:
+    pinned = lock.compilation
+    _require_useful_options(request := fill_request(request, lock))
+    target, source = open_request(request, cache)
+    source, user_patches = patch_source(source, find_locked_patches(request, lock, cache))
+    _require_disk(request, cache, pinned.toolchain)
+    externals = find_locked_externals(request, lock, cache, source, target)
+    inputs = _pin_inputs(request, cache, target, source, user_patches, pinned.toolchain, externals, lock.left_out)
+    # The lock's own names, since an input may have been found under another, or without its git history.
+    named = {key: getattr(pinned, key) for key in ("source", "cutlass", "externals")}
+    named |= {"taken": pinned.taken or inputs.compilation.taken, "commit": pinned.commit or inputs.compilation.commit}
+    version = (
+        {_VERSION: pinned.environment[_VERSION]} if lock.is_by_this_code and _VERSION in pinned.environment else {}
+    )
+    compilation = inputs.compilation.model_copy(update={"environment": inputs.compilation.environment | version})
+    require_as_locked(lock, compilation, inputs.release_wheel)
+    # Version 0.1.0 did not record what was skipped, so that cannot be told from a patch that is new.
+    if added := sorted({pin.name for pin in compilation.patches} - {pin.name for pin in pinned.patches}):
+        get_reporter().warn(
+            f"The lock lacks {', '.join(added)}, which today's rules apply unless --skip-patch is given."
+        )
+    return replace(
+        inputs,
+        release_wheel=lock.release_wheel,
+        compilation=compilation.model_copy(update=named),
+        repeated_lock=lock if lock.is_by_this_code else None,
+    )
+
+
+def gather_inputs(request: Request, cache: Cache) -> Inputs:
+    require_plain_path(cache)
+    if request.locked:
+        return _gather_as_locked(request, accept_lock(request.locked, request), cache)
+    _require_useful_options(request)
+    left_out = leave_out_families(request)
+    target, source = open_request(request, cache)
+    left_out = leave_out_parts(request, source, left_out)
+    # Before the long downloads, so that a wrong patch is refused at once.
+    ours = _choose_our_patches(request, target)
+    source, user_patches = patch_source(source, read_user_patches(request, cache))
+    require_python(target.vllm, source.requires_python, target.python)
+    whole = choose_whole_wheel(request, cache, source, target, ours) if request.reuse_release else None
+    requirements = list_build_requirements(request, source)
+    pins = pin_toolchain(cache, target, requirements, request.own, request.cuda, source.text)
+    target = target.model_copy(update={"cuda": pins.cuda})
+    _require_disk(request, cache, pins)
+    externals = whole or choose_externals(request, cache, source, target, pins.versions()["torch"])
+    return _pin_inputs(request, cache, target, source, user_patches, pins, externals, left_out)

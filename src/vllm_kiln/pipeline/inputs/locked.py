@@ -20,8 +20,9 @@ from vllm_kiln.records.lock import BuildLock, Compilation, Lock, Pinned
 from vllm_kiln.sources.cutlass import UPSTREAM
 from vllm_kiln.sources.externals import FOLDER
 from vllm_kiln.sources.patches import Patch, read_patch
-from vllm_kiln.sources.remote import fetch_pull_request, split_url
+from vllm_kiln.sources.remote import fetch_pull_request
 from vllm_kiln.sources.shipped import read_shipped_patches
+from vllm_kiln.sources.urls import split_url
 
 
 def accept_lock(lock: Lock, request: Request) -> BuildLock:
@@ -71,7 +72,8 @@ def fill_request(request: Request, lock: BuildLock) -> Request:
         cutlass_url=request.cutlass_url if is_mirrored else pinned.cutlass.origin.rpartition("@")[0],
         skip_patches=(*(name for name in pinned.skipped_patches if name in ours), *request.skip_patches),
         with_patches=tuple(name for name in applied if ours[name].stated.opt_in),
-        externals=lock.externals_route,
+        vllm_version=lock.vllm,
+        torch=pinned.torch or None,
         external=(*(f"{pin.name}={pin.origin.rpartition('@')[0]}@{pin.revision}" for pin in cloned), *request.external),
         debug_info="-g" in pinned.flags.get("compile", "").split(),
         reuse_release=pinned.reuse_release,
@@ -82,7 +84,7 @@ def _require_no_differences(differences: Sequence[str]) -> None:
     if differences:
         raise GateError(
             "An input differs from the lock. Nothing was compiled.",
-            "Give the very input (--vllm, --patch, --release-wheel, --external, --cutlass-url), "
+            "Give the very input (--vllm, --patch, --release-wheel, --commit-wheels, --external, --cutlass-url), "
             "or build without --locked.",
             (Finding.error("differs-from-lock", text) for text in differences),
         )
@@ -125,6 +127,12 @@ def require_as_locked(lock: Lock, compilation: Compilation | None, wheel: Pinned
     """Compare all but the toolchain, which is installed by the lock's own hashes."""
     pinned = _list_inputs(lock.compilation, lock.release_wheel, lock.is_by_this_code)
     found = _list_inputs(compilation, wheel, lock.is_by_this_code)
+    # By their place, since one may have been found under another name.
+    if lock.compilation and compilation:
+        for theirs, ours in zip(lock.compilation.taken, compilation.taken, strict=False):
+            if not lock.release_wheel or theirs.sha256 != lock.release_wheel.sha256:
+                pinned[f"The wheel {theirs.name}"] = theirs.sha256
+                found[f"The wheel {theirs.name}"] = ours.sha256
     changed = (name for name in pinned | found if found.get(name) != pinned.get(name))
     _require_no_differences(
         [f"{name} is {found.get(name, 'missing')}, and the lock has {pinned.get(name, 'none')}." for name in changed]

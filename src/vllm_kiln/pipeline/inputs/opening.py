@@ -1,7 +1,10 @@
 """The first things that a request names: its source, its patches and its models."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import expand_user, require_disk
@@ -17,7 +20,8 @@ from vllm_kiln.policy.parts import LeftOut
 from vllm_kiln.policy.releases import parse_release
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.patches import Patch, read_patch, require_diff
-from vllm_kiln.sources.remote import fetch_pull_request, fetch_source, split_url
+from vllm_kiln.sources.remote import fetch_pull_request, fetch_source
+from vllm_kiln.sources.urls import split_pull_request, split_url
 from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.toolchain.own import choose_versions
 from vllm_kiln.toolchain.pins import require_buildable
@@ -37,14 +41,16 @@ def open_request(request: Request, cache: Cache) -> tuple[Target, Source]:
     read_requested_jobs(request.jobs)
     wanted = (request.vllm or request.profile.vllm).strip()
     if remote := split_url(wanted):
-        source = fetch_source(cache, *remote)
+        source = fetch_source(cache, *remote, request.vllm_version)
     elif "/" in wanted or wanted.startswith((".", "~")) or wanted.endswith(".tar.gz") or Path(wanted).is_dir():
-        source = open_source(expand_user(wanted), cache)
+        source = open_source(expand_user(wanted), cache, request.vllm_version)
     else:
+        if request.vllm_version and not request.locked:
+            raise InputError(f"--vllm-version has no use with the release {wanted}.", "Name your source with --vllm.")
         index = Index(cache)
         version = resolve_target(index.find_latest("vllm") if wanted.lower() == "latest" else wanted).vllm
         require_disk(cache.root, _SOURCE_DISK_GIB)
-        source = open_source(index.fetch_sdist("vllm", version), cache)
+        source = replace(open_source(index.fetch_sdist("vllm", version), cache), is_from_index=True)
     return resolve_target(source.version), source
 
 
@@ -71,4 +77,14 @@ def read_user_patches(request: Request, cache: Cache) -> list[Patch]:
     given = list(map(read_patch, request.patches))
     for patch in given:
         require_diff(patch)
-    return [*given, *(fetch_pull_request(cache, request.pr_repo, number) for number in request.pr)]
+    pulls = (split_pull_request(str(pull), request.pr_repo) for pull in request.pr)
+    return [*given, *(fetch_pull_request(cache, *pull) for pull in pulls)]
+
+
+def list_build_requirements(request: Request, source: Source) -> list[Requirement]:
+    if not request.torch:
+        return source.build_requires
+    if request.own.python:
+        raise InputError("--torch has no use with --python PATH, which brings its torch.", "Leave one of the two out.")
+    others = (requirement for requirement in source.build_requires if requirement.name != "torch")
+    return [*others, Requirement(f"torch=={request.torch}")]

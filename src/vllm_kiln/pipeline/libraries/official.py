@@ -1,20 +1,15 @@
-"""The official wheel that goes with a source."""
+"""The release that goes with a source, and how the source differs from it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import hash_file
-from vllm_kiln.base.findings import sample
-from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target
-from vllm_kiln.pipeline.request import Request
 from vllm_kiln.sources.compiled import find_changed_inputs
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.shipped import ShippedPatch
 from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.wheels.archive import open_wheel, read_headers
 
@@ -73,18 +68,3 @@ def find_changes(cache: Cache, given: Path | None, source: Source, target: Targe
     sdist = Index(cache).fetch_sdist("vllm", _find_release(cache, source, target))
     release = source.unpatched if hash_file(sdist) == source.sha256 else open_source(sdist, cache)
     return Changes(source, release, is_assumed=False)
-
-
-def require_release_kernels(
-    request: Request, cache: Cache, source: Source, target: Target, patches: Sequence[ShippedPatch]
-) -> None:
-    """Refuse `--reuse-release` unless the official libraries are those that the source and patches describe."""
-    changes = find_changes(cache, request.release_wheel, source, target)
-    ours = {name for patch in patches if patch.stated.opt_in for name in patch.find_edited_inputs()}
-    wheel = request.release_wheel.name if request.release_wheel else f"the official wheel of {changes.release.version}"
-    if changed := changes.files | ours:
-        names = ", ".join(sample(sorted(changed)))
-        message = f"The libraries of {wheel} cannot be reused, since compiled inputs differ: {names}."
-        raise InputError(message, "Leave --reuse-release out, so that they are compiled.")
-    if changes.is_assumed:
-        get_reporter().warn(f"{wheel} is taken to be built from this source. Only the patches could be checked.")

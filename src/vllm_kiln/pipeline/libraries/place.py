@@ -2,20 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import ClassVar
 
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.native.rewrite import Rewrite
-from vllm_kiln.pipeline.libraries.official import Changes
 from vllm_kiln.pipeline.workspace.folder import Layout, Workspace
 from vllm_kiln.records.manifest import Origin
-from vllm_kiln.records.pins import ExternalsRoute
 from vllm_kiln.records.plan import Plan
-from vllm_kiln.sources.externals import External
-from vllm_kiln.sources.shipped import Circumstance
-from vllm_kiln.sources.vllm import Source
 
 
 @dataclass(frozen=True)
@@ -32,23 +25,8 @@ class Supply:
     faults: tuple[Finding, ...] = ()
 
 
-@dataclass(frozen=True)
 class Place(Layout):
-    """Each module beside this one overrides what its place needs. As it is, this class takes them from nowhere."""
-
-    route: ClassVar[ExternalsRoute] = "none"
-    # Our patches with this `when` are applied.
-    circumstance: ClassVar[Circumstance] = "externals-not-compiled"
-
-    # How the source differs from its release, if that was looked at.
-    changes: Changes | None = None
-    # What the lock pins: an official wheel, and the projects that are compiled.
-    wheel: Path | None = None
-    projects: tuple[External, ...] = ()
-
-    def get_baseline(self, source: Source) -> Source:
-        """Give the release's source if it was looked at, or else this one without its patches."""
-        return self.changes.release if self.changes else source.unpatched
+    """A place overrides what it needs. As it is, this class supplies nothing."""
 
     def stage_libraries(self, space: Workspace, plan: Plan, check: Check) -> Supply:
         """Put the libraries that the plan does not compile in the staging folder, and judge them."""

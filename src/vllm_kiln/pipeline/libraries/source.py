@@ -1,17 +1,12 @@
-"""The external projects, fetched at their pins and compiled with vLLM's own sources."""
+"""External projects that are fetched at their pins and compiled with vLLM's own sources."""
 
 import json
 import shlex
+from dataclasses import dataclass
 
-from vllm_kiln.base.process import get_host_cpu
-from vllm_kiln.base.progress import get_reporter
-from vllm_kiln.cache.store import Cache
-from vllm_kiln.gpus.target import Target
 from vllm_kiln.pipeline.libraries.place import Place
-from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.folder import Workspace
-from vllm_kiln.sources.externals import fetch_external, parse_overrides, read_declarations
-from vllm_kiln.sources.vllm import Source
+from vllm_kiln.sources.externals import External
 from vllm_kiln.toolchain.provision import list_portable_link_flags, make_portable_link
 
 # In the source, where the patch `externals-from-source` looks for them.
@@ -23,9 +18,9 @@ def _list_link_flags(space: Workspace) -> list[str]:
     return [*space.link_flags, *list_portable_link_flags(space.toolchain, space.root / "libstdc++")]
 
 
+@dataclass(frozen=True)
 class FromSource(Place):
-    route = "source"
-    circumstance = "externals-compiled"
+    projects: tuple[External, ...]
 
     def lay_out(self, space: Workspace) -> None:
         for project in self.projects:
@@ -53,22 +48,3 @@ class FromSource(Place):
         # CMake is told its compilers in the settings, so these reach only the projects' own scripts.
         compiler = str(space.root / _SCRIPT_COMPILER)
         return {"CXX": compiler, **dict.fromkeys(("LDSHARED", "LDCXXSHARED"), f"{compiler} -shared")}
-
-
-def fetch_projects(request: Request, cache: Cache, source: Source, target: Target) -> FromSource:
-    profile = target.profile
-    declared = read_declarations(source)
-    overrides = parse_overrides(request.external, declared)
-    if request.locked and request.locked.compilation:
-        used = {pin.name for pin in request.locked.compilation.externals}
-    else:
-        used = {project.name for project in declared if profile.uses_project(project.name, target.vllm)}
-    if profile.cpu != get_host_cpu() and "deepgemm" in used:
-        get_reporter().warn(
-            "DeepGEMM's own build script cannot cross-compile, so it is left out. vLLM runs without it."
-        )
-        used.remove("deepgemm")
-    for name in sorted(overrides.keys() - used):
-        get_reporter().warn(f"--external {name} is ignored, since this build for {profile.name} does not use it.")
-    wanted = (project for project in declared if project.name in used)
-    return FromSource(projects=tuple(fetch_external(cache, project, overrides) for project in wanted))

@@ -14,7 +14,7 @@ from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.native.assembler import provision_assembler
 from vllm_kiln.native.assembling import assemble_ahead
 from vllm_kiln.pipeline.libraries.official import fetch_release_wheel
-from vllm_kiln.pipeline.libraries.release import FromRelease
+from vllm_kiln.pipeline.libraries.release import FromWheels, Share
 from vllm_kiln.pipeline.planned import Planned
 from vllm_kiln.sources.externals import fetch_external, parse_overrides, read_declarations
 from vllm_kiln.workflows.bench.sides import Side, configure_stock, measure_children
@@ -78,7 +78,7 @@ def _estimate_stock(ready: Planned, folder: Path, samples: int, external: Sequen
 def _estimate_ours(ready: Planned, samples: int) -> Estimate:
     space = ready.workspace
     wheel = fetch_release_wheel(space.cache, ready.inputs.request.release_wheel, ready.inputs.source, space.target)
-    rewrite = FromRelease(wheel=wheel).stage_libraries(space, ready.plan, ready.check).rewrite
+    rewrite = FromWheels((Share(wheel, (), is_base=True),)).stage_libraries(space, ready.plan, ready.check).rewrite
     if not (edits := [edit for edit in rewrite.assemblies if "fa2" in edit.families]):
         return {}
     provision_assembler(space.cache, rewrite.assembler)

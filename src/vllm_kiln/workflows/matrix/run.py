@@ -79,7 +79,7 @@ class Runner:
         except Exception as error:
             return outcome.record_failure(error)
         # With the routes fixed, the network gets no second say.
-        request = replace(request, cutlass=inputs.cutlass.pin.route, externals=inputs.externals.route)
+        request = replace(request, cutlass=inputs.cutlass.pin.route)
         return self._plan_or_build(outcome, request, inputs, folder)
 
     def _plan_or_build(self, outcome: CellOutcome, request: Request, inputs: Inputs, folder: Path) -> CellOutcome:

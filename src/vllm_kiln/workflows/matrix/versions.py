@@ -13,7 +13,8 @@ from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.policy.releases import parse_release
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.remote import fetch_source, split_url
+from vllm_kiln.sources.remote import fetch_source
+from vllm_kiln.sources.urls import split_url
 from vllm_kiln.sources.vllm import open_source
 
 LATEST = "latest"

@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 _STUB = """\
@@ -19,18 +20,32 @@ static void left_out() {{ throw std::runtime_error({message}); }}
 """
 
 
-def main(families: str, *link: str) -> int:
-    listing = ["-Wl,-z,defs,--warn-unresolved-symbols,--no-demangle"]
-    printed = subprocess.run([*link, *listing], capture_output=True, text=True, check=False).stderr
-    # Python's own functions come from the interpreter.
-    missing = sorted(set(re.findall(r"undefined reference to `((?!_?Py)\w+)'", printed)))
+def _list_missing_hidden(link: Sequence[str]) -> set[str]:
+    """List the hidden functions that no object defines, as nvcc makes kernels. The linker stops at the first."""
+    command = [link[0].removesuffix("g++") + "readelf", "-sW", *(word for word in link if word.endswith(".o"))]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    symbols = re.findall(r"(?m) (GLOBAL|WEAK|UNIQUE) +(\w+) +(?:\[.*\] +)?(\w+) (_Z\w+)$", table)
+    wanted = {name for *kind, name in symbols if kind == ["GLOBAL", "HIDDEN", "UND"]}
+    return wanted - {name for _, _, section, name in symbols if section != "UND"}
+
+
+def _add_stub(link: Sequence[str], families: str, missing: set[str]) -> list[str]:
     if not missing:
-        return subprocess.call(link)
+        return list(link)
     message = f"This vLLM wheel was built without {families}. Build it again without --families or --for-model."
-    aliases = (f'[[gnu::alias("left_out"), gnu::visibility("hidden")]] void {name}();' for name in missing)
+    aliases = (f'[[gnu::alias("left_out"), gnu::visibility("hidden")]] void {name}();' for name in sorted(missing))
     stub = Path(link[link.index("-o") + 1] + ".left-out.cpp")
     stub.write_text(_STUB.format(message=json.dumps(message), aliases="\n".join(aliases)))
-    return subprocess.call([link[0], "-fPIC", stub, *link[1:]])
+    return [link[0], "-fPIC", str(stub), *link[1:]]
+
+
+def main(families: str, *link: str) -> int:
+    missing = _list_missing_hidden(link)
+    listing = [*_add_stub(link, families, missing), "-Wl,-z,defs,--warn-unresolved-symbols,--no-demangle"]
+    printed = subprocess.run(listing, capture_output=True, text=True, check=False).stderr
+    # Python's own functions come from the interpreter.
+    missing |= set(re.findall(r"undefined reference to `((?!_?Py)\w+)'", printed))
+    return subprocess.call(_add_stub(link, families, missing))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 # An image that serves with one wheel. Build it on the wheel's CPU; docs/publishing.md has the rest.
 #
-#   podman build -f Containerfile --build-arg WHEEL='dist/spark/vllm-*.whl' -t vllm-spark .
+#   podman build -f Containerfile --build-arg WHEEL=dist/spark -t vllm-spark .
 
 ARG BASE=docker.io/library/ubuntu:24.04
 
@@ -18,12 +18,14 @@ COPY profiles /build/kiln/profiles/
 COPY patches /build/kiln/patches/
 COPY scripts /build/kiln/scripts/
 RUN python3 -m venv /opt/kiln && /opt/kiln/bin/pip install /build/kiln
-ARG WHEEL=dist/*/vllm-*.whl
+# A folder, since podman fails on a list of patterns if one of them matches nothing.
+ARG WHEEL=dist
 ARG INSTALL_OPTIONS=
 COPY ${WHEEL} /build/wheel/
-RUN set -- /build/wheel/*.whl \
-    && if [ $# -ne 1 ]; then echo "WHEEL matches $# wheels. Name one with --build-arg WHEEL=PATH." >&2; exit 2; fi \
-    && /opt/kiln/bin/vllm-kiln install "$1" --venv /opt/vllm --cache-dir /build/cache ${INSTALL_OPTIONS}
+RUN cd /build/wheel/ && set -- \
+    && for wheel in *.whl */vllm-*.whl matrix/*/vllm-*.whl; do if [ -f "$wheel" ]; then set -- "$@" "$wheel"; fi; done \
+    && if [ $# -ne 1 ]; then printf '%s\n' "WHEEL matches $# wheels. Name one with --build-arg WHEEL=PATH." "$@" >&2; exit 2; fi \
+    && /opt/kiln/bin/vllm-kiln install "$PWD/$1" --venv /opt/vllm --cache-dir /build/cache ${INSTALL_OPTIONS}
 
 FROM base
 # On Jetson, the GPU's devices belong to the video group.

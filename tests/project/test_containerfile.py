@@ -11,7 +11,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from support import ROOT, make_wheel, small_profile
+from support import ROOT, make_wheel, small_profile, write_files
 from test_doctor import plain_machine  # noqa: F401
 
 # These would change the machine.
@@ -102,3 +102,15 @@ def test_two_wheels_are_refused(tmp_path):
     [install] = [rest for word, rest in steps(tmp_path) if word == "RUN" and "vllm-kiln install" in rest]
     done = shell(install, {})
     assert (done.returncode, "matches 2 wheels" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("place", ["thor", "matrix/thor@latest"])
+def test_the_default_finds_the_wheel_of_a_build_or_of_a_cell_and_not_the_copy_in_the_index(tmp_path, place):
+    wheel = make_wheel(tmp_path / "clone/dist" / place, "x86_64", {})
+    make_wheel(tmp_path / "clone/dist/index/files/0123456789abcdef", "x86_64", {})
+    write_files(tmp_path, {"opt/kiln/bin/vllm-kiln": '#!/bin/sh\necho "$2"\n'})
+    (tmp_path / "opt/kiln/bin/vllm-kiln").chmod(0o755)
+    [default] = [rest.removeprefix("WHEEL=") for word, rest in steps(tmp_path) if rest.startswith("WHEEL=")]
+    copy([str(tmp_path / "clone" / default), tmp_path / "build/wheel"])
+    [install] = [rest for word, rest in steps(tmp_path) if word == "RUN" and "vllm-kiln install" in rest]
+    assert shell(install, {}).stdout == f"{tmp_path}/build/wheel/{place}/{wheel.name}\n"

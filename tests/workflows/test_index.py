@@ -44,14 +44,15 @@ SAMPLES = ROOT / "tests/data/formats/1"
 CLOCK = itertools.count(1_700_000_000)
 
 
-def built(out, vllm="0.35.0", profile="thor", code="", change=lambda lock, manifest: None, ending=""):
+def built(out, vllm="0.35.0", profile="thor", code="", change=lambda lock, manifest: None, ending="", commit=""):
     """A small wheel, delivered as `build` does."""
     lock = json.loads(read_lock(SAMPLES / "kiln.lock").text())
     manifest = json.loads((SAMPLES / "manifest.json").read_text())
     lock["profile"]["name"] = manifest["profile"] = profile
     lock["vllm"] = manifest["vllm"] = vllm
+    lock["commit"] = commit
     change(lock, manifest)
-    version = f"{vllm}+{profile}.cu130{ending}"
+    version = f"{vllm}+{profile}.cu130{commit and '.g' + commit[:9]}{ending}"
     staging = out / ".staging"
     wheel = make_wheel(staging, get_host_cpu(), {"vllm/__init__.py": code}, version)
     shutil.unpack_archive(wheel, staging / "tree", "zip")
@@ -65,6 +66,14 @@ def built(out, vllm="0.35.0", profile="thor", code="", change=lambda lock, manif
     shutil.rmtree(staging)
     os.utime(delivered, (next(CLOCK),) * 2)
     return delivered
+
+
+def commit_of(night):
+    return hashlib.sha1(str(night).encode()).hexdigest()
+
+
+def nightly(out, night, **options):
+    return built(out, f"0.35.1.dev{night}", code=f"night {night}", commit=commit_of(night), **options)
 
 
 def local(url):
@@ -94,8 +103,8 @@ def contents(folder):
 
 
 def require_whole(index):
-    for page in index.glob("simple/*/vllm/index.*"):
-        listed(index, page.parts[-3], page.suffix[1:])
+    for page in index.glob("simple/**/vllm/index.*"):
+        listed(index, page.parents[1].relative_to(index / "simple"), page.suffix[1:])
     for page in index.rglob("index.html"):
         for link in re.findall(r'href="(?!#|data:)([^"]*)', page.read_text()):
             assert (page.parent / local(html.unescape(link))).exists(), (page, link)
@@ -131,7 +140,7 @@ def test_retention(tmp_path):
     for minor in (5, 3, 4):
         done = publish_index([built(results, f"0.3{minor}.0")], index, keep=2)
     assert (versions(index), len(versions(index, "spark"))) == (["0.34.0", "0.33.0"], 3)
-    dropped = local((index.as_uri() + "/") + done.dropped[0].url)
+    dropped = index / done.dropped[0].folder / done.dropped[0].name
     assert dropped.exists()
     # The result folder still holds the dropped wheel, which must not come back as the newest.
     assert not publish_index([results], index, keep=2, grace_minutes=0).added
@@ -325,11 +334,16 @@ def pip(cache):
     return [sys.executable, cache.folder("tools/pip", install) / "pip"]
 
 
-@pytest.mark.parametrize("tool", ["uv", pytest.param("pip", marks=pytest.mark.toolchain)])
-def test_the_install_line_takes_our_newest_wheel_ahead_of_another_index(tmp_path, tool, request):
+@pytest.fixture(params=["uv", pytest.param("pip", marks=pytest.mark.toolchain)])
+def tool(request):
+    return request.param
+
+
+@pytest.fixture
+def installed(tool, tmp_path, request):
+    """Runs an install line, with another index as the default, and gives the code of the vLLM that it brought."""
     program = [find_uv_bin()] if tool == "uv" else request.getfixturevalue("pip")
-    index = tmp_path / "index"
-    with serving(upstream(tmp_path / "other")) as other, serving(index) as ours:
+    with serving(upstream(tmp_path / "other")) as other:
         # Nothing of this machine's settings, and one cache for every install.
         env = {"HOME": str(tmp_path), "PIP_CONFIG_FILE": os.devnull, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         env |= {"UV_NO_CONFIG": "1", "UV_PYTHON": sys.executable, "UV_DEFAULT_INDEX": other, "PIP_INDEX_URL": other}
@@ -341,12 +355,116 @@ def test_the_install_line_takes_our_newest_wheel_ahead_of_another_index(tmp_path
             assert (tmp_path / name / "torch-2.14.0.dist-info").is_dir()
             return (tmp_path / name / "vllm/__init__.py").read_text()
 
+        yield installed
+
+
+def test_the_install_line_takes_our_newest_wheel_ahead_of_another_index(tmp_path, tool, installed):
+    index = tmp_path / "index"
+    with serving(index) as ours:
         for night in ("monday", "tuesday"):
             publish_index([built(tmp_path / "thor", code=night)], index, base_url=ours)
             os.utime(index / "simple/thor/vllm/index.html", (next(CLOCK),) * 2)  # HTTP's dates are in whole seconds.
             assert installed(night, install_line(index, tool)) == night
         if tool == "pip":  # Why the line has a pin.
             assert installed("unpinned", [*install_line(index, tool)[:-1], "vllm"]) == "upstream"
+
+
+def test_wheels_that_are_stored_elsewhere_install_and_a_nightly_never_takes_the_place_of_a_release(
+    tmp_path, tool, installed
+):
+    index = tmp_path / "index"
+    (storage := tmp_path / "storage").mkdir()
+    with serving(index) as ours, serving(storage) as elsewhere:
+        wheel_url = elsewhere + "wheel-{hash}"
+        # With no new tag, a commit's version may be the release's, and sort above it.
+        past_the_tag = partial(built, code="a commit", commit=commit_of(0))
+        for make in (partial(built, code="release"), past_the_tag, partial(nightly, night=7)):
+            [build] = publish_index([make(tmp_path / "thor")], index, base_url=ours, wheel_url=wheel_url).added
+            (index / build.folder).rename(storage / f"wheel-{build.sha256[:16]}")
+            shutil.rmtree(tmp_path / "thor")
+            wheel_url = None
+        line = install_line(index, tool)
+        assert installed("release", line) == "release"
+        assert installed("unpinned", [*line[:-1], "--pre", "vllm<0.36"]) == "release"
+        report = kiln("index", "--out", index, "--gone", build.sha256, "--json").json
+        assert report["dropped"] == [build.name]
+        assert installed("nightly", shlex.split(report["profiles"]["thor"]["nightly"]["install"][tool])) == "a commit"
+
+
+def test_nightlies_are_pruned_apart_from_releases_and_name_their_commits(tmp_path):
+    index = tmp_path / "index"
+    publish_index([built(tmp_path / "release")], index)
+    for night in (9, 10, 11):
+        done = publish_index([nightly(tmp_path / "main", night)], index, keep=2, grace_minutes=0)
+    assert (versions(index), versions(index, "thor/nightly")) == (["0.35.0"], ["0.35.1.dev11", "0.35.1.dev10"])
+    assert {row.what: row.after for row in done.added[0].changes} == {
+        "vLLM": "0.35.1.dev11",
+        "commit": commit_of(11)[:12],
+    }
+    require_whole(index)
+    for page in ("index.html", "simple/thor/nightly/vllm/index.html", "simple/thor/nightly/vllm/index.json"):
+        assert [night for night in (9, 10, 11) if commit_of(night) in (index / page).read_text()] == [10, 11]
+    command = partial(kiln, "index", tmp_path / "release", "--out", index)
+    thor = command("--json").json["profiles"]["thor"]
+    assert [build["commit"] for build in thor["builds"]] == [None, commit_of(11), commit_of(10)]
+    assert thor["install"]["pip"].endswith("/simple/thor/ vllm==0.35.0+thor.cu130")
+    assert f"thor nightly, of commit {commit_of(11)[:12]}" in command().out
+
+
+def test_the_wheel_that_a_cell_stands_at_outlasts_newer_ones_until_the_cell_goes(tmp_path):
+    cells = tmp_path / "matrix"
+    index = tmp_path / "index"
+    nightly(cells / "thor@branch", 1)
+    write_files(cells, {"thor@branch/cell.json": "{}", "thor@main/cell.json": "{}"})
+    for night in (2, 3):
+        nightly(cells / "thor@main", night)
+        publish_index([cells], index, keep=1)
+    assert versions(index, "thor/nightly") == ["0.35.1.dev3", "0.35.1.dev1"]
+    shutil.rmtree(cells / "thor@branch")
+    publish_index([cells], index, keep=1)
+    assert versions(index, "thor/nightly") == ["0.35.1.dev3"]
+
+
+@pytest.mark.parametrize("pattern", ["*.whl", "*.metadata"])
+@pytest.mark.parametrize("spoil", [lambda data: data[:-1], lambda data: data[::-1]], ids=["truncated", "changed"])
+def test_a_damaged_stored_wheel_is_stored_again_or_leaves_the_pages(tmp_path, pattern, spoil):
+    index = tmp_path / "index"
+    publish_index([built(tmp_path / "old", "0.34.0"), built(tmp_path / "new")], index)
+    for file in index.glob(f"files/*/{pattern}"):
+        file.write_bytes(spoil(file.read_bytes()))
+    said = kiln("index", tmp_path / "new", "--out", index).err
+    assert (said.count("It is stored again."), said.count("It is no longer listed.")) == (1, 1)
+    assert versions(index) == ["0.35.0"]
+    assert not publish_index([tmp_path / "new"], index).damaged
+
+
+def test_a_stored_record_that_was_cut_short_is_stored_again(tmp_path):
+    wheel = built(tmp_path / "thor")
+    before = contents(publish_index([wheel], tmp_path / "index").out)
+    next(tmp_path.glob("index/files/*/kiln.lock")).write_text("{")
+    assert contents(publish_index([wheel], tmp_path / "index").out) == before
+
+
+def test_wheels_that_are_stored_elsewhere_are_not_lost_by_a_change_of_address(tmp_path):
+    index = tmp_path / "index"
+    [build] = publish_index([built(tmp_path / "thor")], index, wheel_url="https://example.org/files/").added
+    link = f"https://example.org/files/{build.sha256[:16]}/{build.name.replace('+', '%2B')}#sha256={build.sha256}"
+    assert link in (index / "simple/thor/vllm/index.html").read_text()
+    (index / "files").rename(tmp_path / "files")
+    before = contents(index)
+    refusals = [
+        ({"wheel_url": ""}, "would be lost"),
+        ({"wheel_url": "https://me:secret@example.org/{hash}"}, "no password"),
+        ({"wheel_url": "https://example.org/{name}"}, "braces"),
+        ({"gone": ["0123"]}, "no wheel with that hash"),
+    ]
+    for options, cause in refusals:
+        with pytest.raises(InputError, match=cause):
+            publish_index([], index, **options)
+    assert contents(index) == before
+    (tmp_path / "files").rename(index / "files")
+    publish_index([], index, wheel_url="")
+    assert versions(index) == ["0.35.0"]
 
 
 def test_a_whole_wheel_wins_over_partial_ones_which_do_not_replace_each_other(tmp_path):

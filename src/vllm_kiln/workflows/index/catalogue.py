@@ -15,6 +15,8 @@ from vllm_kiln.records.comparison import Comparison
 
 CATALOGUE = "kiln-index.json"
 FILES = "files"
+# In the address of wheels that are stored elsewhere, this stands for each one's folder.
+HASH = "{hash}"
 
 
 def name_folder(sha256: str) -> str:
@@ -42,6 +44,7 @@ class WheelFacts(Frozen):
     driver_cuda: str
     torch_index: str | None
     vllm: str
+    commit: str = Field("", exclude_if=is_unset)
     # The hash of what was compiled, or of the wheel that was retargeted.
     source: str
     toolchain: dict[str, str]
@@ -68,6 +71,8 @@ class Build(Frozen):
     published: datetime
     # None for a profile's first build.
     changes: tuple[Change, ...] | None = None
+    # Of a commit or a pre-release, and not of a release.
+    nightly: bool = Field(False, exclude_if=is_unset)
 
     @property
     def partial(self) -> str:
@@ -77,31 +82,35 @@ class Build(Frozen):
 
     @property
     def index(self) -> str:
-        """Installers take the highest version of an index, which a partial wheel would be."""
-        return f"{self.profile}/partial" if self.partial else self.profile
+        """Installers take the highest version of an index, which a nightly or a partial wheel would be."""
+        return self.profile + ("/nightly" if self.nightly else "") + ("/partial" if self.partial else "")
 
     @property
     def folder(self) -> str:
         return name_folder(self.sha256)
 
-    @property
-    def url(self) -> str:
-        return f"{self.folder}/{quote(self.name)}"
-
 
 class IndexCatalogue(Frozen):
     format: Literal[1] = 1
     base_url: str | None = None
+    # Where the folders of `files` are served, if not beside the pages. They then need not stay at hand.
+    wheel_url: str | None = Field(None, exclude_if=is_unset)
     # Every wheel ever published, oldest first: a name is never given twice, and an old wheel never counts as new.
     history: tuple[Build, ...] = ()
     # Both by hash: the wheels on the pages, and when each of those that await deletion left them.
     listed: dict[str, WheelFacts] = Field(default_factory=dict)
     leaving: dict[str, datetime] = Field(default_factory=dict)
 
+    def locate(self, build: Build, name: str, top: str = "") -> str:
+        """Give the link to one of a build's files, from a page that reaches the index's folder by `top`."""
+        folder = self.wheel_url.replace(HASH, Path(build.folder).name) if self.wheel_url else top + build.folder
+        return f"{folder}/{quote(name)}"
+
     def group_by_profile(self) -> dict[str, list[tuple[Build, WheelFacts]]]:
-        """Group the listed builds, whole ones first and then newest first. A profile with none keeps its pages."""
+        """Group the listed builds: whole, then released, then newest first. A profile with none keeps its pages."""
         listed = (build for build in reversed(self.history) if build.sha256 in self.listed)
-        builds = [(build, self.listed[build.sha256]) for build in sorted(listed, key=lambda build: bool(build.partial))]
+        ordered = sorted(listed, key=lambda build: (bool(build.partial), build.nightly))
+        builds = [(build, self.listed[build.sha256]) for build in ordered]
         names = sorted({build.profile for build in self.history})
         return {name: [(build, facts) for build, facts in builds if build.profile == name] for name in names}
 

@@ -10,6 +10,7 @@ def format_megabytes(size: int) -> str:
 def _describe(facts: WheelFacts) -> dict[str, str]:
     return {
         "vLLM": facts.vllm,
+        **({"commit": facts.commit[:12]} if facts.commit else {}),
         "source": facts.source[:12],
         "size": format_megabytes(facts.size),
         "driver CUDA": facts.driver_cuda,
@@ -21,8 +22,8 @@ def _describe(facts: WheelFacts) -> dict[str, str]:
 
 def list_changes(before: WheelFacts, after: WheelFacts) -> tuple[Change, ...]:
     old, new = map(_describe, (before, after))
-    # Another release has another source, which is no news.
-    implied = {"source"} if before.vllm != after.vllm else set()
+    # Another release or commit has another source, which is no news.
+    implied = {"source"} if (before.vllm, before.commit) != (after.vllm, after.commit) else set()
     return tuple(
         Change(what=what, before=old.get(what, "none"), after=new.get(what, "none"))
         for what in new | old

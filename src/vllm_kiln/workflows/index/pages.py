@@ -38,22 +38,26 @@ def make_install_lines(url: str, version: str) -> dict[str, str]:
     }
 
 
-def _describe_file(build: Build, facts: WheelFacts) -> dict[str, object]:
+def _describe_file(catalogue: IndexCatalogue, build: Build, facts: WheelFacts) -> dict[str, object]:
     return {
         "filename": build.name,
-        "url": "../" * (3 + build.index.count("/")) + build.url,
+        "url": catalogue.locate(build, build.name, "../" * (3 + build.index.count("/"))),
         "hashes": {"sha256": build.sha256},
         "requires-python": facts.requires_python,
         # Not under PEP 658's first name too: in JSON, that one crashes some releases of pip (PEP 714).
         "core-metadata": {"sha256": facts.metadata_sha256},
         "size": facts.size,
         "upload-time": f"{build.published:%Y-%m-%dT%H:%M:%SZ}",
+        # PEP 700 leaves the keys that start with an underscore to each index.
+        "_commit": facts.commit or None,
     }
 
 
-def _render_installer_pages(profile: str, builds: Sequence[tuple[Build, WheelFacts]]) -> Iterator[tuple[str, str]]:
+def _render_installer_pages(
+    catalogue: IndexCatalogue, profile: str, builds: Sequence[tuple[Build, WheelFacts]]
+) -> Iterator[tuple[str, str]]:
     folder = make_index_url("", profile)
-    files = [_describe_file(*build) for build in builds]
+    files = [_describe_file(catalogue, *build) for build in builds]
     versions = list(dict.fromkeys(facts.version for _, facts in builds))
     project = {"meta": _API, "name": "vllm", "versions": versions, "files": files}
     yield f"{folder}vllm/index.html", _templates.get_template("project.html").render(project)
@@ -67,7 +71,7 @@ def render_pages(catalogue: IndexCatalogue) -> Iterator[tuple[str, str]]:
     every = catalogue.group_by_profile()
     for index in sorted({*every, *(build.index for build in catalogue.history)}):
         listed = (entry for builds in every.values() for entry in builds)
-        yield from _render_installer_pages(index, [(build, facts) for build, facts in listed if build.index == index])
+        yield from _render_installer_pages(catalogue, index, [entry for entry in listed if entry[0].index == index])
     profiles = {name: builds for name, builds in every.items() if builds}
     newest = {name: builds[0][1] for name, builds in profiles.items()}
     front = _templates.get_template("front.html").render(
@@ -76,6 +80,7 @@ def render_pages(catalogue: IndexCatalogue) -> Iterator[tuple[str, str]]:
         families={name: family.title for facts in newest.values() for name, family in facts.families.items()},
         base_url=catalogue.base_url or _OWN_ADDRESS,
         own_address=None if catalogue.base_url else _OWN_ADDRESS,
+        locate=catalogue.locate,
         index_url=make_index_url,
         install_lines=make_install_lines,
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
 
 from vllm_kiln.base.errors import InputError, refusing
 from vllm_kiln.base.redaction import redact
@@ -14,6 +15,7 @@ from vllm_kiln.records.manifest import MANIFEST
 from vllm_kiln.records.stored import REBUILD, find_record_prefix, read_published
 from vllm_kiln.wheels.archive import find_dist_info, open_wheel, read_headers
 from vllm_kiln.workflows.index.catalogue import CATALOGUE, FamilyFacts, WheelFacts
+from vllm_kiln.workflows.matrix import STATE
 
 MAX_DEPTH = 4
 
@@ -27,6 +29,12 @@ class Result:
     metadata: bytes
     # The manifest and the lock, by file name.
     records: dict[str, bytes]
+    # It is what a cell of a matrix stands at now.
+    is_current: bool
+
+    @property
+    def is_nightly(self) -> bool:
+        return bool(self.facts.commit) or Version(self.facts.version).is_prerelease
 
 
 def _find_wheels(folder: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
@@ -77,6 +85,7 @@ def _read_result(wheel: Path, prefix: str) -> Result:
         driver_cuda=str(lock.driver_cuda),
         torch_index=profile.platform.torch_index and redact(profile.platform.torch_index),
         vllm=manifest.vllm,
+        commit=lock.commit,
         source=origin.sha256,
         toolchain=_describe_toolchain(lock),
         patches={patch.name: patch.sha256 for patch in patches},
@@ -94,7 +103,8 @@ def _read_result(wheel: Path, prefix: str) -> Result:
         comparison=manifest.comparison,
     )
     records = {name: wheel.with_name(prefix + name).read_bytes() for name in (MANIFEST, LOCK)}
-    return Result(wheel, manifest.wheel.sha256, profile.name, facts, metadata, records)
+    is_current = not prefix and wheel.with_name(STATE).is_file()
+    return Result(wheel, manifest.wheel.sha256, profile.name, facts, metadata, records, is_current)
 
 
 def read_results(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
@@ -115,4 +125,6 @@ def read_results(paths: Sequence[Path]) -> tuple[list[Result], list[Path]]:
         message = f"There is no wheel with a manifest in {', '.join(map(str, paths))}."
         raise InputError(message, "Run `vllm-kiln build` first, or name the folder that it wrote.")
     found.sort(key=lambda result: result.wheel.stat().st_mtime_ns)
-    return list({result.sha256: result for result in found}.values()), strangers
+    distinct = {result.sha256: result for result in found}
+    distinct |= {result.sha256: result for result in found if result.is_current}
+    return list(distinct.values()), strangers

@@ -1,10 +1,12 @@
 """The folder of an index: whose it is, who may write it now, and the files in it."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 
@@ -12,7 +14,8 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import PARTIAL, has_pattern, hash_file, replacing, write_atomically
 from vllm_kiln.records.lock import LOCK
 from vllm_kiln.records.manifest import MANIFEST
-from vllm_kiln.workflows.index.catalogue import CATALOGUE, FILES, Build, IndexCatalogue, read_catalogue
+from vllm_kiln.workflows.index.catalogue import CATALOGUE, FILES, Build, IndexCatalogue, WheelFacts, read_catalogue
+from vllm_kiln.workflows.index.pages import render_pages
 from vllm_kiln.workflows.index.results import Result
 
 _LOCK = ".kiln-index.lock"
@@ -54,8 +57,25 @@ def holding(out: Path) -> Iterator[IndexCatalogue]:
         yield read_catalogue(out)
 
 
-def is_stored(out: Path, build: Build) -> bool:
-    return all((out / build.folder / name).is_file() for name in (build.name, f"{build.name}.metadata"))
+def require_index_folder(out: Path) -> None:
+    """Refuse a folder that cannot be written as an index."""
+    with holding(out) as catalogue:
+        require_our_pages(out, dict(render_pages(catalogue)))
+
+
+def examine(out: Path, build: Build, facts: WheelFacts) -> Literal["sound", "absent", "damaged"]:
+    """Hold the two files that an installer fetches against the hashes on the pages."""
+    wheel = out / build.folder / build.name
+    if not wheel.is_file():
+        return "absent"
+    stated = {wheel.with_name(f"{wheel.name}.metadata"): facts.metadata_sha256, wheel: build.sha256}
+    return "sound" if all(path.is_file() and hash_file(path) == stated[path] for path in stated) else "damaged"
+
+
+def has_records(out: Path, build: Build) -> bool:
+    with suppress(OSError, ValueError):
+        return all(json.loads((out / build.folder / name).read_bytes()) for name in (MANIFEST, LOCK))
+    return False
 
 
 def store(out: Path, build: Build, result: Result) -> None:

@@ -1,4 +1,5 @@
 # Builds each cell of matrix.toml on a runner of its own, and adds the wheels to an index on GitHub Pages.
+# The wheels themselves go into GitHub Releases, one release for each.
 name: Nightly
 
 on:
@@ -24,7 +25,9 @@ defaults:
 
 env:
   MODE: ${{ inputs.mode || 'changed' }}
-  KEEP: 2 # Wheels of each profile. Pages holds 1 GB in all.
+  STORE: releases # Or pages, which holds 1 GB: about six wheels, so set KEEP to 1.
+  KEEP: 5 # Releases of each profile, and as many nightlies.
+  GH_REPO: ${{ github.repository }}
 
 jobs:
   list:
@@ -130,6 +133,7 @@ jobs:
       pages: read
     outputs:
       uploaded: ${{ steps.upload.outcome == 'success' }}
+      in-releases: ${{ steps.hand-over.outcome == 'success' }}
     steps:
       - uses: actions/checkout@v7
         with:
@@ -143,7 +147,7 @@ jobs:
           merge-multiple: true
       - id: pages
         uses: actions/configure-pages@v6
-      # A deployment replaces the whole site, and a cache may be evicted, so earlier wheels come from the site itself.
+      # A deployment replaces the whole site, and a cache may be evicted, so the index's record comes from the site.
       - name: Fetch the published index
         if: hashFiles('results/**/*.whl') != ''
         env:
@@ -156,34 +160,109 @@ jobs:
             404) rm -r site; exit ;;
             *) echo "$SITE answered $status, and publishing now would lose its wheels." >&2; exit 1 ;;
           esac
+          # Wheels that are in Releases and stay there are not needed.
+          stored=$(jq --raw-output '.wheel_url // ""' site/kiln-index.json)
+          [[ $stored && $STORE == releases ]] && exit 0
           jq --raw-output '.listed as $listed | .history[] | select($listed[.sha256]) | "\(.sha256) \(.name)"' \
             site/kiln-index.json | while read -r sha256 wheel; do
-            folder=files/${sha256:0:16}
+            hash=${sha256:0:16}
+            from=${stored/'{hash}'/$hash}
             for file in "$wheel" "$wheel.metadata" kiln.lock manifest.json; do
-              fetch --fail --output "site/$folder/$file" "$SITE/$folder/${file//+/%2B}"
+              fetch --fail --output "site/files/$hash/$file" "${from:-$SITE/files/$hash}/${file//+/%2B}"
             done
-            sha256sum --check <<< "$sha256  site/$folder/$wheel"
+            sha256sum --check <<< "$sha256  site/files/$hash/$wheel"
           done
       - name: Add the wheels
         if: hashFiles('results/**/*.whl') != ''
         env:
           SITE: ${{ steps.pages.outputs.base_url }}
+          GH_TOKEN: ${{ github.token }}
         run: |
-          vllm-kiln index results --out site --keep "$KEEP" --grace 0 --base-url "$SITE"
+          options=(results --out site --keep "$KEEP" --base-url "$SITE")
+          case $STORE in
+            pages) vllm-kiln index "${options[@]}" --wheel-url '' --grace 0 ;;
+            releases)
+              # A wheel whose release someone has deleted leaves the index.
+              if [[ -f site/kiln-index.json ]]; then
+                tags=$(gh release list --exclude-drafts --limit 100000 --json tagName)
+                gone=$(jq --raw-output --argjson tags "$tags" 'select(.wheel_url) | .listed | keys[]
+                  | select("wheel-" + .[:16] | IN($tags[].tagName) | not)' site/kiln-index.json)
+                for sha256 in $gone; do options+=(--gone "$sha256"); done
+              fi
+              vllm-kiln index "${options[@]}" --wheel-url "$GITHUB_SERVER_URL/$GH_REPO/releases/download/wheel-{hash}"
+              mv site/files stored
+              cp site/kiln-index.json stored ;;
+            *) echo "STORE is '$STORE'. Set it to releases or pages." >&2; exit 1 ;;
+          esac
           megabytes=$(du --summarize --block-size=MB site | cut --delimiter=M --fields=1)
           if (( megabytes > 1000 )); then
-            echo "The index takes $megabytes MB, and Pages holds 1 GB. Lower KEEP, or list fewer profiles." >&2
+            echo "The index takes $megabytes MB, and Pages holds 1 GB. Set STORE to releases, or lower KEEP." >&2
             exit 1
           fi
+      - id: hand-over
+        if: hashFiles('stored/kiln-index.json') != ''
+        uses: actions/upload-artifact@v7
+        with:
+          name: stored
+          path: stored
+          compression-level: 0
+          retention-days: 3
+          overwrite: true
       - id: upload
         if: hashFiles('site/index.html') != ''
         uses: actions/upload-pages-artifact@v5
         with:
           path: site
 
-  deploy:
+  # The jobs that can write run no code of vllm-kiln or of vLLM.
+  store:
     needs: index
-    if: ${{ !cancelled() && needs.index.outputs.uploaded == 'true' }}
+    if: ${{ !cancelled() && needs.index.outputs.in-releases == 'true' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    permissions:
+      contents: write
+    outputs:
+      dropped: ${{ steps.store.outputs.dropped }}
+    steps:
+      - uses: actions/download-artifact@v8
+        with:
+          name: stored
+          path: stored
+      - name: Put each new wheel in a release
+        id: store
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          releases=$(gh release list --limit 100000 --json tagName,isDraft)
+          jq --raw-output '.listed as $listed | .history[] | select($listed[.sha256])
+            | "\(.sha256) \(.name) \($listed[.sha256] | .commit // .vllm)"' stored/kiln-index.json \
+            | while read -r sha256 wheel source; do
+            hash=${sha256:0:16}
+            [[ -d stored/$hash ]] || continue
+            is_draft=$(jq --arg tag "wheel-$hash" 'first(.[] | select(.tagName == $tag)).isDraft' <<< "$releases")
+            # A run that was stopped leaves a draft.
+            [[ $is_draft != true ]] || gh release delete "wheel-$hash" --yes < /dev/null
+            [[ $is_draft == false ]] || gh release create "wheel-$hash" "stored/$hash"/* --prerelease --latest=false \
+              --title "$wheel" --notes "Made from vLLM $source. Its SHA-256 is $sha256." < /dev/null
+            # GitHub renames some files unasked, and hides those of a private repository.
+            for file in "$wheel" "$wheel.metadata"; do
+              curl --silent --show-error --location --fail --retry 5 --retry-all-errors --output served \
+                "$GITHUB_SERVER_URL/$GH_REPO/releases/download/wheel-$hash/${file//+/%2B}"
+              cmp served "stored/$hash/$file"
+            done
+          done
+          # Only what this index has published, and has let go.
+          dropped=$(jq --raw-output --argjson releases "$releases" '(.listed + .leaving) as $kept
+            | [.history[].sha256 | select($kept[.] | not) | "wheel-" + .[:16] | select(IN($releases[].tagName))]
+            | join(" ")' stored/kiln-index.json)
+          echo "dropped=$dropped" >> "$GITHUB_OUTPUT"
+
+  deploy:
+    needs: [index, store]
+    if: >-
+      ${{ !cancelled() && needs.index.outputs.uploaded == 'true'
+      && (needs.store.result == 'success' || needs.index.outputs.in-releases != 'true') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 20
     permissions:
@@ -195,3 +274,19 @@ jobs:
     steps:
       - id: deploy
         uses: actions/deploy-pages@v5
+
+  # Last, so that no page links to a wheel that is gone.
+  prune:
+    needs: [store, deploy]
+    if: ${{ !cancelled() && needs.deploy.result == 'success' && needs.store.outputs.dropped != '' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    permissions:
+      contents: write
+    steps:
+      - name: Delete the releases of dropped wheels
+        env:
+          GH_TOKEN: ${{ github.token }}
+          DROPPED: ${{ needs.store.outputs.dropped }}
+        run: |
+          for tag in $DROPPED; do gh release delete "$tag" --cleanup-tag --yes; done

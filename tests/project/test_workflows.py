@@ -5,6 +5,7 @@ import http.server
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -14,10 +15,11 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, write_files
+from test_index import Quiet, built, commit_of, listed, nightly
 
 from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.toolchain import conda
-from vllm_kiln.workflows.index.catalogue import CATALOGUE, name_folder
+from vllm_kiln.workflows.index.catalogue import CATALOGUE, name_folder, read_catalogue
 
 WORKFLOWS = sorted((ROOT / ".github/workflows").glob("*.yml"))
 WHEEL = "vllm-0.35.0+thor.cu130-cp311-abi3-manylinux_2_28_aarch64.whl"
@@ -32,7 +34,7 @@ def run(cache):
     path = f"{cache.folder('tools/actionlint', install)}/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
 
     def run(*command, cwd=ROOT, **env):
-        env = os.environ | {"PATH": path, "no_proxy": "127.0.0.1"} | env
+        env = os.environ | {"PATH": f"{cwd}/bin:{path}", "no_proxy": "127.0.0.1"} | env
         return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)
 
     return run
@@ -79,7 +81,7 @@ def test_a_listed_cell_can_be_run(step, tmp_path):
 @pytest.fixture
 def pages(tmp_path):
     """Serves `published` on loopback, and gives its address."""
-    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "published")
+    handler = partial(Quiet, directory=tmp_path / "published")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
@@ -87,7 +89,7 @@ def pages(tmp_path):
 
 
 def test_earlier_wheels_come_back_whole_or_nothing_is_published(step, pages, tmp_path):
-    fetch = partial(step, "Fetch the published index", SITE=pages)
+    fetch = partial(step, "Fetch the published index", SITE=pages, STORE="pages")
     assert fetch().returncode == 0
     assert not (tmp_path / "site").exists()
 
@@ -102,3 +104,81 @@ def test_earlier_wheels_come_back_whole_or_nothing_is_published(step, pages, tmp
 
     write_files(tmp_path / "published", {wheel: "cut short"})
     assert fetch().returncode != 0
+
+
+# GitHub's `gh release`, with a folder for each release where the server on loopback finds it.
+GH = r"""#!/bin/bash -e
+cd "$(dirname "$0")/.."
+releases=published/me/kiln/releases/download
+mkdir -p $releases
+case $2 in
+  list) ls $releases | jq --raw-input '{tagName: ., isDraft: false}' | jq --slurp ;;
+  create) mkdir "$releases/$3"; for file in "${@:4}"; do
+    if [[ -f $file ]]; then cp "$file" "$releases/$3/$(basename "${file//+/${PLUS:-+}}")"; fi; done ;;
+  delete) rm -r "$releases/$3" ;;
+esac
+"""
+
+
+@pytest.fixture
+def publish(step, pages, tmp_path):
+    """Runs the jobs that follow the cells, on runners that have only `results`. Gives the step that failed, if any."""
+    write_files(tmp_path, {"bin/gh": GH, "published/me/kiln/releases/download/v1.0/notes": "The user's own."})
+    (tmp_path / "bin/gh").chmod(0o755)
+    settings = {"SITE": f"{pages}/site", "GITHUB_SERVER_URL": pages, "GH_REPO": "me/kiln", "KEEP": "1"}
+
+    def publish(store="releases", **env):
+        run = partial(step, STORE=store, **settings, **env)
+        for name in ("site", "stored"):
+            shutil.rmtree(tmp_path / name, ignore_errors=True)
+        write_files(tmp_path, {"output": "dropped="})
+        for name in ("Fetch the published index", "Add the wheels", "Put each new wheel in a release"):
+            if (store == "releases" or "release" not in name) and (done := run(name)).returncode:
+                print(done.stdout, done.stderr)
+                return name
+        shutil.rmtree(tmp_path / "published/site", ignore_errors=True)
+        shutil.copytree(tmp_path / "site", tmp_path / "published/site")
+        shutil.rmtree(tmp_path / "results")
+        dropped = (tmp_path / "output").read_text().rpartition("=")[2]
+        return run("Delete the releases of dropped wheels", DROPPED=dropped).stderr or None
+
+    return publish
+
+
+def test_wheels_move_to_releases_and_back_and_only_dropped_nightlies_are_deleted(publish, tmp_path):
+    site = tmp_path / "published/site"
+    releases = tmp_path / "published/me/kiln/releases/download"
+
+    def find_stored():
+        return {wheel.name.split("-")[1].partition("+")[0]: wheel.parent for wheel in releases.glob("*/*.whl")}
+
+    built(tmp_path / "results/thor@latest")
+    assert publish("pages") is None
+    for night in (1, 2):
+        nightly(tmp_path / "results/thor@main", night)
+        assert publish() is None
+    # The dropped one outlives its listing, for those who have an older page.
+    assert (find_stored().keys(), list(site.rglob("*.whl"))) == ({"0.35.0", "0.35.1.dev1", "0.35.1.dev2"}, [])
+    record = json.loads((site / CATALOGUE).read_text())
+    record["leaving"] = dict.fromkeys(record["leaving"], "2020-01-01T00:00:00Z")
+    (site / CATALOGUE).write_text(json.dumps(record))
+    built(tmp_path / "results/spark@latest", "0.34.0", "spark")
+    assert publish() is None
+    assert find_stored().keys() == {"0.34.0", "0.35.0", "0.35.1.dev2"}
+    assert (releases / "v1.0").exists()
+
+    shutil.rmtree(find_stored()["0.34.0"])
+    nightly(tmp_path / "results/thor@main", 2)
+    assert publish() is None
+    assert [facts.commit for facts in read_catalogue(site).listed.values()] == ["", commit_of(2)]
+
+    nightly(tmp_path / "results/thor@main", 3)
+    assert publish("pages") is None
+    assert [file.version for file in listed(site)] == ["0.35.0+thor.cu130"]
+
+
+def test_no_page_is_deployed_that_links_to_a_file_that_github_has_renamed(publish, tmp_path):
+    built(tmp_path / "results/thor@latest")
+    # curl would try again for half a minute.
+    write_files(tmp_path, {".curlrc": "retry-delay = 1\nretry-max-time = 1\n"})
+    assert publish(PLUS=".", CURL_HOME=str(tmp_path)) == "Put each new wheel in a release"

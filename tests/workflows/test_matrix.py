@@ -5,6 +5,7 @@ import hashlib
 import http.server
 import io
 import json
+import re
 import shutil
 import threading
 from functools import partial
@@ -78,7 +79,17 @@ def test_lists_with_no_cache_and_no_password(tmp_path):
 
 
 def test_the_example_is_sound():
-    assert "thor@latest" in by_name(matrix(ROOT / "matrix.toml", "--list", "--json"), "vllm")
+    assert {"thor@latest", "thor@vllm-main"} < by_name(matrix(ROOT / "matrix.toml", "--list", "--json"), "vllm").keys()
+
+
+def test_the_manuals_files_are_sound(tmp_path):
+    files = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/matrix.md").read_text(), re.DOTALL)
+    _, pulls, retargeted = (cells_of(tmp_path, text) for text in files)
+    assert {cell.name: cell.request.external for cell in pulls} == {
+        "spark@vllm-pr-12345": (),
+        "spark@vllm-main": (f"flash_attention={tmp_path}/flash-attention",),
+    }
+    assert [cell.name for cell in retargeted if not cell.retarget] == ["spark@latest"]
 
 
 def test_options_overrides_and_exclusions(tmp_path):
@@ -120,11 +131,17 @@ def test_every_key_is_an_option_of_the_request_and_means_the_same(tmp_path):
         "externals": "source",
         "families": ["fp8", "awq"],
         "for_model": "Qwen/Qwen3-8B",
+        "pr": [1, "https://github.com/vllm-project/vllm/pull/2"],
+        "pr_repo": "https://example.org/vllm.git",
+        "external": ["flashmla=https://example.org/FlashMLA.git@fix", "qutlass=git@example.org:me/q.git", "a=/b"],
+        "reuse_release": True,
+        "torch": "2.14.1",
+        "commit_wheels": "https://example.org/wheels",
         "rehearse": True,
         "compare": True,
     }
     assert {name for name, option in OPTIONS.items() if Trait.MATRIX in option.traits} == written.keys()
-    assert Override.model_fields.keys() - written.keys() == {"profiles", "vllm"}
+    assert Override.model_fields.keys() - written.keys() == {"profiles", "vllm", "retarget"}
     assert MatrixFile.model_fields.keys() - Override.model_fields.keys() == {"format", "exclude", "override"}
     keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in written.items())
     for text in (keys, f'[[override]]\nprofiles = "thor"\n{keys}'):
@@ -167,6 +184,12 @@ def test_namesakes_get_the_same_distinct_names_anywhere(tmp_path):
         (SIMPLE + 'python = "./venv"', "is not a version"),
         (SIMPLE + 'externals = "none"', "'release' or 'source'"),
         (SIMPLE + 'release_wheel = " "', "it is empty"),
+        (SIMPLE + 'external = "https://me:secret@example.org/a.git"', "write NAME=URL or NAME=FOLDER"),
+        (SIMPLE + "external = { flashmla = 1 }", "in quotes"),
+        (SIMPLE + "retarget = true\npr = 1", "thor@0.35.0 is retargeted, so it cannot take pr"),
+        ('profiles = "thor"\nvllm = "vllm@nightly"\npatches = "fix.patch"', "so it cannot take patches"),
+        ('profiles = "thor"\nvllm = "./vllm"\nretarget = true', "has no official wheel"),
+        ('profiles = "thor"\nvllm = "vllm@nighly"', "Did you mean 'vllm@nightly'?"),
         (SIMPLE + "jobs = 2", "'jobs' is unknown"),
         (SIMPLE + 'patches = ["https://me:secret@example.org/fix.patch"]', "give a path, not a URL"),
         (SIMPLE + 'with_patches = ["thor-cutlas-moe"]', "Did you mean 'thor-cutlass-moe'?"),
@@ -183,6 +206,19 @@ def test_a_typo_is_refused_with_a_hint(tmp_path, text, said):
     told = f"{raised.value.message} {raised.value.remedy}"
     assert said in told
     assert "secret" not in told
+
+
+def test_an_entry_that_names_a_wheel_is_retargeted(tmp_path):
+    url = "https://me:secret@example.org/vllm-0.34.0%2Bcu129-cp38-abi3-linux_aarch64.whl#sha256=00"
+    entries = ["vLLM @ Nightly", "vllm@" + "1A" * 20, "dist/vllm-0.35.0-cp38-abi3-linux_aarch64.whl", url]
+    cells = cells_of(tmp_path, f'profiles = "thor"\ncutlass = "pinned"\nvllm = {entries}')
+    assert {cell.name: cell.wanted.value for cell in cells if cell.retarget} == {
+        "thor@vllm-nightly": "vllm@nightly",
+        "thor@vllm-1a1a1a1a1a1a": "vllm@" + "1a" * 20,
+        "thor@vllm-0.35.0": str(tmp_path / entries[2]),
+        "thor@vllm-0.34.0-cu129": url,
+    }
+    assert "secret" not in repr(cells) + matrix(tmp_path / "matrix.toml", "--list").out
 
 
 def test_only_takes_known_names(tmp_path):

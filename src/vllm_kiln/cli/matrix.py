@@ -28,6 +28,7 @@ from vllm_kiln.pipeline.finish.deliver import require_writable
 from vllm_kiln.pipeline.request import OPTIONS
 from vllm_kiln.pipeline.workspace.folder import require_plain_path
 from vllm_kiln.workflows.index.publish import publish_index
+from vllm_kiln.workflows.index.store import require_index_folder
 from vllm_kiln.workflows.matrix.cells import Cell, choose_cells, read_cells
 from vllm_kiln.workflows.matrix.junit import render_junit
 from vllm_kiln.workflows.matrix.outcome import CellOutcome
@@ -35,19 +36,18 @@ from vllm_kiln.workflows.matrix.run import Runner
 
 
 def _print_list(cells: Sequence[Cell], json: bool) -> None:
-    rows = [
-        {
-            "name": cell.name,
-            "profile": cell.request.profile.name,
-            "vllm": cell.wanted.shown,
-            "impossible": cell.find_obstacle(cell.wanted.value) if cell.wanted.kind == "release" else None,
-        }
-        for cell in cells
-    ]
+    described = []
+    rows = []
+    for cell in cells:
+        names = {"name": cell.name, "profile": cell.request.profile.name, "vllm": cell.wanted.shown}
+        impossible = cell.find_obstacle(cell.wanted.value) if cell.wanted.kind == "release" else None
+        described.append({**names, "retarget": cell.retarget, "impossible": impossible})
+        source = cell.wanted.shown + (", retargeted" if cell.retarget else "")
+        rows.append((cell.name, cell.request.profile.name, source, impossible or ""))
     if json:
-        print_json({"ok": True, "cells": rows})
+        print_json({"ok": True, "cells": described})
     else:
-        print_table(("Cell", "Profile", "vLLM", "Impossible"), ([text or "" for text in row.values()] for row in rows))
+        print_table(("Cell", "Profile", "vLLM", "Impossible"), rows)
 
 
 def _make_row(cell: CellOutcome) -> tuple[str | Text, ...]:
@@ -58,14 +58,11 @@ def _make_row(cell: CellOutcome) -> tuple[str | Text, ...]:
 
 
 def _publish(outcomes: Sequence[CellOutcome], index: Path, keep: int) -> tuple[Finding, ...]:
-    """Add the good cells' wheels to the index, and warn of each that it does not list."""
+    """Add the good cells' wheels to the index, and give its warnings."""
     done = publish_index([cell.wheel for cell in outcomes if cell.wheel], index, keep)
     for path in done.removed:
         say(str(path), err, "removed")
-    unlisted = (cell.name for cell in outcomes if cell.wheel and cell.sha256 not in done.catalogue.listed)
-    why = f"it keeps the newest {keep} of a profile"
-    messages = (f"The index does not list the wheel of {name}: {why}." for name in unlisted)
-    return tuple(Finding.warning("not-listed", message, "Raise --keep.") for message in messages)
+    return tuple(done.list_warnings())
 
 
 def _print_outcomes(outcomes: Sequence[CellOutcome], index_findings: Sequence[Finding]) -> None:
@@ -86,7 +83,9 @@ def matrix(
     only: Annotated[list[str] | None, Option(metavar="CELL", help="A name from --list. May be repeated.")] = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Also report as JUnit XML.")] = None,
     index: Annotated[Path | None, Option(metavar="DIR", help="Add the wheels to the index in this folder.")] = None,
-    keep: Annotated[int, Option(min=1, help="How many builds of each profile the index lists.")] = 5,
+    keep: Annotated[
+        int, Option(min=1, help="How many releases of each profile the index lists, and as many nightlies.")
+    ] = 5,
     force: Annotated[bool, Option("--force", help="Build unchanged cells too.")] = False,
     jobs: Jobs = None,
     memory: Annotated[float | None, Option(metavar="GIB", help=OPTIONS["memory"].help)] = None,
@@ -116,7 +115,7 @@ def matrix(
         # From the start, so that a run that is killed never leaves a report that looks good.
         write_junit()
         if index:
-            _publish([], index, keep)  # A folder that cannot be the index is refused now, and not hours later.
+            require_index_folder(index)  # Now, and not hours later.
         for number, outcome in enumerate(Runner(cache, out, plan_only, force).run(cells)):
             outcomes[number] = outcome
             write_junit()

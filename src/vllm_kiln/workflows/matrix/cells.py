@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from vllm_kiln.base.errors import InputError, suggest_closest
 from vllm_kiln.base.files import hash_text
@@ -20,6 +21,8 @@ from vllm_kiln.workflows.matrix.file import REMEDY, MatrixFile, Selection, read_
 from vllm_kiln.workflows.matrix.versions import VllmEntry, parse_entry
 
 MAX_CELLS = 1000
+# A retarget cannot honour these, and would give another wheel than they ask for. It has no use for the other keys.
+_NOT_FOR_RETARGET = ("patches", "pr", "with_patches", "external", "families", "torch", "release_wheel", "compare")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Cell:
     wanted: VllmEntry
     # Whole but for `vllm`, which a run resolves.
     request: Request = field(repr=False)
+    # The entry's official wheel is made native, and nothing is compiled.
+    retarget: bool = False
 
     def find_obstacle(self, version: str, requires_python: str = "") -> str | None:
         """Say why this profile and version cannot go together, if so.
@@ -40,7 +45,8 @@ class Cell:
             try:
                 target = resolve(self.request.profile, version, cuda, python)
                 require_python(target.vllm, requires_python, target.python)
-                require_buildable(target)
+                if not self.retarget:
+                    require_buildable(target)
             except InputError as error:
                 reason = error.message
             else:
@@ -56,6 +62,16 @@ def _make_labels(entries: Sequence[VllmEntry]) -> dict[VllmEntry, str]:
     if len(set(labels.values())) < len(labels):
         raise InputError("Two entries of vllm differ only in their login.", "Keep one of them.")
     return labels
+
+
+def _make_cell(name: str, entry: VllmEntry, profile: Profile, given: dict[str, Any]) -> Cell:
+    retarget = given.pop("retarget", False) or entry.kind == "wheel"
+    if retarget and entry.kind == "path":
+        raise InputError(f"{name} is retargeted, and a folder or an archive has no official wheel.", REMEDY)
+    if retarget and (key := next(filter(given.get, _NOT_FOR_RETARGET), None)):
+        remedy = f"Move {key} into an [[override]] for the cells that are built."
+        raise InputError(f"{name} is retargeted, so it cannot take {key}.", remedy)
+    return Cell(name, entry, Request(profile, **given), retarget)
 
 
 def _expand(matrix: MatrixFile, folder: Path) -> list[Cell]:
@@ -89,8 +105,7 @@ def _expand(matrix: MatrixFile, folder: Path) -> list[Cell]:
     if not options:
         raise InputError("Every cell is excluded.", REMEDY)
     cells = [
-        Cell(f"{name}@{labels[entry]}", entry, Request(profiles[name], **given))
-        for (name, entry), given in options.items()
+        _make_cell(f"{name}@{labels[entry]}", entry, profiles[name], given) for (name, entry), given in options.items()
     ]
     # For its refusal of an unknown name, before hours go into other cells.
     require_patch_names({name for cell in cells for name in (*cell.request.skip_patches, *cell.request.with_patches)})

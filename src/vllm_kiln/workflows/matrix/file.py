@@ -1,5 +1,6 @@
 """The matrix file, as it is written."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,11 +9,12 @@ from pydantic import BeforeValidator, Field, create_model, model_validator
 from vllm_kiln.base.documents import read_versioned_toml, validate
 from vllm_kiln.base.errors import suggest_choices
 from vllm_kiln.base.files import expand_user
-from vllm_kiln.base.values import Frozen, MinorField
+from vllm_kiln.base.values import Frozen, MinorField, ensure_list
 from vllm_kiln.gpus.profile import ANY_CASE
 from vllm_kiln.models.hub import is_model_name
 from vllm_kiln.pipeline.options import ONE_OR_MANY, Trait
 from vllm_kiln.pipeline.request import OPTIONS, TYPES
+from vllm_kiln.sources.remote import split_url
 
 FORMAT = 1
 REMEDY = "Correct the file; docs/matrix.md lists the keys."
@@ -33,6 +35,20 @@ def _parse_location(value: object) -> str:
     return text
 
 
+def _parse_externals(value: object) -> list[object]:
+    """Take a table of names as well as the option's NAME=WHERE."""
+    if isinstance(value, dict):
+        return [f"{name}={_parse_text(where)}" for name, where in value.items()]
+    return ensure_list(value)
+
+
+def _parse_external(value: object) -> str:
+    name, _, where = (part.strip() for part in _parse_text(value).partition("="))
+    if not where or not re.fullmatch(r"[\w-]+", name):
+        raise ValueError("write NAME=URL or NAME=FOLDER")
+    return f"{name}={where}"
+
+
 Text = Annotated[str, BeforeValidator(_parse_text)]
 Location = Annotated[str, BeforeValidator(_parse_location)]
 Locations = Annotated[tuple[Location, ...], ONE_OR_MANY]
@@ -42,7 +58,12 @@ Texts = Annotated[tuple[Text, ...], ONE_OR_MANY]
 _NARROWED = {
     "python": MinorField,
     "externals": Annotated[Literal["release", "source"], ANY_CASE],
+    "external": Annotated[
+        tuple[Annotated[str, BeforeValidator(_parse_external)], ...], BeforeValidator(_parse_externals)
+    ],
     "cutlass_url": Text,
+    "pr_repo": Text,
+    "commit_wheels": Text,
     "release_wheel": Location,
     "patches": Locations,
     "for_model": Locations,
@@ -66,12 +87,20 @@ class Table(Frozen):
 class Options(create_model("Keys", __base__=Table, **_KEYS)):  # type: ignore[misc]
     """These are the options of `build` that a cell takes. One that is left out keeps its default."""
 
+    retarget: bool = False
+
     def get_given(self, folder: Path) -> dict[str, Any]:
         def locate(key: str, text: str) -> Path:
             path = folder / expand_user(text)
             return Path(text) if key == "for_model" and is_model_name(text) and not path.exists() else path
 
-        given = {key: getattr(self, key) for key in self.model_fields_set & _KEYS.keys()}
+        def locate_external(setting: str) -> str:
+            name, _, where = setting.partition("=")
+            return setting if "://" in where or split_url(where) else f"{name}={locate(name, where)}"
+
+        given = {key: getattr(self, key) for key in self.model_fields_set & {*_KEYS, "retarget"}}
+        if "external" in given:
+            given["external"] = tuple(map(locate_external, self.external))
         for key in given.keys() & {"patches", "for_model"}:
             given[key] = tuple(locate(key, text) for text in given[key])
         if self.release_wheel:

@@ -18,6 +18,7 @@ class CellOutcome(Frozen):
     vllm: str
     version: str | None = None
     commit: str | None = None
+    retarget: bool = False
     status: Status = "pending"
     reason: str | None = None
     findings: tuple[Finding, ...] = ()
@@ -31,7 +32,7 @@ class CellOutcome(Frozen):
 
     @classmethod
     def pending(cls, cell: Cell) -> Self:
-        return cls(name=cell.name, profile=cell.request.profile.name, vllm=cell.wanted.shown)
+        return cls(name=cell.name, profile=cell.request.profile.name, vllm=cell.wanted.shown, retarget=cell.retarget)
 
     def copy_with(self, **changes: object) -> Self:
         return self.model_copy(update=changes)

@@ -5,43 +5,49 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vllm_kiln.base.documents import validate
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.pipeline.build import build_wheel
+from vllm_kiln.pipeline.finish.stage import Published
 from vllm_kiln.pipeline.inputs.gathering import Inputs, gather_inputs
 from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
-from vllm_kiln.records.lock import LOCK, BuildLock
-from vllm_kiln.records.stored import REBUILD, read_lock
+from vllm_kiln.records.lock import LOCK
+from vllm_kiln.records.stored import read_lock
 from vllm_kiln.workflows.matrix.cells import Cell
 from vllm_kiln.workflows.matrix.outcome import CellOutcome, Status
+from vllm_kiln.workflows.matrix.retargeting import Retarget, prepare_retarget
 from vllm_kiln.workflows.matrix.state import State, read_state, write_state
 from vllm_kiln.workflows.matrix.tidy import tidy
 from vllm_kiln.workflows.matrix.versions import Resolver
 
 
 def _record_wheel(outcome: CellOutcome, status: Status, state: State, folder: Path) -> CellOutcome:
+    source = {"version": state.version, "commit": outcome.commit or state.commit or None}
     wheel = {"wheel": folder / state.wheel, "sha256": state.sha256}
-    return outcome.copy_with(status=status, version=state.version, units_planned=state.units, **wheel)
+    return outcome.copy_with(status=status, units_planned=None if outcome.retarget else state.units, **source, **wheel)
 
 
-def _build(request: Request, inputs: Inputs, cache: Cache, folder: Path) -> State:
-    wheel, manifest = build_wheel(request, cache, folder)
-    # The build gathered its inputs again, and a folder or a patch may have been edited in between.
-    lock = validate(BuildLock, read_lock(folder / LOCK), folder / LOCK, REBUILD)
-    as_gathered = (lock.compilation, lock.release_wheel) == (inputs.compilation, inputs.release_wheel)
+def _remember(published: Published, inputs: Inputs | Retarget, digest: str) -> State:
+    wheel, manifest = published
+    lock = read_lock(wheel.with_name(LOCK))
+    # The inputs were read again, and a folder, a patch or a pull request may have moved in between.
+    if isinstance(inputs, Retarget):
+        as_gathered = lock.release_wheel == inputs.pin
+    else:
+        as_gathered = (lock.compilation, lock.release_wheel) == (inputs.compilation, inputs.release_wheel)
     state = State(
-        inputs=inputs.digest() if as_gathered else None,
-        source=lock.compilation.source.name,
+        inputs=digest if as_gathered else None,
+        source=(lock.compilation.source if lock.kind == "build" else lock.release_wheel).name,
         version=lock.vllm,
+        commit=lock.commit,
         units=len(manifest.units),
         wheel=wheel.name,
         sha256=manifest.wheel.sha256,
         rehearsed=manifest.rehearsal is not None,
         compared=manifest.comparison is not None,
     )
-    write_state(folder, state)
+    write_state(wheel.parent, state)
     return state
 
 
@@ -57,13 +63,36 @@ class Runner:
         for number, cell in enumerate(cells, 1):
             get_reporter().step(f"Cell {number} of {len(cells)}: {cell.name}")
             started = time.monotonic()
-            outcome = self._run_cell(cell, resolver).copy_with(seconds=round(time.monotonic() - started, 1))
+            run_cell = self._run_retargeted if cell.retarget else self._run_built
+            outcome = run_cell(cell, resolver).copy_with(seconds=round(time.monotonic() - started, 1))
             for finding in outcome.findings[:-1]:  # The last is the reason.
                 get_reporter().step(finding.message)
             get_reporter().step(f"{cell.name}: {outcome.status}" + (f". {outcome.reason}" if outcome.reason else ""))
             yield outcome
 
-    def _run_cell(self, cell: Cell, resolver: Resolver) -> CellOutcome:
+    def _find_unchanged(self, folder: Path, digest: str, request: Request) -> State | None:
+        state = None if self.plan_only or self.force else read_state(folder)
+        return state if state and state.is_made_from(digest, request) and state.is_published(folder) else None
+
+    def _run_retargeted(self, cell: Cell, resolver: Resolver) -> CellOutcome:
+        outcome = CellOutcome.pending(cell)
+        folder = self.out / cell.name
+        request = cell.request
+        try:
+            inputs = prepare_retarget(
+                request, resolver.fetch_wheel(cell.wanted, request.profile.cpu, request.commit_wheels)
+            )
+            outcome = outcome.copy_with(version=inputs.version)
+            reason = cell.find_obstacle(inputs.version, inputs.requires_python)
+            if reason or self.plan_only:
+                return outcome.copy_with(status="skipped", reason=reason or "A retarget has no plan. Its wheel exists.")
+            if state := self._find_unchanged(folder, digest := inputs.digest(), request):
+                return _record_wheel(outcome, "unchanged", state, folder)
+            return _record_wheel(outcome, "built", _remember(inputs.run(self.cache, folder), inputs, digest), folder)
+        except Exception as error:
+            return outcome.record_failure(error)
+
+    def _run_built(self, cell: Cell, resolver: Resolver) -> CellOutcome:
         outcome = CellOutcome.pending(cell)
         folder = self.out / cell.name
         try:
@@ -73,8 +102,7 @@ class Runner:
                 return outcome.copy_with(status="skipped", reason=reason)
             request = replace(cell.request, vllm=source.value)
             inputs = gather_inputs(request, self.cache)
-            state = None if self.plan_only or self.force else read_state(folder)
-            if state and state.is_made_from(inputs) and state.is_published(folder):
+            if state := self._find_unchanged(folder, inputs.digest(), request):
                 return _record_wheel(outcome, "unchanged", state, folder)
         except Exception as error:
             return outcome.record_failure(error)
@@ -89,7 +117,8 @@ class Runner:
                 with planning(request, self.cache) as ready:
                     outcome = outcome.copy_with(status="planned", units_planned=len(ready.plan.units))
             else:
-                outcome = _record_wheel(outcome, "built", _build(request, inputs, self.cache, folder), folder)
+                state = _remember(build_wheel(request, self.cache, folder), inputs, inputs.digest())
+                outcome = _record_wheel(outcome, "built", state, folder)
         except Exception as error:
             outcome = outcome.record_failure(error)
         log = folder / ("plan.log" if self.plan_only else "build.log")

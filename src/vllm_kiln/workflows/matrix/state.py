@@ -11,12 +11,12 @@ from vllm_kiln.base.files import has_pattern, write_atomically
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Frozen, is_unset
 from vllm_kiln.pipeline.finish.deliver import is_our_record
-from vllm_kiln.pipeline.inputs.gathering import Inputs
+from vllm_kiln.pipeline.request import Request
 from vllm_kiln.records.lock import LOCK
 from vllm_kiln.records.manifest import MANIFEST
 from vllm_kiln.records.stored import find_record_prefix, read_published
+from vllm_kiln.workflows.matrix import STATE
 
-STATE = "cell.json"
 _OPENING = r'\A\W*"format":\s*\d+,\s*"inputs":'
 
 
@@ -26,15 +26,16 @@ class State(Frozen):
     inputs: str | None
     source: str
     version: str
+    commit: str = Field("", exclude_if=is_unset)
     units: int
     wheel: str = Field(pattern=r"^[^/]+\.whl$")
     sha256: str
     rehearsed: bool = Field(False, exclude_if=is_unset)
     compared: bool = Field(False, exclude_if=is_unset)
 
-    def is_made_from(self, inputs: Inputs) -> bool:
-        is_checked = (self.rehearsed or not inputs.request.rehearse) and (self.compared or not inputs.request.compare)
-        return is_checked and self.inputs == inputs.digest()
+    def is_made_from(self, digest: str, request: Request) -> bool:
+        is_checked = (self.rehearsed or not request.rehearse) and (self.compared or not request.compare)
+        return is_checked and self.inputs == digest
 
     def is_published(self, folder: Path) -> bool:
         """Say whether the wheel is still there with this hash, and its lock and manifest too."""

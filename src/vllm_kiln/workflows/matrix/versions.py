@@ -1,10 +1,11 @@
 """The entries of `vllm = [...]`: what each means, and what it stands for during one run."""
 
 import re
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
-from urllib.parse import urlsplit
+from typing import Any, Literal, TypeVar
+from urllib.parse import unquote, urlsplit
 
 from vllm_kiln.base.errors import InputError, refusing, suggest_closest
 from vllm_kiln.base.files import expand_user
@@ -13,16 +14,19 @@ from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.policy.releases import parse_release
 from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.official import fetch_named_wheel
 from vllm_kiln.sources.remote import fetch_source, split_url
 from vllm_kiln.sources.vllm import open_source
 
 LATEST = "latest"
+NIGHTLY = "vllm@nightly"
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
 class VllmEntry:
-    kind: Literal["release", "latest", "git", "path"]
-    # As `build --vllm` takes it, so it may hold a password.
+    kind: Literal["release", "latest", "git", "path", "wheel"]
+    # As `build --vllm` or `retarget` takes it, so it may hold a password.
     value: str = field(repr=False)
     shown: str = field(compare=False)
     label: str = field(compare=False)
@@ -56,10 +60,20 @@ def _parse_git_entry(text: str) -> VllmEntry | None:
     return VllmEntry("git", f"{url}@{ref}", redact(text), _make_label(f"{repository}-{ref}"))
 
 
+def _parse_wheel_entry(text: str, folder: Path) -> VllmEntry | None:
+    if re.fullmatch(r"vllm ?@ ?(nightly|[0-9a-f]{7,40})", text.lower()):
+        name = text.lower().replace(" ", "")
+        return VllmEntry("wheel", name, name, _make_label(name[: len("vllm@") + 12]))
+    if not (file := re.search(r"([^/]+)\.whl$", redact(text))):
+        return None
+    value = text if re.match(r"(?i)https?://", text) else str((folder / expand_user(text)).resolve())
+    return VllmEntry("wheel", value, redact(text), _make_label("-".join(unquote(file[1]).split("-")[:2])))
+
+
 def parse_entry(text: str, folder: Path) -> VllmEntry:
     if text.lower() == LATEST:
         return VllmEntry("latest", LATEST, LATEST, LATEST)
-    if entry := _parse_git_entry(text):
+    if entry := _parse_wheel_entry(text, folder) or _parse_git_entry(text):
         return entry
     path = (folder / expand_user(text)).resolve()
     try:
@@ -67,8 +81,8 @@ def parse_entry(text: str, folder: Path) -> VllmEntry:
     except InputError as error:
         if "/" in text or text.startswith((".", "~")) or text.endswith(".tar.gz") or path.is_dir():
             return VllmEntry("path", str(path), text, _make_label(path.name.removesuffix(".tar.gz")))
-        choices = "Give a release such as 0.35.0, latest, GIT_URL@REF, or a path such as ./vllm."
-        raise InputError(error.message, suggest_closest(text.lower(), [LATEST]) + choices) from None
+        choices = f"Give a release such as 0.35.0, latest, GIT_URL@REF, a path such as ./vllm, or {NIGHTLY}."
+        raise InputError(error.message, suggest_closest(text.lower(), [LATEST, NIGHTLY]) + choices) from None
     release = f"{version}.0" if re.fullmatch(r"\d+\.\d+", str(version)) else str(version)
     return VllmEntry("release", release, release, _make_label(release))
 
@@ -78,17 +92,37 @@ class Resolver:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._answers: dict[VllmEntry, CellSource | Exception] = {}
+        self._answers: dict[Hashable, Any] = {}
 
     def resolve(self, wanted: VllmEntry) -> CellSource:
-        if wanted not in self._answers:
+        return self._ask_once(wanted, lambda: self._ask(wanted))
+
+    def fetch_wheel(self, wanted: VllmEntry, cpu: str, commit_wheels: str) -> Path:
+        """Fetch the official wheel of the release or the commit that an entry stands for."""
+        if wanted.kind == "git":
+            name = f"vllm@{self.resolve(wanted).commit}"
+        elif wanted.kind != "wheel":
+            name = f"vllm=={self._find_release(wanted)}"
+        else:
+            name = wanted.value
+        key = (name, cpu, commit_wheels)
+        return self._ask_once(key, lambda: fetch_named_wheel(self._cache, *key))
+
+    def _ask_once(self, key: Hashable, ask: Callable[[], Answer]) -> Answer:
+        if key not in self._answers:
             try:
-                self._answers[wanted] = self._ask(wanted)
+                self._answers[key] = ask()
             except Exception as error:
-                self._answers[wanted] = error
-        if isinstance(answer := self._answers[wanted], Exception):
+                self._answers[key] = error
+        answer: Answer | Exception = self._answers[key]
+        if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def _find_release(self, wanted: VllmEntry) -> str:
+        if wanted.kind == "release":
+            return wanted.value
+        return self._ask_once(LATEST, lambda: Index(self._cache).find_latest("vllm"))
 
     def _ask(self, wanted: VllmEntry) -> CellSource:
         if wanted.kind == "path":
@@ -100,8 +134,7 @@ class Resolver:
             # Offline, a ref stays where it was last seen.
             value = wanted.value if OFFLINE.get() else f"{remote[0]}@{commit}"
             return CellSource(value, source.version, commit, source.requires_python)
-        index = Index(self._cache)
-        release = index.find_latest("vllm") if wanted.kind == "latest" else wanted.value
+        release = self._find_release(wanted)
         # Even if no cell can use it: 0.3.5 must fail as a typo, and not be skipped as too old.
-        index.fetch_sdist("vllm", release)
+        Index(self._cache).fetch_sdist("vllm", release)
         return CellSource(release, release)

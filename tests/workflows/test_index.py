@@ -50,7 +50,7 @@ def built(out, vllm="0.35.0", profile="thor", code="", change=lambda lock, manif
     manifest = json.loads((SAMPLES / "manifest.json").read_text())
     lock["profile"]["name"] = manifest["profile"] = profile
     lock["vllm"] = manifest["vllm"] = vllm
-    lock["commit"] = commit
+    lock["compilation"]["commit"] = commit
     change(lock, manifest)
     version = f"{vllm}+{profile}.cu130{commit and '.g' + commit[:9]}{ending}"
     staging = out / ".staging"

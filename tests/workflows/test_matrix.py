@@ -8,16 +8,20 @@ import json
 import re
 import shutil
 import threading
+import zipfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import quote
 from xml.etree import ElementTree
 
 import pytest
 from conftest import private_cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, TOY, Result, git, kiln, write_files
+from support import ROOT, TOY, Result, commit, git, kiln, write_files
+from test_index import serving
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import hash_file
@@ -27,10 +31,14 @@ from vllm_kiln.cli.main import Stopped, make_application
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.pipeline.build import build_wheel
+from vllm_kiln.pipeline.inputs.gathering import gather_inputs
 from vllm_kiln.pipeline.options import Trait
 from vllm_kiln.pipeline.request import OPTIONS, Request
 from vllm_kiln.pipeline.workspace import folder as workspace
 from vllm_kiln.records import code
+from vllm_kiln.sources import index
+from vllm_kiln.wheels.pack import relabel, write_wheel
+from vllm_kiln.workflows.index.catalogue import read_catalogue
 from vllm_kiln.workflows.matrix import run
 from vllm_kiln.workflows.matrix.cells import choose_cells, read_cells
 from vllm_kiln.workflows.matrix.file import MatrixFile, Override
@@ -136,6 +144,7 @@ def test_every_key_is_an_option_of_the_request_and_means_the_same(tmp_path):
         "external": ["flashmla=https://example.org/FlashMLA.git@fix", "qutlass=git@example.org:me/q.git", "a=/b"],
         "reuse_release": True,
         "torch": "2.14.1",
+        "vllm_version": "0.35.1.dev3",
         "commit_wheels": "https://example.org/wheels",
         "rehearse": True,
         "compare": True,
@@ -324,6 +333,14 @@ def test_a_ref_stays_on_one_commit_for_a_whole_run(tmp_path):
     assert Resolver(cache).resolve(wanted).commit == git(repository, "rev-parse", "HEAD") != first.commit
 
 
+def test_a_source_with_no_version_takes_the_files(tmp_path):
+    repository = repository_of_toy(tmp_path / "vllm")
+    git(repository, "rm", "PKG-INFO")
+    commit(repository)
+    text = f'profiles = "orin-jp6"\nvllm = ["./vllm", "{repository.as_uri()}@main"]\nvllm_version = "0.35.1.dev4"'
+    assert list(by_name(run_in(tmp_path, text, "--json"), "version").values()) == ["0.35.1.dev4"] * 2
+
+
 def test_the_folder_of_a_stopped_build_is_kept_and_a_log_loses_its_password(tmp_path):
     cache = Cache(tmp_path)
     target = resolve(find_profile("thor"))
@@ -492,3 +509,102 @@ def test_plan_only_plans_a_built_cell_and_records_nothing(again, tmp_path):
     assert (cell["status"], cell["units_planned"], cell["wheel"]) == ("planned", 6, None)
     (tmp_path / "out" / GOOD / "plan.log").unlink()
     assert contents(tmp_path) == before
+
+
+def test_a_cell_follows_its_pull_request_and_nothing_else(cache, profiles, arm_wheel, tmp_path):
+    repository = repository_of_toy(tmp_path / "vllm")
+
+    def push(text):
+        git(repository, "checkout", "--detach", "main")
+        git(repository, "update-ref", "refs/pull/7/head", commit(repository, {"vllm/fix.py": text}))
+        git(repository, "checkout", "main")
+
+    def run_cell():
+        (cell,) = run_in(tmp_path, text, "--json", "--cache-dir", cache.root).json["cells"]
+        assert cell["wheel"], cell["reason"]
+        return cell["status"], zipfile.ZipFile(cell["wheel"]).read("vllm/fix.py")
+
+    text = f"""
+        profiles = "{profiles["thor"]}"
+        vllm = "{TOY}"
+        release_wheel = "{arm_wheel}"
+        reuse_release = true
+        pr = 7
+        pr_repo = "{repository.as_uri()}"
+    """
+    push("FIX = 1")
+    assert run_cell() == ("built", b"FIX = 1")
+    commit(repository, {"vllm/other.py": ""})
+    assert run_cell() == ("unchanged", b"FIX = 1")
+    push("FIX = 2")
+    assert run_cell() == ("built", b"FIX = 2")
+    assert len(list(tmp_path.glob("out/*/*.whl"))) == 1
+
+
+@pytest.mark.parametrize("where", ["./attention", "{url}@main"])
+def test_a_cells_inputs_move_with_its_external_project(cache, profiles, arm_wheel, toy, tmp_path, where):
+    write_files(toy, {"cmake/external_projects/flash_attn.cmake": "FetchContent_Declare(p GIT_TAG v1.0)"})
+    git(tmp_path, "init", "--initial-branch=main", project := tmp_path / "attention")
+    commit(project, {"fa2.cu": "// One"})
+    text = f"""
+        profiles = "{profiles["thor"]}"
+        vllm = "./toy"
+        release_wheel = "{arm_wheel}"
+        cutlass = "bundled"
+        external.flash_attn = "{where.format(url=project.as_uri())}"
+    """
+    (cell,) = cells_of(tmp_path, text)
+    gather = partial(gather_inputs, replace(cell.request, vllm=cell.wanted.value), cache)
+    before = gather().digest()
+    assert gather().digest() == before
+    commit(project, {"fa2.cu": "// Two"})
+    assert gather().digest() != before
+
+
+def test_retargeted_cells_follow_the_official_wheels(cache, profiles, arm_wheel, tmp_path, monkeypatch):
+    repository = repository_of_toy(tmp_path / "vllm")
+    site = tmp_path / "site"
+    link = f'<a href="{arm_wheel.name}#sha256={hash_file(arm_wheel)}">{arm_wheel.name}</a>'
+    write_files(site / "simple/vllm", {"index.html": link, arm_wheel.name: arm_wheel})
+
+    def publish_head():
+        head = git(repository, "rev-parse", "HEAD")
+        shutil.unpack_archive(arm_wheel, tree := tmp_path / head, "zip")
+        relabel(tree, version := f"0.35.1.dev1+g{head[:9]}", ["cp38-abi3-manylinux_2_28_aarch64"])
+        name = arm_wheel.name.replace("0.35.0", version)
+        listed = [{"package_name": "vllm", "platform_tag": "linux_aarch64", "path": f"../../{head}/{quote(name)}"}]
+        write_files(site, {f"{folder}/vllm/metadata.json": json.dumps(listed) for folder in (head, "nightly")})
+        write_wheel(tree, site / head / name)
+        return head[:9]
+
+    # With downloads of its own, or this wheel would stand in for the real 0.35.0.
+    (tmp_path / "cache").mkdir()
+    (private_cache(tmp_path / "cache") / "downloads").unlink()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(site) as url:
+        monkeypatch.setattr(index, "get_index_url", lambda: f"{url}simple/")
+        text = f"""
+            profiles = "{profiles["thor"]}"
+            vllm = ["latest", "vllm@nightly", "{repository.as_uri()}@main"]
+            retarget = true
+            commit_wheels = "{url}"
+        """
+        run_cells = partial(run_in, tmp_path, text, "--json")
+        first = publish_head()
+        assert set(by_name(run_cells("--plan-only")).values()) == {"skipped"}
+        result = run_cells("--index", tmp_path / "index")
+        assert set(by_name(result).values()) == {"built"}, result.out
+        assert list(by_name(result, "commit").values()) == [None, first, first]
+        listed = read_catalogue(tmp_path / "index").group_by_profile()["thor"]
+        assert [(build.index, facts.commit) for build, facts in listed] == [("thor", ""), ("thor/nightly", first)]
+
+        commit(repository, {"vllm/later.py": ""})
+        result = run_cells()
+        assert list(by_name(result).values()) == ["unchanged", "unchanged", "failed"]
+        assert "has no aarch64 wheel of" in by_name(result, "reason")[GOOD]
+        second = publish_head()
+        result = run_cells("--only", "thor@vllm-nightly")
+        assert (by_name(result), by_name(result, "commit")) == (
+            {"thor@vllm-nightly": "built"},
+            {"thor@vllm-nightly": second},
+        )

@@ -22,7 +22,17 @@ from vllm_kiln.workflows.matrix.versions import VllmEntry, parse_entry
 
 MAX_CELLS = 1000
 # A retarget cannot honour these, and would give another wheel than they ask for. It has no use for the other keys.
-_NOT_FOR_RETARGET = ("patches", "pr", "with_patches", "external", "families", "torch", "release_wheel", "compare")
+_NOT_FOR_RETARGET = (
+    "patches",
+    "pr",
+    "with_patches",
+    "external",
+    "families",
+    "torch",
+    "vllm_version",
+    "release_wheel",
+    "compare",
+)
 
 
 @dataclass(frozen=True)

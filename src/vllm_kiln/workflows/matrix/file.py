@@ -14,7 +14,7 @@ from vllm_kiln.gpus.profile import ANY_CASE
 from vllm_kiln.models.hub import is_model_name
 from vllm_kiln.pipeline.options import ONE_OR_MANY, Trait
 from vllm_kiln.pipeline.request import OPTIONS, TYPES
-from vllm_kiln.sources.remote import split_url
+from vllm_kiln.sources.urls import split_url
 
 FORMAT = 1
 REMEDY = "Correct the file; docs/matrix.md lists the keys."

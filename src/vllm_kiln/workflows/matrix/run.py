@@ -96,7 +96,7 @@ class Runner:
         outcome = CellOutcome.pending(cell)
         folder = self.out / cell.name
         try:
-            source = resolver.resolve(cell.wanted)
+            source = resolver.resolve(cell.wanted, cell.request.vllm_version)
             outcome = outcome.copy_with(version=source.version, commit=source.commit)
             if reason := cell.find_obstacle(source.version, source.requires_python):
                 return outcome.copy_with(status="skipped", reason=reason)
@@ -106,8 +106,8 @@ class Runner:
                 return _record_wheel(outcome, "unchanged", state, folder)
         except Exception as error:
             return outcome.record_failure(error)
-        # With the routes fixed, the network gets no second say.
-        request = replace(request, cutlass=inputs.cutlass.pin.route, externals=inputs.externals.route)
+        # With its route fixed, the network gets no second say.
+        request = replace(request, cutlass=inputs.cutlass.pin.route)
         return self._plan_or_build(outcome, request, inputs, folder)
 
     def _plan_or_build(self, outcome: CellOutcome, request: Request, inputs: Inputs, folder: Path) -> CellOutcome:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -14,8 +15,10 @@ from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.policy.releases import parse_release
 from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.mirror import fetch_ref, retry_if_damaged
 from vllm_kiln.sources.official import fetch_named_wheel
-from vllm_kiln.sources.remote import fetch_source, split_url
+from vllm_kiln.sources.remote import fetch_source
+from vllm_kiln.sources.urls import split_url
 from vllm_kiln.sources.vllm import open_source
 
 LATEST = "latest"
@@ -57,7 +60,8 @@ def _parse_git_entry(text: str) -> VllmEntry | None:
         return None
     url, ref = remote
     repository = re.split(r"[/:]", redact(url).rstrip("/"))[-1].removesuffix(".git")
-    return VllmEntry("git", f"{url}@{ref}", redact(text), _make_label(f"{repository}-{ref}"))
+    name = re.sub(r"^refs/pull/(\d+)/head$", r"pr-\1", ref)
+    return VllmEntry("git", f"{url}@{ref}", redact(text), _make_label(f"{repository}-{name}"))
 
 
 def _parse_wheel_entry(text: str, folder: Path) -> VllmEntry | None:
@@ -94,17 +98,17 @@ class Resolver:
         self._cache = cache
         self._answers: dict[Hashable, Any] = {}
 
-    def resolve(self, wanted: VllmEntry) -> CellSource:
-        return self._ask_once(wanted, lambda: self._ask(wanted))
+    def resolve(self, wanted: VllmEntry, version: str | None = None) -> CellSource:
+        return self._ask_once((wanted, version), lambda: self._ask(wanted, version))
 
     def fetch_wheel(self, wanted: VllmEntry, cpu: str, commit_wheels: str) -> Path:
         """Fetch the official wheel of the release or the commit that an entry stands for."""
-        if wanted.kind == "git":
-            name = f"vllm@{self.resolve(wanted).commit}"
-        elif wanted.kind != "wheel":
-            name = f"vllm=={self._find_release(wanted)}"
-        else:
+        if wanted.kind == "wheel":
             name = wanted.value
+        elif remote := split_url(wanted.value):
+            name = f"vllm@{self._find_commit(*remote)}"
+        else:
+            name = f"vllm=={self._find_release(wanted)}"
         key = (name, cpu, commit_wheels)
         return self._ask_once(key, lambda: fetch_named_wheel(self._cache, *key))
 
@@ -119,21 +123,26 @@ class Resolver:
             raise answer
         return answer
 
+    def _find_commit(self, url: str, ref: str) -> str:
+        fetch = partial(fetch_ref, self._cache, url, ref)
+        return self._ask_once((url, ref), lambda: retry_if_damaged(self._cache, url, fetch)[1])
+
     def _find_release(self, wanted: VllmEntry) -> str:
         if wanted.kind == "release":
             return wanted.value
         return self._ask_once(LATEST, lambda: Index(self._cache).find_latest("vllm"))
 
-    def _ask(self, wanted: VllmEntry) -> CellSource:
+    def _ask(self, wanted: VllmEntry, version: str | None) -> CellSource:
         if wanted.kind == "path":
-            source = open_source(Path(wanted.value), self._cache)
+            source = open_source(Path(wanted.value), self._cache, version)
             return CellSource(wanted.value, source.version, None, source.requires_python)
         if remote := split_url(wanted.value):
-            source = fetch_source(self._cache, *remote)
-            commit = source.name.rpartition("@")[2]
+            url, ref = remote
+            commit = self._find_commit(url, ref)
             # Offline, a ref stays where it was last seen.
-            value = wanted.value if OFFLINE.get() else f"{remote[0]}@{commit}"
-            return CellSource(value, source.version, commit, source.requires_python)
+            fixed = ref if OFFLINE.get() else commit
+            source = fetch_source(self._cache, url, fixed, version)
+            return CellSource(f"{url}@{fixed}", source.version, commit, source.requires_python)
         release = self._find_release(wanted)
         # Even if no cell can use it: 0.3.5 must fail as a typo, and not be skipped as too old.
         Index(self._cache).fetch_sdist("vllm", release)

@@ -402,7 +402,9 @@ def test_a_failing_cell_does_not_stop_the_next(night):
     assert (good["units_planned"], good["units_compiled"]) == (6, 6)
     (listed,) = (night.folder / "index").rglob("*.whl")
     assert hash_file(listed) == hash_file(night.folder / "out" / GOOD / listed.name) == good["sha256"]
-    assert good["sha256"] in (night.folder / "index/simple/thor/vllm/index.html").read_text()
+    page = (night.folder / "index/simple/thor/nightly/vllm/index.html").read_text()
+    assert (good["sha256"] in page, good["commit"] in page) == (True, True)
+    assert ".whl" not in (night.folder / "index/simple/thor/vllm/index.html").read_text()
 
 
 def test_work_folders_go_and_logs_stay(night):

@@ -73,6 +73,7 @@ def _read_result(wheel: Path, prefix: str) -> Result:
     report = manifest.verification
     origin = lock.compilation.source if lock.kind == "build" else lock.release_wheel
     patches = lock.compilation.patches if lock.kind == "build" else ()
+    rehearsed = manifest.rehearsal.models if manifest.rehearsal else {}
     titles = {name: profile.catalogue[name].title for name in profile.catalogue.names()}
     facts = WheelFacts(
         version=_read_version(wheel),
@@ -99,7 +100,7 @@ def _read_result(wheel: Path, prefix: str) -> Result:
             for name, family in report.families.items()
         },
         features={name: feature.verdict for name, feature in report.features.items()},
-        started=tuple(manifest.rehearsal.models) if manifest.rehearsal else (),
+        started=tuple(name for name, model in rehearsed.items() if model.started),
         comparison=manifest.comparison,
     )
     records = {name: wheel.with_name(prefix + name).read_bytes() for name in (MANIFEST, LOCK)}

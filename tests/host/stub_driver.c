@@ -82,6 +82,8 @@ int nvmlDeviceGetMemoryInfo(Gpu* gpu, unsigned long long* total) {
 /* This CUDA holds the GPU on the first bus to be the fastest. */
 int cuInit(unsigned flags) { return 0; }
 
+int cuDriverGetVersion(int* version) { return nvmlSystemGetCudaDriverVersion(version); }
+
 int cuDeviceGetCount(int* number) { return nvmlDeviceGetCount_v2(number); }
 
 int cuDeviceGet(int* device, int number) {

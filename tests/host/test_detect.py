@@ -2,6 +2,7 @@
 
 import shutil
 
+import psutil
 import pytest
 from stub_driver import CRASHES, HANGS, NVML, RTX_3090, RTX_5090, VERSION_MISMATCH, Card, write_driver, write_no_driver
 from support import write_files
@@ -9,8 +10,8 @@ from support import write_files
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.host import environment
-from vllm_kiln.host.gpu import choose_driver, detect_hardware, find_target, match_profile, measure_gpu_memory
+from vllm_kiln.host import driver
+from vllm_kiln.host.gpu import choose_driver, detect_hardware, find_target, list_visible_gpus, match_profile
 
 GB10 = Card("NVIDIA GB10", "12.1")
 
@@ -147,7 +148,7 @@ def test_a_machine_without_a_profile_is_named(root, gpu, cpu):
     assert "docs/profiles.md" in refusal(root, cpu)
 
 
-def test_no_gpu_names_the_cause(root, monkeypatch):
+def test_no_gpu_names_the_cause(root):
     assert "driver is not installed" in refusal(root)
     write_driver(root / "lib")
     assert "driver lists none" in refusal(root)
@@ -157,9 +158,23 @@ def test_no_gpu_names_the_cause(root, monkeypatch):
     assert "version mismatch" in refusal(root)
     write_files(root, {"sys/class/dmi/id/product_name": "NVIDIA_DGX_Spark\n"})
     assert "dist-upgrade" in refusal(root, "aarch64")
-    monkeypatch.setattr(environment, "ANSWER_SECONDS", 0.5)
-    write_driver(root / "lib", status=HANGS)
-    assert "no answer" in refusal(root)
+
+
+def test_a_slow_driver_is_never_taken_for_another_version(root, monkeypatch):
+    ampere = find_profile("ampere")
+    write_driver(root / "lib", [RTX_3090], "12.8", CRASHES)
+    silent = detect_hardware(root, "x86_64")
+    with pytest.raises(InputError, match="version is not known"):
+        choose_driver(ampere, None, silent)
+    assert str(choose_driver(ampere, "12.4", silent)) == "12.4"
+    assert str(choose_driver(find_profile("thor"), None, silent)) == "13.0"
+
+    monkeypatch.setattr(driver, "DRIVER_SECONDS", 3)
+    write_driver(root / "lib", [RTX_3090], "12.8", HANGS)
+    shutil.copy(root / "lib" / NVML, root / "lib/libcuda.so.1")
+    slow = detect_hardware(root, "x86_64")
+    assert "no answer" in slow.trouble
+    assert str(choose_driver(ampere, None, slow)) == "12.8"
 
 
 def test_a_gpu_that_does_not_answer_does_not_hide_the_others(root):
@@ -173,11 +188,34 @@ def test_auto_in_any_case(root):
     assert [find_target(word).name for word in ("auto", " AUTO ", "RTX 3090")] == [name, name, "ampere"]
 
 
-def test_memory_is_that_of_all_the_cards_and_unknown_for_another_gpu(root):
-    write_driver(root / "lib", [RTX_3090, RTX_3090])
-    hardware = detect_hardware(root, "x86_64")
-    assert measure_gpu_memory(find_target("rtx3090"), hardware) == 48
-    assert measure_gpu_memory(find_target("rtx5090"), hardware) is None
+def list_memory(root, name, cpu="x86_64"):
+    return [gpu.memory_gib for gpu in list_visible_gpus(find_profile(name), detect_hardware(root, cpu))]
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [(None, [24, 12]), ("2,1", [12, 24]), ("GPU-0a", [12]), ("1,1", [24]), ("0", []), ("", []), ("GPU-", [])],
+)
+def test_each_visible_gpu_of_the_profile_has_its_memory(root, monkeypatch, visible, expected):
+    write_driver(root / "lib", [Card("NVIDIA GeForce RTX 3060", "8.6", 12288), RTX_3090, RTX_5090])
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert list_memory(root, "ampere") == expected
+
+
+def test_cuda_also_orders_cards_of_one_arch(root):
+    write_driver(root / "lib", [Card("NVIDIA GeForce RTX 3080", "8.6", 10240), Card("RTX 3060", "8.6", 12288)])
+    shutil.copy(root / "lib" / NVML, root / "lib/libcuda.so.1")
+    assert list_memory(root, "ampere") == [10, 12]
+
+
+def test_shared_memory_is_the_machines_except_in_wsl2(root):
+    write_driver(root / "lib", [GB10])
+    assert list_memory(root, "spark", "aarch64") == [psutil.virtual_memory().total / (1 << 30)]
+    write_files(root, {"proc/sys/kernel/osrelease": "6.6.114.1-microsoft-standard-WSL2\n"})
+    write_driver(root / "lib", [Card("NVIDIA RTX Spark N1X", "12.1", 49152)])
+    assert list_memory(root, "spark", "aarch64") == [48]
+    assert detected(root, "aarch64") == ("spark", "13.0")
 
 
 def test_the_driver_is_the_users_then_the_machines_then_the_platforms(root):

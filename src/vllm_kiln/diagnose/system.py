@@ -8,7 +8,7 @@ from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.compiler import HostCompiler, probe_compiler
 from vllm_kiln.host.environment import Environment, quote
-from vllm_kiln.host.gpu import Hardware, choose_driver
+from vllm_kiln.host.gpu import Hardware
 from vllm_kiln.host.toolkits import Toolkit, choose_toolkit, find_own_toolkit, search_toolkits
 from vllm_kiln.policy.arch import Arch
 
@@ -30,7 +30,8 @@ class System:
     @property
     def driver(self) -> Minor | None:
         if self.profile:
-            return choose_driver(self.profile, hardware=self.hardware)
+            measured = self.hardware.driver_cuda if self.hardware.may_have_gpu_for(self.profile) else None
+            return measured or self.profile.platform.driver_cuda
         return self.hardware.driver_cuda if self.hardware.gpus else None
 
     @cached_property

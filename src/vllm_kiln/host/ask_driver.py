@@ -1,6 +1,6 @@
 """A program that asks NVIDIA's driver for its GPUs. It runs apart, since a driver can hang or crash.
 
-It prints a line of JSON. If CUDA's order of the GPUs matters, a second line has their UUIDs in that order.
+It prints each answer as a line of JSON, the quickest first, so that a slow question loses no earlier answer.
 """
 
 import ctypes
@@ -10,6 +10,14 @@ from contextlib import suppress
 from typing import Any
 
 import pynvml
+
+
+def answer(**facts: object) -> None:
+    print(json.dumps(facts), flush=True)
+
+
+def answer_version(number: int) -> None:
+    answer(cuda=f"{number // 1000}.{number % 1000 // 10}")
 
 
 def list_gpus() -> list[dict[str, Any]]:
@@ -25,11 +33,12 @@ def list_gpus() -> list[dict[str, Any]]:
     return gpus
 
 
-def read_cuda_version() -> str | None:
-    with suppress(pynvml.NVMLError):
-        version = pynvml.nvmlSystemGetCudaDriverVersion()
-        return f"{version // 1000}.{version % 1000 // 10}"
-    return None
+def print_cuda_version() -> None:
+    """Ask CUDA's own library, which answers this without waking a GPU."""
+    number = ctypes.c_int()
+    with suppress(OSError, AttributeError):
+        if not ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number)) and number.value:
+            answer_version(number.value)
 
 
 def print_cuda_order() -> None:
@@ -43,19 +52,22 @@ def print_cuda_order() -> None:
     for number, uuid in enumerate(uuids):
         if cuda.cuDeviceGet(ctypes.byref(device), number) or cuda.cuDeviceGetUuid(uuid, device):
             return
-    print(*(uuid.raw.hex() for uuid in uuids))
+    answer(order=[uuid.raw.hex() for uuid in uuids])
 
 
 def main() -> None:
+    print_cuda_version()
     try:
         pynvml.nvmlInit()
+        with suppress(pynvml.NVMLError):
+            answer_version(pynvml.nvmlSystemGetCudaDriverVersion())
         gpus = list_gpus()
     except pynvml.NVMLError as error:
         is_absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
-        print(json.dumps({"trouble": "NVIDIA's driver is not installed" if is_absent else f"NVML says: {error}"}))
+        answer(trouble="NVIDIA's driver is not installed" if is_absent else f"NVML says: {error}")
         return
-    print(json.dumps({"cuda": read_cuda_version(), "gpus": gpus}), flush=True)
-    if os.environ["CUDA_DEVICE_ORDER"] != "PCI_BUS_ID" and len({gpu["arch"] for gpu in gpus}) > 1:
+    answer(gpus=gpus)
+    if os.environ["CUDA_DEVICE_ORDER"] != "PCI_BUS_ID" and len({(gpu["arch"], gpu["name"]) for gpu in gpus}) > 1:
         print_cuda_order()
 
 

@@ -31,9 +31,11 @@ _QUESTION = (
 _PYTHON_SETTINGS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONNOUSERSITE", "PYTHONUSERBASE", "PYENV_VERSION")
 
 
-def ask(command: Command, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+def ask(
+    command: Command, env: Mapping[str, str] | None = None, seconds: float | None = None
+) -> subprocess.CompletedProcess[str]:
     """Put a quick question to a tool that may be broken, and may hang."""
-    limited = [shutil.which("timeout") or "/usr/bin/timeout", "-s", "KILL", str(ANSWER_SECONDS), *command]
+    limited = [shutil.which("timeout") or "/usr/bin/timeout", "-s", "KILL", str(seconds or ANSWER_SECONDS), *command]
     return capture(limited, make_environment() | dict(env or {}), Path("/"))
 
 

@@ -14,7 +14,7 @@ from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.combining import combine_profiles
 from vllm_kiln.gpus.matching import find_profile, fit_profile
 from vllm_kiln.gpus.profile import Profile
-from vllm_kiln.host.driver import Gpu, ask_driver
+from vllm_kiln.host.driver import Gpu, ask_driver, keep_visible
 from vllm_kiln.policy.arch import Arch
 
 _TEGRA = {
@@ -37,16 +37,23 @@ _JETPACKS = (
 @dataclass(frozen=True)
 class Hardware:
     cpu: str
+    # The visible ones, or all if all are hidden: the machine may still be the one to build for.
     gpus: tuple[Gpu, ...]
+    visible: tuple[Gpu, ...]
     driver_cuda: Minor | None
     jetpack: str | None
     spark: bool
     wsl: bool
     # Why the driver named no GPU.
     trouble: str
+    # There is a driver, which was too slow to name its GPUs, or crashed.
+    is_silent: bool
 
     def has_gpu_for(self, profile: Profile) -> bool:
         return any(profile.find_member(gpu.arch) for gpu in self.gpus)
+
+    def may_have_gpu_for(self, profile: Profile) -> bool:
+        return self.has_gpu_for(profile) or (self.is_silent and profile.cpu == self.cpu)
 
     def describe(self) -> str:
         system = f"JetPack {self.jetpack}" if self.jetpack else "DGX Spark" if self.spark else "Linux"
@@ -59,19 +66,31 @@ def _read_if_allowed(path: Path) -> str:
     return path.read_text(errors="replace") if os.access(path, os.R_OK) else ""
 
 
+def list_visible_gpus(profile: Profile, hardware: Hardware) -> tuple[Gpu, ...]:
+    """List the GPUs of this profile that vLLM will see, in CUDA's order. A memory of 0 is not known."""
+    gpus = tuple(gpu for gpu in hardware.visible if profile.find_member(gpu.arch))
+    if not profile.platform.shared_memory:
+        return gpus
+    # WSL2 gives Linux only a part of the memory, so there the driver knows better.
+    total = {"memory_gib": psutil.virtual_memory().total / (1 << 30)}
+    return tuple(gpu if hardware.wsl and gpu.memory_gib else gpu.model_copy(update=total) for gpu in gpus)
+
+
 def measure_gpu_memory(profile: Profile, hardware: Hardware) -> float | None:
-    """Add up the GiB of this machine's GPUs, if the profile is for one of them."""
-    if not hardware.has_gpu_for(profile):
-        return None
-    if profile.platform.shared_memory:
-        return psutil.virtual_memory().total / (1 << 30)
-    return sum(gpu.memory_gib for gpu in hardware.gpus) or None
+    """Add up the GiB of this profile's visible GPUs."""
+    return sum(gpu.memory_gib for gpu in list_visible_gpus(profile, hardware)) or None
 
 
 def choose_driver(profile: Profile, asked: str | None = None, hardware: Hardware | None = None) -> Minor:
     """Take the CUDA that the user gave, or that of the `hardware` if it has this GPU, or else the platform's."""
-    measured = hardware.driver_cuda if hardware and hardware.has_gpu_for(profile) else None
-    return parse_minor("--driver-cuda", asked) or measured or profile.platform.driver_cuda
+    if given := parse_minor("--driver-cuda", asked):
+        return given
+    if not hardware or not hardware.may_have_gpu_for(profile):
+        return profile.platform.driver_cuda
+    if hardware.is_silent and not hardware.driver_cuda:
+        remedy = "Run the command again, or give the CUDA version that `nvidia-smi` shows with --driver-cuda."
+        raise InputError(f"The driver's version is not known: {hardware.trouble}.", remedy)
+    return hardware.driver_cuda or profile.platform.driver_cuda
 
 
 def _read_jetpack(root: Path) -> tuple[str | None, Minor | None]:
@@ -90,14 +109,17 @@ def detect_hardware(root: Path = Path("/"), cpu: str | None = None) -> Hardware:
     # A Jetson's GPU works with no NVML, or with one that cannot say what it is.
     on_board = (Gpu(name=name, arch=Arch.parse(arch)) for chip, (name, arch) in _TEGRA.items() if chip in board)
     gpus = driver.gpus or tuple(on_board)
+    visible = keep_visible(gpus)
     return Hardware(
         cpu=cpu or get_host_cpu(),
-        gpus=gpus,
-        driver_cuda=(driver.cuda if driver.gpus else None) or jetpack_cuda,
+        gpus=visible or gpus,
+        visible=visible,
+        driver_cuda=(driver.cuda if driver.gpus or driver.is_silent else None) or jetpack_cuda,
         jetpack=jetpack,
         spark=spark or any("GB10" in gpu.name for gpu in gpus),
         wsl="microsoft" in _read_if_allowed(root / "proc/sys/kernel/osrelease").lower(),
         trouble="" if gpus else driver.trouble,
+        is_silent=driver.is_silent and not gpus,
     )
 
 

@@ -11,7 +11,7 @@ import tracemalloc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import KILN, ROOT, kiln
+from support import KILN, ROOT, kiln, write_files
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.cli.explain import explain as explain_command
@@ -134,6 +134,17 @@ def test_what_the_real_nvcc_prints(arm, tmp_path, source, flags, kind):
     env = {"PATH": "/usr/bin:/bin"} | arm.toolchain.environment()
     done = subprocess.run([arm.toolchain.nvcc, *flags, "-c", "a.cu"], cwd=tmp_path, env=env, capture_output=True)
     assert verdicts(done.stdout + done.stderr) == [(kind, "error")]
+
+
+@pytest.mark.parametrize("locale", ["C", "C.UTF-8"])
+@pytest.mark.parametrize(("folder", "kind"), [("deep_gemm", "deepgemm-lacks-include"), ("csrc", "include-left-out")])
+def test_what_the_real_gcc_prints_of_a_missing_include(tmp_path, locale, folder, kind):
+    write_files(
+        tmp_path, {f"{folder}/a.cpp": "struct Args { __nv_fp8_e4m3* y; };\nvoid* get(Args a) { return a.y; }\n"}
+    )
+    env = {"PATH": "/usr/bin:/bin", "LC_ALL": locale}
+    done = subprocess.run(["c++", "-fsyntax-only", f"{folder}/a.cpp"], cwd=tmp_path, env=env, capture_output=True)
+    assert verdicts(done.stderr) == [(kind, "error")]
 
 
 def test_a_symptom_is_evidence_even_when_it_comes_first():

@@ -1,7 +1,9 @@
-"""The one place that knows where a URL holds secrets. Findings, errors, progress and output all pass through it."""
+"""The one function that takes secrets out of a text. Findings, errors, progress and output all pass through it."""
 
 import re
 from urllib.parse import quote
+
+from vllm_kiln.base.credentials import hide_credentials
 
 HIDDEN = "***"
 # pathlib leaves a URL one slash, and requests quotes one without its host.
@@ -49,9 +51,10 @@ def _redact_url(url: re.Match[str]) -> str:
 
 
 def redact(text: str) -> str:
-    """Remove the user, password and query of any URL, and hide the tokens in its path."""
+    """Remove the user, password and query of any URL, and hide the tokens and keys in its path or anywhere else."""
     text = _URL.sub(_redact_url, text) if "/" in text else text
-    return _BARE.sub("", text) if "@" in text or "?" in text else text
+    text = _BARE.sub("", text) if "@" in text or "?" in text else text
+    return hide_credentials(text, HIDDEN)
 
 
 def make_presentable(text: str) -> str:

@@ -11,9 +11,11 @@ from vllm_kiln.base.findings import Finding, Severity, sort_by_severity
 from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.arch_variables import check_arch_variables
 from vllm_kiln.diagnose.jit_checks import check_memory, check_ptxas, check_tools
+from vllm_kiln.diagnose.machine_checks import check_hidden_gpus, check_wsl
+from vllm_kiln.diagnose.package_checks import check_companions, check_overlaps
 from vllm_kiln.diagnose.system import System
 from vllm_kiln.diagnose.toolkit_checks import check_toolkit
-from vllm_kiln.diagnose.torch_checks import check_torch
+from vllm_kiln.diagnose.torch_checks import check_arch_detection, check_torch
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.environment import Environment, open_environment
@@ -90,5 +92,7 @@ def _check_kernels(system: System) -> Iterator[Finding]:
 
 def examine(system: System) -> list[Finding]:
     compile_checks = (check_toolkit, check_tools, check_ptxas, check_memory)
-    checks = (_check_gpu, check_torch, *compile_checks, check_arch_variables, _check_kernels)
+    machine_checks = (_check_gpu, check_hidden_gpus, check_wsl)
+    package_checks = (check_torch, check_arch_detection, check_companions, check_overlaps)
+    checks = (*machine_checks, *package_checks, *compile_checks, check_arch_variables, _check_kernels)
     return sort_by_severity(finding for check in checks for finding in check(system))

@@ -1,9 +1,11 @@
 """A log of any size as overlapping blocks. Never as lines: one line may be the whole log."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import BinaryIO, NamedTuple
 
 from vllm_kiln.base.errors import InputError
@@ -14,6 +16,8 @@ BLOCK_BYTES = 1 << 18
 # What a block shares with each neighbour: room for a match and the text that counts as near it.
 MARGIN = 1 << 13
 _QUOTE_BYTES = 400
+# Far more than a quote is redacted, so that its edge never parts a secret from the name that reveals it.
+_REDACTED_BYTES = 4000
 
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]{0,500}+(?:\x07|\x1b\\)|\(B)?")
 # JSON, syslog, `cat -v` and web pages each spell the escape character in their own way, or lose it.
@@ -24,6 +28,7 @@ _CONTROL = re.compile(rb"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 _CMAKE_ERROR = re.compile(
     rb"CMake Error (?:at|in) [^\r\n]*: *+((?:(?:\r\n?|\n)(?![^\r\n]*Call Stack) *+\S[^\r\n]*){1,3})"
 )
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LETTERS_ONLY = bytes(byte if 0x61 <= byte <= 0x7A else 0x20 for byte in range(256))
 
 
@@ -34,6 +39,10 @@ class Quote(NamedTuple):
 
     def __str__(self) -> str:
         return f"line {self.line}: {self.text}"
+
+
+def _present(raw: bytes) -> str:
+    return redact(" ".join(line.strip() for line in raw.decode(errors="replace").splitlines())).lstrip("\ufeff\ufffd")
 
 
 @dataclass
@@ -65,21 +74,20 @@ class Block:
     def words(self) -> frozenset[bytes]:
         return frozenset(self.vocabulary.translate(_LETTERS_ONLY).split())
 
-    def find_line_start(self, position: int) -> int:
-        """Find where the line of `position` begins, looking back no further than a quote reaches."""
-        floor = max(0, position - _QUOTE_BYTES)
+    def find_line_start(self, position: int, reach: int = _QUOTE_BYTES) -> int:
+        """Find where the line of `position` begins, looking back no further than `reach`."""
+        floor = max(0, position - reach)
         return max(floor, self.text.rfind(b"\n", floor, position) + 1, self.text.rfind(b"\r", floor, position) + 1)
 
     def quote(self, start: int, end: int) -> Quote:
         """Quote the lines of a match, or its surroundings where they are too long to read."""
-        first = self.find_line_start(start)
-        last = end + len(re.split(rb"[\r\n]", self.text[end : end + _QUOTE_BYTES])[0])
+        first = self.find_line_start(start, _REDACTED_BYTES)
+        last = end + len(re.split(rb"[\r\n]", self.text[end : end + _REDACTED_BYTES])[0])
         if cmake := _CMAKE_ERROR.match(self.text, start, start + 2 * _QUOTE_BYTES):
             last = max(last, cmake.end())
-        text = " ".join(line.strip() for line in self.text[first:last].decode(errors="replace").splitlines())
-        text = redact(text).lstrip("\ufeff\ufffd")
+        text = _present(self.text[first:last])
         if len(text) > _QUOTE_BYTES:
-            cut = max(0, min(start - first - _QUOTE_BYTES // 4, len(text) - _QUOTE_BYTES))
+            cut = max(0, min(len(_present(self.text[first:start])) - _QUOTE_BYTES // 4, len(text) - _QUOTE_BYTES))
             text = "..." * (cut > 0) + text[cut : cut + _QUOTE_BYTES] + "..." * (cut + _QUOTE_BYTES < len(text))
         return Quote(self.offset + start, self.lines_before + self.text.count(self.newline, 0, start) + 1, text)
 
@@ -94,11 +102,20 @@ def _strip_escapes(raw: bytes) -> bytes:
     return raw.replace("\u00a0".encode(), b" ").replace("\uff1a".encode(), b": ")
 
 
+def _read_as_utf8(stream: BinaryIO) -> Iterator[bytes]:
+    """Read the bytes as they are, or recode them if PowerShell saved them as UTF-16."""
+    first = stream.read(BLOCK_BYTES)
+    pieces = chain([first], iter(partial(stream.read, BLOCK_BYTES), b""))
+    if first.startswith(_UTF16):
+        return map(str.encode, codecs.iterdecode(pieces, "utf-16", "replace"))
+    return pieces
+
+
 def _read_pieces(stream: BinaryIO) -> Iterator[bytes]:
     """Read the text without colour codes, cut at white space so that no code is cut in two."""
     held = b""
-    while raw := stream.read(BLOCK_BYTES):
-        raw = held + raw
+    for piece in _read_as_utf8(stream):
+        raw = held + piece
         cut = max(raw.rfind(b" ", -1024), raw.rfind(b"\n", -1024)) + 1 or len(raw)
         held = raw[cut:]
         yield _strip_escapes(raw[:cut])
@@ -106,7 +123,7 @@ def _read_pieces(stream: BinaryIO) -> Iterator[bytes]:
 
 
 def require_text(head: bytes) -> None:
-    if len(_CONTROL.findall(head)) > 2 + len(head) // 50:
+    if not head.startswith(_UTF16) and len(_CONTROL.findall(head)) > 2 + len(head) // 50:
         raise InputError("The log is not text.", "If it is compressed: zcat LOG.gz | vllm-kiln explain -")
 
 

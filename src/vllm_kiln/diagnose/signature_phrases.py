@@ -20,7 +20,7 @@ _PREFIXES = (
     r"debug|std(?:out|err) [fp]|[>|]|\xe2\x94\x82",  # uv, Kubernetes, quoted mail and boxes
 )
 _BETWEEN = rf"(?i:\s++|{'|'.join(_PREFIXES)})"
-_QUOTE = r"""(?:\\?['"`]|\xe2\x80[\x98\x99\x9c\x9d])"""
+_QUOTE = r"""(?:\\u201[89cd]|\\?['"`]|\xe2\x80[\x98\x99\x9c\x9d])"""
 _TOKEN = re.compile(r"<<.*?>>(?!>)| ?\* ?| |[A-Za-z]+|.")
 _VARIES = re.compile(r"""^<<|[*'"`]""")
 _LOOKAROUND = re.compile(r"<<\(\?<?[!=]")

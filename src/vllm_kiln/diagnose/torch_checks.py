@@ -15,6 +15,9 @@ from vllm_kiln.policy.arch import Arch, Status
 
 # The releases that PyTorch keeps an index for.
 _INDEXED = (Minor(12, 6), Minor(12, 8), Minor(13, 0))
+_ARCH_DETECTION = "torch/share/cmake/Caffe2/Modules_CUDA_fix/upstream/FindCUDA/select_compute_arch.cmake"
+# It is meant for Fermi's 2.1, and also takes the end of 12.1.
+_FERMI_REWRITE = 'string(REPLACE "2.1" "2.1(2.0)"'
 
 
 def _read_vllm_pin(environment: Environment) -> SpecifierSet | None:
@@ -74,3 +77,15 @@ def check_torch(system: System) -> Iterator[Finding]:
         remedy = f"Upgrade the driver, or take a torch and a vLLM for CUDA {system.driver.major}"
         yield Finding.error("torch-too-new", message, f"{remedy}: {_advise_reinstall(system)}", evidence)
     yield from dict.fromkeys(finding for gpu in system.gpus for finding in _check_archs(system, gpu, name, cuda))
+
+
+def check_arch_detection(system: System) -> Iterator[Finding]:
+    """Warn where a stock build is likely to come next. Once vLLM is installed, its kernels themselves are checked."""
+    environment = system.environment
+    if "vllm" in environment.packages or system.variables.get("TORCH_CUDA_ARCH_LIST") or Arch(12, 1) not in system.gpus:
+        return
+    if _FERMI_REWRITE in environment.read(_ARCH_DETECTION):
+        message = "This torch's CMake takes sm_121 for arch 2.0, so a stock build of vLLM here would lack its kernels."
+        remedy = "Build with `vllm-kiln build --profile spark`, or first run: export TORCH_CUDA_ARCH_LIST=12.1a"
+        evidence = ("TORCH_CUDA_ARCH_LIST is not set", f"{_ARCH_DETECTION}: {_FERMI_REWRITE}")
+        yield Finding.warning("torch-misdetects-arch", message, remedy, evidence)

@@ -15,6 +15,7 @@ from vllm_kiln.gpus.combining import combine_profiles
 from vllm_kiln.gpus.matching import find_profile, fit_profile
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.driver import Gpu, ask_driver, keep_visible
+from vllm_kiln.host.wsl import Release, ask_wsl_release, parse_release
 from vllm_kiln.policy.arch import Arch
 
 _TEGRA = {
@@ -48,6 +49,8 @@ class Hardware:
     trouble: str
     # There is a driver, which was too slow to name its GPUs, or crashed.
     is_silent: bool
+    kernel: Release = ()
+    wsl_release: Release = ()
 
     def has_gpu_for(self, profile: Profile) -> bool:
         return any(profile.find_member(gpu.arch) for gpu in self.gpus)
@@ -110,6 +113,8 @@ def detect_hardware(root: Path = Path("/"), cpu: str | None = None) -> Hardware:
     on_board = (Gpu(name=name, arch=Arch.parse(arch)) for chip, (name, arch) in _TEGRA.items() if chip in board)
     gpus = driver.gpus or tuple(on_board)
     visible = keep_visible(gpus)
+    kernel = _read_if_allowed(root / "proc/sys/kernel/osrelease")
+    wsl = "microsoft" in kernel.lower()
     return Hardware(
         cpu=cpu or get_host_cpu(),
         gpus=visible or gpus,
@@ -117,9 +122,11 @@ def detect_hardware(root: Path = Path("/"), cpu: str | None = None) -> Hardware:
         driver_cuda=(driver.cuda if driver.gpus or driver.is_silent else None) or jetpack_cuda,
         jetpack=jetpack,
         spark=spark or any("GB10" in gpu.name for gpu in gpus),
-        wsl="microsoft" in _read_if_allowed(root / "proc/sys/kernel/osrelease").lower(),
+        wsl=wsl,
         trouble="" if gpus else driver.trouble,
         is_silent=driver.is_silent and not gpus,
+        kernel=parse_release(kernel),
+        wsl_release=ask_wsl_release(root) if wsl else (),
     )
 
 

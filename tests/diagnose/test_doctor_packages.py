@@ -16,6 +16,7 @@ from support import write_files
 from uv import find_uv_bin
 
 from vllm_kiln.diagnose.doctor import examine
+from vllm_kiln.diagnose.package_checks import find_wrong_owners
 from vllm_kiln.diagnose.system import System
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.host.environment import open_environment
@@ -80,6 +81,7 @@ def test_packages_that_overwrite_each_other_are_found_until_the_remedy_is_run(ve
     [wrong] = venv.find("packages-overlap")
     assert (wrong.severity, wrong.evidence[0]) == ("warning", f"of 2 files that differ, 2 are {BASE}'s, 0 are {CU13}'s")
     assert f"needs those of {CU13}" in wrong.message
+    assert find_wrong_owners(replace(venv.environment)) == [f"{CU13}==1.0"]
 
     (venv.environment.purelib / "dsl/mma.py").write_bytes(b"new")
     [mixed] = venv.find("packages-overlap")
@@ -100,6 +102,7 @@ def test_harmless_overlaps_are_no_alarm(venv):
     for name in ("opencv", "opencv-headless"):
         venv.install(name, {"cv2/cv2.abi3.so": name.encode()})
     assert [finding.severity for finding in venv.find("packages-overlap")] == ["note"]
+    assert find_wrong_owners(replace(venv.environment)) == []
 
 
 @pytest.mark.parametrize(("cuda", "count"), [("12.9", 1), ("13.0", 0)])

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.findings import Finding, Severity, sample
+from vllm_kiln.base.findings import Finding, sample
 from vllm_kiln.base.values import Minor
 from vllm_kiln.diagnose.system import System
 from vllm_kiln.gpus.target import make_pytorch_index_url
@@ -41,31 +42,39 @@ def _choose_owner(environment: Environment, names: Sequence[str]) -> str:
     return max(names, key=rank)
 
 
-def _judge_overlap(system: System, overlap: Overlap) -> Iterator[Finding]:
-    environment = system.environment
-    owner = _choose_owner(environment, overlap.packages)
-    whole = [name for name in overlap.packages if overlap.winners[name] == len(overlap.files)]
-    if owner in whole:
-        return
-    severity: Severity = "warning"
-    if not whole:
-        state = "The files are a mixture now, which may fail when it is first used."
-    elif environment.torch_cuda and any(map(_FOR_CUDA.search, overlap.packages)):
-        state = f"Those of {whole[0]} are there, and torch's CUDA {environment.torch_cuda} needs those of {owner}."
-    else:
-        severity = "note"
-        state = f"Those of {whole[0]} are there."
-    message = f"{' and '.join(overlap.packages)} overwrite each other's files. {state}"
-    pin = f"{owner}=={environment.packages[owner].version}"
-    remedy = system.format_uv_install("--no-deps", "--reinstall-package", owner, pin)
-    counts = ", ".join(f"{overlap.winners[name]} are {name}'s" for name in overlap.packages)
-    evidence = (f"of {len(overlap.files)} files that differ, {counts}", *sample(overlap.files, 2))
-    yield Finding.of(severity, "packages-overlap", message, remedy, evidence)
+class _Misfit(NamedTuple):
+    overlap: Overlap
+    # The package whose files should be there, and the one whose files all are, if there is one.
+    owner: str
+    winner: str | None
+    pin: str
+    is_harmful: bool
+
+
+def _find_misfits(environment: Environment) -> Iterator[_Misfit]:
+    for overlap in find_overlaps(environment):
+        owner = _choose_owner(environment, overlap.packages)
+        whole = [name for name in overlap.packages if overlap.winners[name] == len(overlap.files)]
+        if owner not in whole:
+            is_for_cuda = bool(environment.torch_cuda) and any(map(_FOR_CUDA.search, overlap.packages))
+            pin = f"{owner}=={environment.packages[owner].version}"
+            yield _Misfit(overlap, owner, next(iter(whole), None), pin, is_for_cuda or not whole)
+
+
+def find_wrong_owners(environment: Environment) -> list[str]:
+    """List the packages to install once more, since others have harmed their files."""
+    return [misfit.pin for misfit in _find_misfits(environment) if misfit.is_harmful]
 
 
 def check_overlaps(system: System) -> Iterator[Finding]:
-    for overlap in find_overlaps(system.environment):
-        yield from _judge_overlap(system, overlap)
+    for overlap, owner, winner, pin, is_harmful in _find_misfits(system.environment):
+        needs = f", and torch's CUDA {system.environment.torch_cuda} needs those of {owner}" if is_harmful else ""
+        state = f"Those of {winner} are there{needs}" if winner else "They are a mixture now, which may fail when used"
+        message = f"{' and '.join(overlap.packages)} overwrite each other's files. {state}."
+        remedy = system.format_uv_install("--no-deps", "--reinstall-package", owner, pin)
+        counts = ", ".join(f"{overlap.winners[name]} are {name}'s" for name in overlap.packages)
+        evidence = (f"of {len(overlap.files)} files that differ, {counts}", *sample(overlap.files, 2))
+        yield Finding.of("warning" if is_harmful else "note", "packages-overlap", message, remedy, evidence)
 
 
 def _find_other_runtimes(environment: Environment, name: str, cuda: Minor) -> Iterator[tuple[int, str]]:

@@ -30,7 +30,8 @@ NAMES = {
     "b200": "NVIDIA B200;HGX B200;sm_100",
     "b300": "NVIDIA B300 SXM6;HGX B300;sm_103",
     "thor": "sm_110;sm_101;NVIDIA Jetson AGX Thor",
-    "spark": "12.1;NVIDIA GB10;NVIDIA DGX Spark",
+    "spark": "12.1;NVIDIA GB10;NVIDIA DGX Spark;NVIDIA RTX Spark N1X;RTX Spark;"
+    "NVIDIA RTX Spark N1X (6144-core Blackwell RTX GPU)",
     "orin": "Jetson Orin Nano Super;Orin NX 16GB",
 }
 

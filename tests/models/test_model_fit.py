@@ -16,6 +16,7 @@ from vllm_kiln.models.config import read_model_files
 from vllm_kiln.models.fit import check_model_fit, choose_families, choose_parts, find_needed_families
 from vllm_kiln.models.selection import find_unused_families
 from vllm_kiln.models.size import count_parameters
+from vllm_kiln.models.weights import add_up_files, measure_weights
 
 MODELS = Path(__file__).parents[1] / "data/models"
 PROFILES = {
@@ -179,6 +180,7 @@ def test_in_doubt_every_family_is_kept_with_the_reason(config, why):
         (method("gptq", bits=3), "ampere", None),
         (method("gptq", sym=False), "ampere", None),
         (method("awq", bits=8), "ampere", None),
+        ({"index_topk": 512}, "ada", "spark"),
     ],
 )
 def test_what_vllm_cannot_run_is_an_error(config, refused, accepted):
@@ -218,12 +220,11 @@ def test_only_a_config_without_its_weights_is_in_doubt(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     files = read_model_files(tmp_path)
     name = str(tmp_path / "config.json")
-    doubts = [("warning", "model-unknown-quantisation"), ("warning", "model-barely-fits")]
-    assert found("thor", files, name, memory_gib=8) == doubts
+    assert found("thor", files, name) == [("warning", "model-unknown-quantisation")]
     assert list_left_out(name, files) == []
     (tmp_path / "model.safetensors").touch()
     assert "marlin" in list_left_out(name, files)
-    assert found("thor", files, name, memory_gib=8) == [("error", "model-too-large")]
+    assert found("thor", files, name) == []
 
 
 DEEPSEEK = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
@@ -247,13 +248,38 @@ def test_the_estimate_is_just_below_the_published_size(config, billions):
     assert 0.98 < (counted.embeddings + counted.layers) / 1e9 / billions <= 1.001
 
 
-def test_weights_are_refused_only_if_they_clearly_cannot_fit():
-    [finding] = check_model_fit(files_of(LLAMA_8B), "org/model", PROFILES["ampere"], 12)
-    assert (finding.severity, "an estimate from its config is 15.0 GiB" in finding.message) == ("error", True)
-    assert found("ampere", files_of(LLAMA_8B), memory_gib=14) == [("warning", "model-barely-fits")]
-    assert found("ampere", files_of(LLAMA_8B), memory_gib=24) == []
-    assert found("ampere", files_of(LLAMA_8B | compressed((FP8, FP8), (INT4, None))), memory_gib=8) == []
-    assert found("ampere", files_of({"model_type": "any"}), memory_gib=8) == [("warning", "model-size-unknown")]
+def test_the_estimate_counts_scales_delta_nets_and_tables_of_ngrams():
+    def weigh(config, shared_memory=True):
+        return measure_weights(files_of(config), "org/model", {}, None, shared_memory).gib
+
+    assert weigh(LLAMA_8B) == pytest.approx(15.0, abs=0.05)
+    assert weigh(LLAMA_8B | compressed((NVFP4, NVFP4))) - weigh(LLAMA_8B | method("awq")) == pytest.approx(0.406, 0.01)
+    assert weigh(LLAMA_8B | method("humming", weight_dtype="int3")) == pytest.approx(4.39, 0.01)
+    tables = json.loads((MODELS.parent / "setup/models.json").read_text())["ngram-table-fp8"]["config.json"]
+    # The checkpoint has 173 GiB, with its vision tower and its layer for drafts.
+    assert 0.95 < weigh(tables) / 173 < 1
+    assert weigh(tables) - weigh(tables, shared_memory=False) == pytest.approx(47.7, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "gib"),
+    [
+        ({"a-00001-of-00002.safetensors": 3, "a-00002-of-00002.safetensors": 1, "pytorch_model.bin": 4}, 4),
+        ({"model.safetensors": 4, "consolidated.safetensors": 4, "adapter_model.safetensors": 1}, 4),
+        ({"consolidated.safetensors": 4}, 4),
+        ({"pytorch_model.bin": 4, "optimizer.bin": 8}, 4),
+        ({"a-00001-of-00002.safetensors": 3}, None),
+        ({"model.safetensors": 1e-7}, None),
+    ],
+)
+def test_only_the_files_that_vllm_loads_are_added_up(sizes, gib):
+    assert add_up_files({name: size * 2**30 for name, size in sizes.items()}) == gib
+
+
+@pytest.mark.parametrize(("dtype", "gib"), [("bfloat16", 40), ("float32", 20)])
+def test_the_files_sizes_win_over_the_estimate(dtype, gib):
+    files = files_of(LLAMA_8B | {"dtype": dtype})
+    assert measure_weights(files, "org/model", {"model.safetensors": 40 << 30}, None, False).gib == gib
 
 
 ODD = st.recursive(
@@ -282,6 +308,7 @@ def test_any_one_odd_value_gives_an_answer_or_a_clear_error(sound, data):
     table, key = data.draw(st.sampled_from([(table, key) for table in tables for key in table]))
     table[key] = data.draw(ODD)
     with suppress(InputError):
-        if ("warning", "model-unknown-quantisation") in found("thor", files, memory_gib=32):
+        if ("warning", "model-unknown-quantisation") in found("thor", files):
             assert kept("thor", files) == set(EVERYTHING_ON_THOR.split())
+        measure_weights(files, "org/model", {}, None, True)
         assert "core" in find_needed_families(files, "org/model", PROFILES["thor"])

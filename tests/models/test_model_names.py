@@ -6,7 +6,7 @@ import json
 import threading
 
 import pytest
-from support import kiln
+from support import kiln, make_wheel
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.models.hub import locate_config
@@ -28,6 +28,9 @@ MODELS = {
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def answer(self):
+        if self.path.startswith("/api/models/org/nvfp4/tree/"):
+            listed = [{"type": "file", "oid": "a", "path": "model.safetensors", "size": 40 << 30}]
+            return 200, {}, json.dumps(listed).encode()
         name, _, rest = self.path[1:].partition("/resolve/")
         file = rest.partition("/")[2]
         known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
@@ -146,6 +149,14 @@ def test_a_path_is_never_taken_for_a_name(hub, tmp_path):
     for missing in ("./plain", "plain/config.json", "a/b/c"):
         assert "does not exist" in resolve(missing).err
     assert hub == []
+
+
+def test_the_sizes_of_the_files_come_from_the_hub_if_it_gives_them(hub, tmp_path):
+    wheel = make_wheel(tmp_path, "x86_64", {}, "0.36.0.dev1")
+    asked = ("setup", "-p", "rtx5090", "--vllm", wheel, "--dry-run", "--json", "-m")
+    [error] = kiln(*asked, "org/nvfp4").errors("model-too-large")
+    assert "40.0 GiB by the size of its files" in error["message"]
+    assert not kiln(*asked, "plain").errors("model-too-large")
 
 
 def test_the_address_of_a_page_is_answered_with_the_name():

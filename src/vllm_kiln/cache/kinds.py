@@ -21,6 +21,7 @@ KINDS = {
     "libraries": "libraries of the last builds",
     "ptx": "compiled units' PTX, for `build --compare`",
     "cubins": "assembled PTX",
+    "retargeted": "wheels that `setup` has retargeted",
     "toolchains": "compilers, Python and torch",
     "assemblers": "ptxas and fatbinary",
     "tools": "other programs",

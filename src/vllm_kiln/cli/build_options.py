@@ -1,6 +1,6 @@
 """The options that commands share with `build`, made from the fields of a `Request`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
@@ -25,12 +25,12 @@ def _declare(name: str) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=unset, annotation=Annotated[kind, declared])
 
 
-def taking_build_options(trait: Trait = Trait.NONE) -> Callable[[Handler], Handler]:
-    """Give a command the options with this trait, or all of them. It gets their values in its `**options`."""
+def taking_build_options(trait: Trait = Trait.NONE, names: Collection[str] = OPTIONS) -> Callable[[Handler], Handler]:
+    """Give a command those of the named options that have this trait. It gets their values in its `**options`."""
 
     def decorate(command: Handler) -> Handler:
         own = [parameter for parameter in signature(command).parameters.values() if parameter.name != "options"]
-        added = [_declare(name) for name, option in OPTIONS.items() if trait in option.traits]
+        added = [_declare(name) for name, option in OPTIONS.items() if trait in option.traits and name in names]
         vars(command)["__signature__"] = Signature([*own, *added])
         return command
 

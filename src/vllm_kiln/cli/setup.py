@@ -1,49 +1,110 @@
 """`setup`."""
 
-import shlex
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Exit, Option
+from rich.console import Console
+from typer import Argument, Exit, Option
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.findings import has_errors
 from vllm_kiln.cache.store import Cache
+from vllm_kiln.cli.build_options import make_request, taking_build_options
 from vllm_kiln.cli.options import CacheDir, Jobs, Json
 from vllm_kiln.cli.output import err, format_duration, out, print_findings, print_json, reporting, say
 from vllm_kiln.cli.rehearse import print_rehearsal
-from vllm_kiln.cli.serve import FlashinferIndex, NoKernels, Update, list_serve_commands, resolve_venv
-from vllm_kiln.host.gpu import choose_driver, detect_hardware, find_target, measure_gpu_memory
-from vllm_kiln.policy.releases import parse_release
+from vllm_kiln.cli.serve import FlashinferIndex, NoKernels, TorchIndex, Update, With, describe_outcome, list_serve_commands, resolve_venv
+from vllm_kiln.host.gpu import detect_hardware, replace_driver
 from vllm_kiln.serve.flashinfer import INDEX
-from vllm_kiln.serve.install import require_room_for
-from vllm_kiln.simulator.models import SAMPLE, Model, open_models
+from vllm_kiln.serve.install import InstallOptions, require_room_for
+from vllm_kiln.serve.record import read_record
+from vllm_kiln.simulator.models import SAMPLE
 from vllm_kiln.workflows.install import KernelOptions
-from vllm_kiln.workflows.setup import Goal, carry_out, choose_route
+from vllm_kiln.workflows.setup.advice import Route
+from vllm_kiln.workflows.setup.line import ServeLine, Wanted, open_wanted
+from vllm_kiln.workflows.setup.machine import Machine
+from vllm_kiln.workflows.setup.origin import BUILD_OPTIONS
+from vllm_kiln.workflows.setup.planning import Goal, Plan, make_plan
+from vllm_kiln.workflows.setup.run import carry_out, open_earlier
 
-_ROUTES = {
-    "official": "install the official wheel",
-    "retarget": "retarget the official wheel",
-    "build": "build a wheel",
-}
-
-
-def _format_serve_arguments(model: Model) -> str:
-    quantisation = model.make_engine_options().get("quantization")
-    return shlex.join([model.name, *(["--quantization", quantisation] if quantisation else [])])
+_VLLM_HELP = "Any source that `build` takes, vllm@COMMIT, or a wheel's path or URL. Default: the profile's release."
 
 
+def _open_models(names: Sequence[str], options: Sequence[str]) -> list[Wanted]:
+    if options and not options[0].startswith("-"):
+        remedy = "Give a model with --model, and options of `vllm serve` after --, such as -- --dtype float16."
+        raise InputError(f"'{options[0]}' is not an option.", remedy)
+    if any(name.lower().startswith(SAMPLE) for name in names):
+        raise InputError("A sample has no weights, so it cannot be served.", "Give a name such as Qwen/Qwen3-0.6B.")
+    return list({model.name: model for model in (open_wanted(name, options) for name in names)}.values())
+
+
+def _print_plan(goal: Goal, plan: Plan, console: Console) -> None:
+    advice = plan.advice
+    wheel = "the official wheel" if plan.origin.request else "the wheel"
+    action = {Route.OFFICIAL: f"install {wheel}", Route.RETARGET: f"retarget {wheel}", Route.BUILD: "build a wheel"}
+    say(str(goal.machine), console, "GPU")
+    say(f"{action[advice.route]} of vLLM {plan.origin.version}", console, "Route")
+    say(advice.reason, console, "Why")
+    times = {"the wheel": advice.seconds, "FlashInfer's kernels": plan.flashinfer_seconds}
+    waits = [f"about {format_duration(seconds)} for {what}" for what, seconds in times.items() if seconds]
+    say(", ".join([*waits, "and " * bool(waits) + "a few minutes to install and check"]), console, "Time")
+    print_findings(plan.findings, console)
+
+
+def _describe_line(line: ServeLine) -> dict[str, object]:
+    return {
+        "name": line.model.name,
+        "serve": str(line),
+        "gpus": line.gpus,
+        "weights_gib": line.weights and round(line.weights.gib, 1),
+        "recipe": line.recipe and line.recipe.path,
+    }
+
+
+def _describe_plan(goal: Goal, plan: Plan) -> dict[str, object]:
+    return {
+        "models": [_describe_line(line) for line in plan.lines] if goal.models or goal.earlier else [],
+        "profile": goal.machine.profile.name,
+        "driver_cuda": goal.machine.driver,
+        "vllm": plan.origin.version,
+        "route": plan.advice.route,
+        "reason": plan.advice.reason,
+        "expected_seconds": round(plan.advice.seconds + plan.flashinfer_seconds),
+        "flashinfer_seconds": round(plan.flashinfer_seconds),
+        "left_out": plan.advice.left_out.names,
+        "serve": list(map(str, plan.lines)),
+        "findings": plan.findings,
+    }
+
+
+@taking_build_options(names=BUILD_OPTIONS)
 def setup(
-    model: Annotated[str, Option("--model", "-m", metavar="MODEL", help="A Hugging Face name, or a model's folder.")],
+    serve_options: Annotated[
+        list[str] | None, Argument(metavar="[-- OPTIONS]", help="Options of `vllm serve`. They win over ours.")
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        Option("--model", "-m", metavar="MODEL", help="A Hugging Face name, or a model's folder. May be repeated."),
+    ] = None,
     venv: Annotated[Path | None, Option(help="The folder of the new environment. Not needed with --dry-run.")] = None,
     profile: Annotated[str, Option("--profile", "-p", help="A card's name, a target or a TOML file.")] = "auto",
     driver_cuda: Annotated[
         str | None, Option(metavar="X.Y", help="As nvidia-smi shows it. Default: this machine's, or the platform's.")
     ] = None,
-    gpu_memory: Annotated[
-        float | None, Option(metavar="GIB", min=1, max=1e6, help="The GPU's memory. Default: as this machine says.")
+    gpus: Annotated[
+        int | None, Option(metavar="N", min=1, max=64, help="How many GPUs there are. Default: those in sight, or 1.")
     ] = None,
-    vllm: Annotated[str | None, Option(help="A release. Default: the profile's.")] = None,
+    gpu_memory: Annotated[
+        float | None, Option(metavar="GIB", min=1, max=1e6, help="Of each GPU. Default: this machine's, or the card's.")
+    ] = None,
+    vllm: Annotated[str | None, Option(metavar="SOURCE", help=_VLLM_HELP)] = None,
+    index: Annotated[str | None, Option(metavar="URL", help="Take the wheel from this index of vllm-kiln's.")] = None,
+    route: Annotated[Route | None, Option(case_sensitive=False, help="Default: the cheapest that is right.")] = None,
+    narrow: Annotated[bool, Option("--narrow", help="Make only the kernels of these models, which is quicker.")] = False,
+    requirements: With = None,
+    torch_index: TorchIndex = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Stop after saying what it would do.")] = False,
     update: Update = False,
     no_kernels: NoKernels = False,
@@ -51,43 +112,54 @@ def setup(
     jobs: Jobs = None,
     cache_dir: CacheDir = None,
     json: Json = False,
+    **options: Any,
 ) -> None:
-    """Make an environment that serves a model, by the cheapest route that works."""
+    """Make an environment that serves your models, by the cheapest route that is right for the GPU."""
     cache = Cache.at(cache_dir)
-    target = find_target(profile)
-    hardware = detect_hardware()
-    if model.lower().startswith(SAMPLE):
-        raise InputError("A sample has no weights, so it cannot be served.", "Give a name such as Qwen/Qwen3-0.6B.")
+    machine = Machine.describe_from(profile, detect_hardware(), driver_cuda, gpus, gpu_memory)
+    folder = resolve_venv(venv) if venv else None
     if not dry_run:
-        if not venv:
+        if not folder:
             raise InputError("Missing option --venv.", "Name a folder for the environment, or pass --dry-run.")
-        require_room_for(venv := resolve_venv(venv), target, update)
+        require_room_for(folder, machine.profile, update)
+    record = read_record(folder) if folder and update else None
+    # A build is for the platform's driver, which suits any newer one.
+    target = replace_driver(machine.profile, min(machine.driver, machine.profile.platform.driver_cuda))
+    request = make_request(target, options | {"vllm": vllm, "jobs": jobs})
+    words = tuple(serve_options or ())
     with reporting():
-        driver = choose_driver(target, driver_cuda, hardware)
-        goal = Goal(open_models([model])[0], target, driver, vllm and str(parse_release(vllm)), jobs)
-        advice, findings = choose_route(cache, goal, gpu_memory or measure_gpu_memory(target, hardware))
-        console = err if json else out
-        say(f"{target.title}, with a CUDA {driver} driver", console, "GPU")
-        wait = f", which takes about {format_duration(advice.seconds)} here" if advice.seconds else ""
-        say(f"{_ROUTES[advice.route]}{wait}", console, "Route")
-        say(advice.reason, console, "Why")
-        print_findings(findings, console)
-        result = {"model": model, "profile": target.name, "driver_cuda": str(driver), "route": advice.route}
-        facts = {**result, "reason": advice.reason, "expected_seconds": advice.seconds}
-        if dry_run or not venv:
+        models = _open_models(model or (), words)
+        earlier = open_earlier(record, models, narrow)
+        packages = (*(requirements or ()), *(record.requirements if record else ()))
+        goal = Goal(machine, request, models, earlier, words, packages, narrow, route, index, not no_kernels)
+        plan = make_plan(cache, goal)
+        _print_plan(goal, plan, err if json else out)
+        facts = {"model": model[0] if model else None, **_describe_plan(goal, plan)}
+        if dry_run or not folder:
             if json:
-                print_json({"ok": True, **facts, "findings": findings})
+                print_json({"ok": True, **facts})
+            else:
+                say("\n  ".join(["It would serve with:", *map(str, plan.lines)]))
             return
-        kernels = None if no_kernels else KernelOptions([goal.model], flashinfer_index, jobs)
-        rehearsal, faults = carry_out(cache, goal, advice, venv, update, kernels)
-    ok = rehearsal.ok and not has_errors(faults)
-    lines = list_serve_commands(venv, _format_serve_arguments(goal.model))
+        order = partial(
+            InstallOptions,
+            profile=machine.profile,
+            venv=folder,
+            torch_index=torch_index,
+            update=update,
+            requirements=tuple(requirements or ()),
+        )
+        kernels = None if no_kernels else KernelOptions(flashinfer_index, jobs)
+        outcome, left_out = carry_out(cache, goal, plan, order, kernels)
+    commands = [list_serve_commands(folder, "")[0], *map(str, plan.lines)]
+    faults = [finding for finding in outcome.findings if finding.severity != "note"]
     if json:
-        findings += faults
-        print_json({"ok": ok, **facts, "venv": venv, "serve": lines, "rehearsal": rehearsal, "findings": findings})
+        facts |= {"venv": folder, "serve": commands, "left_out": left_out.names, "rehearsal": outcome.rehearsal}
+        facts |= {"in_place": outcome.in_place, "findings": [*plan.findings, *faults]}
+        print_json({"ok": outcome.ok, "ready": outcome.is_ready, **facts})
     else:
         print_findings(faults)
-        print_rehearsal(rehearsal)
-        ending = "It is ready. To serve:" if ok else "It is installed. Mend the errors above, then serve:"
-        say("\n  ".join([ending, *lines]))
-    raise Exit(0 if ok else 1)
+        if outcome.rehearsal:
+            print_rehearsal(outcome.rehearsal)
+        say(describe_outcome(outcome, folder, commands))
+    raise Exit(0 if outcome.ok else 1)

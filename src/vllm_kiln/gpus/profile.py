@@ -68,6 +68,15 @@ class Device(Frozen):
     shared_memory_kib: int = Field(ge=48, le=4096)
 
 
+class CardSize(Frozen):
+    """This is what `setup` must know of a card that is named and not at hand."""
+
+    name: re.Pattern[str]
+    # Of the largest card that has this name.
+    memory_gib: int = Field(gt=0, le=4096)
+    in_recipes: str = Field("", exclude_if=is_unset)
+
+
 class Profile(Frozen):
     """With several GPUs, `gpu` and `archs` are the oldest's and `families` those of any: go through `members`."""
 
@@ -77,6 +86,7 @@ class Profile(Frozen):
     aliases: tuple[str, ...] = ()
     # Patterns for the names of its cards, as `spell_card` writes them.
     cards: tuple[re.Pattern[str], ...] = Field((), exclude_if=is_unset)
+    sizes: tuple[CardSize, ...] = Field((), exclude_if=is_unset)
     gpu: ArchField
     cpu: _Cpu
     vllm: str

@@ -74,6 +74,11 @@ def _has_experts(config: dict[str, Any]) -> bool:
     )
 
 
+def find_value(config: dict[str, Any], *keys: str) -> Any:
+    """Find the first value that one of these keys has, in the config or in a part of it."""
+    return next((value for key, value in _walk_items(config) if key in keys and value), None)
+
+
 def list_stated_settings(config: dict[str, Any]) -> list[Any]:
     """List the quantisation settings in the config itself, outermost first."""
     return [value for key, value in _walk_items(config) if key in _QUANTISATION_KEYS and value]
@@ -114,6 +119,18 @@ def _collect_settings(files: ModelFiles) -> list[Settings]:
             settings = {"expert_dtype": dict(_walk_items(config)).get("expert_dtype", "fp4")} | settings
         found.append(settings)
     return found
+
+
+def list_methods(files: ModelFiles) -> list[str]:
+    """List the quantisation methods that a model names. Call `find_schemes` first, which refuses damaged settings."""
+    return [method for settings in _collect_settings(files) if (method := normalise(settings.get("quant_method")))]
+
+
+def asks_for_fp8_kv_cache(files: ModelFiles) -> bool:
+    return any(
+        normalise(settings.get("kv_cache_quant_algo")) == "fp8" or settings.get("kv_cache_scheme")
+        for settings in _collect_settings(files)
+    )
 
 
 def find_schemes(files: ModelFiles, name: str) -> list[Scheme]:

@@ -12,17 +12,14 @@ from vllm_kiln.models.config import (
     find_needs,
     find_schemes,
     find_undetected_method,
+    find_value,
     may_lack_sidecar,
 )
 from vllm_kiln.models.parts import ModelCode, find_unused_parts
-from vllm_kiln.models.scheme import Scheme
+from vllm_kiln.models.limits import SPARSE_ATTENTION
 from vllm_kiln.models.selection import find_unused_families
-from vllm_kiln.models.size import PLAIN_BITS, count_parameters
 from vllm_kiln.policy.parts import LeftOut
 
-# The estimate may be a little high, and vLLM leaves a part of the memory alone.
-_MARGIN = 0.9
-_BITS_WITH_A_SIDECAR = 4
 
 
 def find_needed_families(files: ModelFiles, name: str, profile: Profile) -> set[str]:
@@ -31,8 +28,10 @@ def find_needed_families(files: ModelFiles, name: str, profile: Profile) -> set[
     return {family.name for family in profile.list_needed(None)} - {*left_out}
 
 
-def _check_limits(schemes: list[Scheme], name: str, profile: Profile, vllm: str) -> Iterator[Finding]:
-    for limit in dict.fromkeys(limit for scheme in schemes for limit in scheme.limits):
+def check_limits(files: ModelFiles, name: str, profile: Profile, vllm: str) -> Iterator[Finding]:
+    limits = [limit for scheme in find_schemes(files, name) for limit in scheme.limits]
+    limits += [SPARSE_ATTENTION] if find_value(files[CONFIG], "index_topk") else []
+    for limit in dict.fromkeys(limits):
         if not (gpus := [gpu.sm for gpu in profile.gpus if limit.applies(gpu, vllm)]):
             continue
         where = f"{name} on {' or '.join(gpus)}"
@@ -45,7 +44,8 @@ def _check_limits(schemes: list[Scheme], name: str, profile: Profile, vllm: str)
             yield Finding.warning("model-maybe-unsupported", message, limit.remedy)
 
 
-def _warn_of_assumptions(files: ModelFiles, schemes: list[Scheme], name: str) -> Iterator[Finding]:
+def _warn_of_assumptions(files: ModelFiles, name: str) -> Iterator[Finding]:
+    schemes = find_schemes(files, name)
     for doubt in dict.fromkeys(scheme.doubt for scheme in schemes if scheme.doubt):
         message = f"Every kernel family is kept for {name}, since {doubt}."
         yield Finding.warning("model-unknown-quantisation", message, "To build less, name the kernels with --families.")
@@ -64,35 +64,14 @@ def _warn_of_assumptions(files: ModelFiles, schemes: list[Scheme], name: str) ->
         )
 
 
-def _check_size(files: ModelFiles, schemes: list[Scheme], name: str, memory_gib: float) -> Iterator[Finding]:
-    if not (parameters := count_parameters(files[CONFIG])):
-        message = f"The size of {name} cannot be estimated from its config, so it is assumed to fit."
-        yield Finding.warning("model-size-unknown", message, f"Compare its files' size with {memory_gib:.0f} GiB.")
-        return
-    size = parameters.estimate_gib(min((scheme.bits for scheme in schemes), default=PLAIN_BITS))
-    least = parameters.estimate_gib(_BITS_WITH_A_SIDECAR) if may_lack_sidecar(files, name) else size
-    figures = f"an estimate from its config is {size:.1f} GiB, and the GPU has {memory_gib:.1f} GiB"
-    remedy = "Choose a smaller model, or a copy with fewer bits."
-    if least * _MARGIN > memory_gib:
-        yield Finding.error("model-too-large", f"The weights of {name} cannot fit: {figures}.", remedy)
-    elif size > memory_gib * _MARGIN:
-        message = f"The weights of {name} may leave no room for the KV cache: {figures}."
-        yield Finding.warning("model-barely-fits", message, remedy)
-
-
-def check_model_fit(
-    files: ModelFiles, name: str, profile: Profile, memory_gib: float | None = None, vllm: str | None = None
-) -> list[Finding]:
-    """Give errors if vLLM cannot run the model on this GPU, or in `memory_gib`, and warnings for what was assumed.
+def check_model_fit(files: ModelFiles, name: str, profile: Profile, vllm: str | None = None) -> list[Finding]:
+    """Give errors if vLLM cannot run the model on this GPU, and warnings for what was assumed.
 
     `name` is the MODEL as the user gave it. `vllm` is a release, by default the profile's.
     """
-    schemes = find_schemes(files, name)
-    findings = list(_check_limits(schemes, name, profile, vllm or profile.vllm))
-    findings += _warn_of_assumptions(files, schemes, name)
-    if memory_gib:
-        findings += _check_size(files, schemes, name, memory_gib)
-    return sort_by_severity(findings)
+    return sort_by_severity(
+        [*check_limits(files, name, profile, vllm or profile.vllm), *_warn_of_assumptions(files, name)]
+    )
 
 
 def choose_families(

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging import CRITICAL
 from pathlib import Path
 
@@ -139,6 +139,19 @@ def _locate(model: str | Path) -> tuple[Path, bool]:
 
 def locate_config(model: str | Path) -> Path:
     return _locate(model)[0]
+
+
+def list_file_sizes(model: str) -> dict[str, int]:
+    """List the bytes of each file beside a model's config. The list is empty if Hugging Face does not give it."""
+    if (path := expand_user(model)).exists():
+        return {file.name: file.stat().st_size for file in path.iterdir() if file.is_file()}
+    from huggingface_hub import HfApi
+
+    # Its errors have no common root, and a mirror may serve the files alone.
+    with _silencing_hub(), suppress(Exception):
+        entries = () if _is_offline() else HfApi().list_repo_tree(model)
+        return {entry.path: getattr(entry, "size", 0) for entry in entries}
+    return {}
 
 
 def _read_model(name: str) -> ModelFiles:

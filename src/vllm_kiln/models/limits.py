@@ -1,4 +1,4 @@
-"""Quantisation that vLLM knows and refuses, in some releases or on some GPUs."""
+"""What vLLM knows and refuses, in some releases or on some GPUs."""
 
 from dataclasses import dataclass
 
@@ -42,3 +42,4 @@ GPTQ_ACT_ORDER = Limit(
 GROUP_ACT_ORDER = Limit(
     "it no longer runs compressed-tensors with activation order by group (actorder)", releases=">=0.33"
 )
+SPARSE_ATTENTION = Limit("it has no sparse attention before compute capability 9.0", "Choose another model.", "<9.0")

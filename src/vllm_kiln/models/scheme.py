@@ -8,6 +8,7 @@ from vllm_kiln.models.limits import Limit
 # Whatever is quantised in its weights alone runs on GPTQ's kernels.
 WEIGHTS_ONLY = "gptq"
 _FEWEST_BITS = 2
+_SCALE_BITS = {"nvfp4": 0.5, "mxfp4": 0.25}
 _CUTLASS_BLOCK = [128, 128]
 
 
@@ -27,10 +28,13 @@ class Scheme:
     # Why its kernels cannot be named.
     doubt: str = ""
     plugin: str = ""
+    # A weight's share of the scales.
+    scale_bits: float = 0
 
     @classmethod
     def of(cls, bits: int, *formats: str, limits: tuple[Limit, ...] = ()) -> Self:
-        return cls(frozenset(formats), bits, limits=limits)
+        scale_bits = min(_SCALE_BITS.get(name, 0) for name in formats) if formats else 0
+        return cls(frozenset(formats), bits, limits=limits, scale_bits=scale_bits)
 
     @classmethod
     def fp8(cls, block: object = None, limits: tuple[Limit, ...] = ()) -> Self:

@@ -18,7 +18,7 @@ _MODELOPT_ALGORITHMS = {
     **dict.fromkeys(("fp8_pb_wo", "fp8_pb", "fp8_block_scales"), _BLOCK_FP8),
     "mxfp8": MXFP8,
     "nvfp4": Scheme.of(4, "nvfp4"),
-    "w4a16_nvfp4": Scheme.of(4, WEIGHTS_ONLY),
+    "w4a16_nvfp4": replace(Scheme.of(4, "nvfp4"), formats=frozenset([WEIGHTS_ONLY])),
     **dict.fromkeys(("w8a16_fp8", "int8_pb_wo"), Scheme.of(8, WEIGHTS_ONLY)),
 }
 # The methods whose settings do not change their kernels.
@@ -101,6 +101,12 @@ def _read_auto_round(settings: Settings, _experts: bool) -> Iterator[Scheme]:
             yield Scheme.unknown(f"vllm-kiln does not know AutoRound's type '{kind:.40}', and vLLM may refuse it")
 
 
+def _read_humming(settings: Settings, _experts: bool) -> Iterator[Scheme]:
+    scheme = Scheme.unknown("Humming may hand some layers to vLLM's own kernels")
+    bits = re.match(r"[a-z]+([1-8])(?!\d)", normalise(settings.get("weight_dtype")))
+    yield replace(scheme, bits=int(bits[1])) if bits else scheme
+
+
 _READERS: dict[str, Callable[[Settings, bool], Iterable[Scheme]]] = {
     r"(auto_)?awq(_marlin)?": _read_awq,
     r"(auto_)?gptq(_marlin)?": _read_gptq,
@@ -108,6 +114,7 @@ _READERS: dict[str, Callable[[Settings, bool], Iterable[Scheme]]] = {
     r"auto_round|inc": _read_auto_round,
     r"compressed_tensors": read_compressed_tensors,
     r"quark": read_quark,
+    r"humming": _read_humming,
 }
 
 

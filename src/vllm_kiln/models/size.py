@@ -5,8 +5,12 @@ from typing import Any
 
 _TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _UNGATED = ("gelu", "relu", "xielu")
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_EXPERT_WIDTHS = ("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "moe_ffn_hidden_size")
 _MOST_LAYERS = 4096
 _LARGEST_NUMBER = 1 << 32
+_FEWEST_TABLE_BITS = 8
+_LINEAR_HEAD_SIZE = 128
 PLAIN_BITS = 16
 
 
@@ -15,9 +19,12 @@ class Parameters:
     # Embeddings, which are seldom quantised, and the matrices of the layers.
     embeddings: int
     layers: int
+    # Tables of n-grams, which vLLM keeps in the CPU's memory.
+    tables: int = 0
 
-    def estimate_gib(self, bits: float) -> float:
-        return (self.embeddings * PLAIN_BITS + self.layers * bits) / 8 / 2**30
+    def estimate_gib(self, bits: float, with_tables: bool = True) -> float:
+        tables = self.tables * max(bits, _FEWEST_TABLE_BITS) if with_tables else 0
+        return (self.embeddings * PLAIN_BITS + self.layers * bits + tables) / 8 / 2**30
 
 
 def _get_size(config: dict[str, Any], *keys: str) -> int:
@@ -48,6 +55,27 @@ def _count_attention(config: dict[str, Any], width: int) -> int:
     return 2 * width * (heads + shared) * (_get_size(config, "head_dim") or width // heads)
 
 
+def _count_linear_layers(config: dict[str, Any], layers: int) -> int:
+    if isinstance(kinds := config.get("layer_types"), list):
+        return min(layers, kinds.count("linear_attention"))
+    return layers - layers // (_get_size(config, "full_attention_interval") or 1)
+
+
+def _count_mixers(config: dict[str, Any], width: int, layers: int) -> int:
+    """Count the attention of all layers, of which some may be gated delta nets."""
+    keys, values = (
+        _get_size(config, f"linear_num_{kind}_heads") * (_get_size(config, f"linear_{kind}_head_dim") or _LINEAR_HEAD_SIZE)
+        for kind in ("key", "value")
+    )
+    linear = _count_linear_layers(config, layers) if values else 0
+    return linear * width * (2 * keys + 3 * values) + (layers - linear) * _count_attention(config, width)
+
+
+def _count_tables(config: dict[str, Any]) -> int:
+    layers = len(config["ple_layer_ids"]) if isinstance(config.get("ple_layer_ids"), list) else 0
+    return layers * _get_size(config, "ngram_vocab_size_base") * _get_size(config, "ple_embed_dim")
+
+
 def _count_expert_layers(config: dict[str, Any], layers: int) -> int:
     for key in ("moe_layer_freq", "mlp_layer_types"):
         if isinstance(config.get(key), list):
@@ -76,7 +104,7 @@ def count_parameters(config: dict[str, Any]) -> Parameters | None:
     """Count those of the language model alone, or give None if the config does not give its shape."""
     config = _merge_text_parts(config)
     width = _get_size(config, "hidden_size", "n_embd", "d_model")
-    experts = _get_size(config, "n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+    experts = _get_size(config, *_EXPERT_COUNTS)
     attention, dense, sparse = _count_layers(config, experts)
     # With block_configs, each layer has a shape of its own.
     if not width or not 0 < attention <= _MOST_LAYERS or "block_configs" in config:
@@ -87,10 +115,35 @@ def count_parameters(config: dict[str, Any]) -> Parameters | None:
     inner = _get_size(config, "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
     # The first Qwen gives the width of its gate and up projections together.
     inner = inner * 3 // 4 if config.get("model_type") == "qwen" else inner
-    expert_keys = ("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "moe_ffn_hidden_size")
     expert = _get_size(config, "moe_latent_size", "routed_expert_hidden_size") or width
-    expert *= _get_size(config, *expert_keys) or inner
+    expert *= _get_size(config, *_EXPERT_WIDTHS) or inner
     feed_forward = matrices * (dense * width * (inner or 4 * width) + sparse * experts * expert)
     tables = 2 if config.get("tie_word_embeddings") is False else 1
     embeddings = tables * width * _get_size(config, "vocab_size", "padded_vocab_size")
-    return Parameters(embeddings, attention * _count_attention(config, width) + feed_forward)
+    return Parameters(embeddings, _count_mixers(config, width, attention) + feed_forward, _count_tables(config))
+
+
+def estimate_kv_cache_gib(config: dict[str, Any]) -> float | None:
+    """Estimate the KV cache for one whole context. This is counted high: as if every layer had plain attention."""
+    config = _merge_text_parts(config)
+    heads = _get_size(config, "num_attention_heads", "n_head", "n_heads", "decoder_attention_heads")
+    if not heads:
+        return None
+    head_size = _get_size(config, "head_dim") or _get_size(config, "hidden_size", "n_embd", "d_model") // heads
+    token = 2 * (_get_size(config, "num_key_value_heads") or heads) * head_size * _count_layers(config, 0)[0]
+    context = _get_size(config, "max_position_embeddings", "n_positions", "seq_length", "max_target_positions")
+    return token * context * PLAIN_BITS / 8 / 2**30 or None
+
+
+def can_split_heads(config: dict[str, Any], gpus: int) -> bool:
+    """Say whether tensor parallelism can share the heads among so many GPUs."""
+    config = _merge_text_parts(config)
+    shared = _get_size(config, "num_key_value_heads") or gpus
+    heads = _get_size(config, "num_attention_heads", "n_head", "n_heads")
+    # Other numbers seldom divide the vocabulary and the widths as well.
+    return gpus.bit_count() == 1 and heads % gpus == 0 and (shared % gpus == 0 or gpus % shared == 0)
+
+
+def get_expert_width(config: dict[str, Any]) -> int:
+    config = _merge_text_parts(config)
+    return _get_size(config, *_EXPERT_WIDTHS, "intermediate_size") if _get_size(config, *_EXPERT_COUNTS) else 0

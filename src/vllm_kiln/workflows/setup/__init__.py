@@ -1,0 +1,1 @@
+"""`setup`: from a machine and its models to an environment that serves them."""

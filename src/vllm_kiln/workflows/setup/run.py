@@ -1,0 +1,75 @@
+"""Carrying out a plan: the wheel, and an environment that is checked with the very lines that are printed."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vllm_kiln.base.errors import KilnError
+from vllm_kiln.base.findings import Finding, has_errors
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.base.redaction import redact
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.host.environment import Environment
+from vllm_kiln.models.options import ServeOptions
+from vllm_kiln.pipeline.build import build_wheel
+from vllm_kiln.pipeline.retarget import retarget_wheel
+from vllm_kiln.policy.parts import LeftOut
+from vllm_kiln.records.rehearsal import Recipe, Rehearsal
+from vllm_kiln.serve.install import InstallOptions
+from vllm_kiln.serve.record import InstallRecord, ServedModel
+from vllm_kiln.serve.wheel import read_wheel_needs
+from vllm_kiln.simulator.models import SAMPLE, Model
+from vllm_kiln.simulator.run import Setting, rehearse
+from vllm_kiln.workflows.install import KernelOptions, Outcome, make_ready
+from vllm_kiln.workflows.setup.advice import Route
+from vllm_kiln.workflows.setup.line import Wanted, open_wanted
+from vllm_kiln.workflows.setup.planning import Goal, Plan
+
+
+def open_earlier(record: InstallRecord | None, named: Sequence[Wanted], narrow: bool) -> list[Wanted]:
+    """Open the other models that the environment serves. `install` warns of any that cannot be read."""
+    earlier = []
+    for model in record.models if record else ():
+        if any(model.name == wanted.name for wanted in named):
+            continue
+        try:
+            earlier.append(open_wanted(model.name, model.options))
+        except KilnError as error:
+            if narrow:
+                message = f"The environment serves {model.name}, whose kernels must stay. {error.message}"
+                raise type(error)(message, f"{error.remedy} Or leave --narrow out.") from None
+    return earlier
+
+
+def _make_wheel(cache: Cache, goal: Goal, plan: Plan, out: Path) -> Path:
+    advice = plan.advice
+    models = tuple(map(Path, plan.narrowing.models))
+    if not (wheel := advice.wheel):
+        return build_wheel(replace(plan.origin.request or goal.request, for_model=models), cache, out).wheel
+    if advice.route is not Route.RETARGET:
+        return wheel
+
+    def retarget(folder: Path) -> None:
+        target = (goal.machine.profile, goal.machine.driver, goal.request.measure_capacity())
+        retarget_wheel(wheel, *target, cache, folder, for_model=models)
+
+    return next(cache.ensure_checked(advice.entry, retarget).rglob("*.whl"))
+
+
+def carry_out(
+    cache: Cache, goal: Goal, plan: Plan, order: Callable[..., InstallOptions], kernels: KernelOptions | None
+) -> tuple[Outcome, LeftOut]:
+    """Make the environment that `order` describes, given a wheel, and say what that wheel lacks."""
+    models = [
+        Model(line.model.name, line.model.files, serve_options=line.options.words, variables=line.variables)
+        for line in plan.lines
+    ]
+    # The user's options alone, since the next update may have another GPU or other recipes.
+    served = tuple(ServedModel(name=model.name, options=model.options) for model in (*goal.earlier, *goal.models))
+    # An official wheel may then fail for other models, and the rehearsal judges it for these.
+    passed_over = ("kernels-", "ptx-") if plan.narrowing.models and plan.advice.route is Route.OFFICIAL else ()
+    with cache.scratch() as out:
+        wheel = read_wheel_needs(_make_wheel(cache, goal, plan, out))
+        outcome = make_ready(cache, order(wheel, models=served), kernels, str(goal.machine.driver), passed_over, models)
+    return outcome, wheel.lock.left_out if wheel.lock else LeftOut()

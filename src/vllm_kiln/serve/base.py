@@ -1,12 +1,10 @@
 """What an environment stands on: a Python with headers and a GCC that nvcc accepts, the machine's if they fit."""
 
 import os
-import re
 import shutil
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import write_atomically
 from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
@@ -41,13 +39,6 @@ def _has_fitting_gcc(cuda: Minor) -> bool:
     )
 
 
-def _escape_specs(prefix: Path) -> None:
-    """Escape the folder of conda-forge's GCC in its specs, where a space would split it."""
-    for specs in prefix.glob("lib/gcc/*/*/*specs"):
-        text = specs.read_text().replace(str(prefix), re.sub(r"([ %\\])", r"\\\1", str(prefix)))
-        write_atomically(specs, text)
-
-
 def provide_base(cache: Cache, prefix: Path, python: Minor, cuda: Minor, own_gcc: bool) -> Path:
     """Find or install an interpreter, and give its path. What comes from conda-forge goes in `prefix`."""
     own_gcc = own_gcc or not _has_fitting_gcc(cuda)
@@ -59,5 +50,4 @@ def provide_base(cache: Cache, prefix: Path, python: Minor, cuda: Minor, own_gcc
     get_reporter().step(f"Installing Python {python}{' and GCC' if own_gcc else ''} from conda-forge")
     packages = conda.solve_preferring(cache, [[f"python {python}.*"], *compilers], cpu)
     conda.install(cache, packages, prefix, cpu, copied=True)
-    _escape_specs(prefix)
     return prefix / "bin/python"

@@ -1,97 +1,110 @@
-"""Sparing the first start its FlashInfer compile: prebuilt kernels where they exist, and else a compile now."""
+"""FlashInfer's kernels in an environment: prebuilt ones from its index, and the modules that were compiled ahead."""
 
-import csv
-import io
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from packaging.version import Version
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.files import replacing, write_atomically
-from vllm_kiln.base.process import capture, run
+from vllm_kiln.base.files import replacing
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.redaction import quote_login
 from vllm_kiln.base.values import Minor
-from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.environment import Environment, open_environment, read_or_empty
-from vllm_kiln.host.machine import Capacity
-from vllm_kiln.host.variables import HEAVY_JOB_MIB, LIGHT_JOB_MIB, count_jit_jobs
+from vllm_kiln.host.environment import Environment
 from vllm_kiln.policy.arch import Arch, Status
-from vllm_kiln.records.rehearsal import Recipe
+from vllm_kiln.serve.installer import Installer, write_rows
+from vllm_kiln.serve.packages import Package, read_packages
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.wheels.contents import read_blocks
 from vllm_kiln.wheels.record import hash_for_record
 
 INDEX = "https://flashinfer.ai/whl"
 PACKAGE = "flashinfer-python"
+# A module is compiled against these too.
+INTERFACES = ("torch", "apache-tvm-ffi")
 _PREBUILT = "flashinfer-jit-cache"
-# Modules made of CUTLASS's templates.
-_HEAVY = re.compile("cutlass|gemm|moe|mla|fmha")
+_CUBINS = "flashinfer-cubin"
+_MODULES = "flashinfer/data/aot/"
 
 
-def _list_arch_packages(environment: Environment, gpus: Sequence[Arch]) -> list[str]:
+def is_prebuilt(name: str) -> bool:
+    return name == _CUBINS or name.startswith(_PREBUILT)
+
+
+def _list_arch_packages(prebuilt: Package, gpus: Sequence[Arch]) -> list[str]:
     """List the packages for these GPUs. Newer releases have one for each arch, which the first package only names."""
-    metadata = read_or_empty(environment.packages[_PREBUILT].info / "METADATA")
-    listed = re.findall(rf"(?m)^Requires-Dist: ({_PREBUILT}-sm(\d+[af]?) ?==\S+)", metadata)
-    offered = {Arch.parse(f"sm_{sm}"): requirement for requirement, sm in listed}
+    matches = ((re.fullmatch(rf"{_PREBUILT}-sm(\d+[af]?)", need.name), need) for need in prebuilt.requires)
+    offered = {Arch.parse(f"sm_{match[1]}"): f"{need.name}{need.specifier}" for match, need in matches if match}
     usable = ([arch for arch in offered if arch.rate_sass_on(gpu) != Status.ABSENT] for gpu in gpus)
     return [offered[max(archs)] for archs in usable if archs]
 
 
-def install_prebuilt(cache: Cache, environment: Environment, cuda: Minor, gpus: Sequence[Arch], index: str) -> None:
+def remove_stale_prebuilt(installer: Installer, cuda: Minor | None, chosen: Collection[str]) -> None:
+    """Remove the kernels of another FlashInfer, which it would refuse, or run in the place of its own source's."""
+    packages = installer.read_packages()
+    if not (flashinfer := packages.get(PACKAGE)):
+        return
+
+    def is_stale(package: Package) -> bool:
+        version = Version(package.version)
+        is_other_cuda = cuda and re.match(r"cu\d", version.local or "") and f"cu{cuda.major}" not in str(version)
+        is_other_source = package.name != _CUBINS and flashinfer.direct_url and PACKAGE in installer.origins
+        return bool(version.public != Version(flashinfer.version).public or is_other_cuda or is_other_source)
+
+    installer.remove(
+        [name for name in packages if is_prebuilt(name) and name not in chosen and is_stale(packages[name])]
+    )
+
+
+def install_prebuilt(installer: Installer, cuda: Minor, gpus: Sequence[Arch], index: str) -> None:
     """Install the prebuilt kernels. They only save time, so an index that lacks them is no error."""
-    version = Version(environment.packages[PACKAGE].version).public
+    flashinfer = installer.read_packages()[PACKAGE]
+    version = Version(flashinfer.version).public
     # An older minor's kernels serve too, and FlashInfer does not build for each.
     labels = [f"cu{cuda.major}{minor}" for minor in dict.fromkeys((cuda.minor, 0))]
 
     def install(folder: str, *wanted: str) -> bool:
         where = f"--default-index={quote_login(index.rstrip('/'))}/{folder}"
-        options = ("--python", environment.python, "--no-deps", where)
         try:
-            pypi.pip_install(cache, environment.prefix, *options, *wanted, failure="")
-        except BuildError:
+            installer.install("--no-deps", *wanted, index=(where,), failure="Installing FlashInfer's kernels failed")
+        except pypi.UnsatisfiableError:
             return False
         return True
 
     get_reporter().step(f"Asking {index} for FlashInfer's prebuilt kernels")
-    if not (label := next((label for label in labels if install(label, f"{_PREBUILT}=={version}+{label}")), None)):
-        get_reporter().warn(f"{index} cannot be reached, or has no {_PREBUILT} {version} for CUDA {cuda}.")
-        return
-    providers = _list_arch_packages(open_environment(environment.python), gpus)
-    if not install("", f"flashinfer-cubin=={version}") or (providers and not install(label, *providers)):
-        get_reporter().warn(f"Some of FlashInfer's prebuilt kernels could not be installed from {index}.")
+    try:
+        # A FlashInfer from git may have other kernels than the release of its version.
+        if flashinfer.direct_url:
+            is_whole = install("", f"{_CUBINS}=={version}")
+        elif label := next((label for label in labels if install(label, f"{_PREBUILT}=={version}+{label}")), None):
+            providers = _list_arch_packages(installer.read_packages()[_PREBUILT], gpus)
+            is_whole = all([install("", f"{_CUBINS}=={version}"), not providers or install(label, *providers)])
+        else:
+            return get_reporter().warn(f"{index} has no {_PREBUILT} {version} for CUDA {cuda}.")
+    except pypi.DiskFullError:
+        raise
+    except BuildError:
+        return get_reporter().warn(f"FlashInfer's prebuilt kernels could not be fetched from {index}.")
+    if not is_whole:
+        get_reporter().warn(f"{index} lacks some of the prebuilt kernels of FlashInfer {version}.")
 
 
-def count_jobs(recipe: Recipe, room: Capacity) -> int:
-    """Count the jobs that fit in all of the free memory, since no server is running yet."""
-    return count_jit_jobs(room, HEAVY_JOB_MIB if _HEAVY.search(recipe.name) else LIGHT_JOB_MIB)
+def add_module(environment: Environment, library: Path, destination: Path) -> None:
+    """List the module in RECORD, so that an upgrade of FlashInfer, which would load it unchecked, removes it."""
+    package = read_packages(environment)[PACKAGE]
+    name = str(destination.resolve().relative_to(package.info.parent.resolve()))
+    with replacing(destination) as partial:
+        shutil.copy(library, partial)
+    row = (name, hash_for_record(read_blocks(destination)), destination.stat().st_size)
+    write_rows(package, [*(other for other in package.rows if other[0] != name), row])
 
 
-def _add_to_record(environment: Environment, library: Path) -> None:
-    """List the library in RECORD, so that an upgrade of FlashInfer, which would load it unchecked, removes it."""
-    record = environment.packages[PACKAGE].info / "RECORD"
-    row = io.StringIO()
-    name = library.resolve().relative_to(record.parent.parent.resolve())
-    csv.writer(row, lineterminator="\n").writerow((name, hash_for_record(read_blocks(library)), library.stat().st_size))
-    write_atomically(record, read_or_empty(record).rstrip("\n") + "\n" + row.getvalue())
-
-
-def compile_ahead(
-    cache: Cache, environment: Environment, recipes: Sequence[Recipe], variables: Mapping[str, str], room: Capacity
-) -> None:
-    """Compile into the folder in which FlashInfer looks for modules that were built ahead of time."""
-    for recipe in recipes:
-        with cache.locked("work/compile"):
-            jobs = count_jobs(recipe, room)
-            ninja = ("ninja", "-C", recipe.folder)
-            get_reporter().step(f"Compiling FlashInfer's {recipe.name}: {recipe.units} units, with {jobs} jobs")
-            if capture([*ninja, f"-j{jobs}"], variables).returncode:
-                # Alone, in case a unit was killed for memory.
-                remedy = "Run the same command with --update, or pass --no-kernels to leave this to the first start."
-                run([*ninja, "-j1"], f"Compiling FlashInfer's {recipe.name} failed", remedy, variables)
-        with replacing(recipe.destination) as partial:
-            shutil.copy(recipe.library, partial)
-        _add_to_record(environment, recipe.destination)
+def remove_modules(environment: Environment) -> None:
+    """Remove the modules that were compiled ahead. FlashInfer knows them by name alone, whatever GPU they are for."""
+    package = read_packages(environment).get(PACKAGE)
+    if package and (modules := [row for row in package.rows if row[0].startswith(_MODULES)]):
+        for name, *_ in modules:
+            (package.info.parent / name).unlink(missing_ok=True)
+        write_rows(package, (row for row in package.rows if row not in modules))

@@ -14,6 +14,7 @@ from vllm_kiln.host.cuda_packages import STUB, MendPlan, is_stale, list_dangling
 from vllm_kiln.serve.nvcc import provide_cuda13
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.toolchain.provision import link_unversioned, make_driver_stub_source
+from vllm_kiln.wheels.package import Pins
 
 
 def _make_stub(home: Path, compiler: HostCompiler) -> None:
@@ -29,7 +30,7 @@ def _make_stub(home: Path, compiler: HostCompiler) -> None:
         )
 
 
-def apply_mend(cache: Cache, mend: MendPlan, variables: Mapping[str, str]) -> None:
+def apply_mend(cache: Cache, mend: MendPlan, variables: Mapping[str, str], nvcc: Pins = ()) -> None:
     for link in list_dangling_links(mend.home):
         if not is_stale(link):
             raise InputError(
@@ -51,4 +52,4 @@ def apply_mend(cache: Cache, mend: MendPlan, variables: Mapping[str, str]) -> No
     if not (mend.home / STUB).exists():
         _make_stub(mend.home, probe_compiler({**variables, **find_own_compilers(mend.environment)}))
     if mend.compiler_series:
-        provide_cuda13(cache, mend, mend.compiler_series)
+        provide_cuda13(cache, mend, mend.compiler_series, nvcc)

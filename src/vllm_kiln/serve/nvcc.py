@@ -1,7 +1,10 @@
 """A toolkit beside torch's packages: another nvcc with its own headers, and torch's libraries."""
 
+import os
 import shutil
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.progress import get_reporter
@@ -12,22 +15,30 @@ from vllm_kiln.host.environment import Environment
 from vllm_kiln.toolchain import conda, pypi
 from vllm_kiln.toolchain.pins import list_nvcc_requirements
 from vllm_kiln.toolchain.provision import link_unversioned
+from vllm_kiln.wheels.package import Pins
 
 # torch brings these, and they are too large to fetch twice.
 _FROM_TORCH = ("cublas", "cuda_nvrtc", "curand", "cusolver", "cusparse", "nvtx")
+_PINS = TypeAdapter(Pins)
+_PINS_FILE = "packages.json"
+
+
+def _link(link: Path, target: Path) -> None:
+    """Link by the way between the real folders, so that the link stays within its generation of the environment."""
+    link.symlink_to(os.path.relpath(target.parent.resolve() / target.name, link.parent.resolve()))
 
 
 def _link_into(folder: Path, source: Path) -> None:
     for file in source.glob("*"):
         link = folder / file.name
         if not file.name.startswith("__") and not link.is_symlink() and not link.exists():
-            link.symlink_to(file)
+            _link(link, file)
 
 
 def provide_cuda12(cache: Cache, environment: Environment, cuda: Minor) -> None:
     """Take nvcc from conda-forge, since PyPI has none for CUDA 12."""
     get_reporter().step(f"Installing CUDA {cuda}'s compiler from conda-forge")
-    home = environment.extras / "cuda"
+    home = (environment.extras / "cuda").resolve()
     specs = [f"cuda-version {cuda}.*", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-driver-dev"]
     conda.install(cache, conda.solve(cache, specs, get_host_cpu()), home, get_host_cpu(), copied=True)
     target = next(home.glob("targets/*/include")).parent
@@ -41,24 +52,32 @@ def provide_cuda12(cache: Cache, environment: Environment, cuda: Minor) -> None:
         (home / "lib64").symlink_to((target / "lib").relative_to(home))
 
 
-def provide_cuda13(cache: Cache, mend: MendPlan, series: Minor) -> None:
+def read_nvcc_pins(environment: Environment) -> Pins:
+    """Read which packages the toolkit beside torch's was made of."""
+    file = environment.extras / "cuda" / _PINS_FILE
+    return _PINS.validate_json(file.read_bytes()) if file.is_file() else ()
+
+
+def provide_cuda13(cache: Cache, mend: MendPlan, series: Minor, pins: Pins = ()) -> None:
     """Make the toolkit anew, in a folder of its own, since torch pins the packages that it shares with nvcc."""
     python = mend.environment.version
-    pins = pypi.pin(cache, list_nvcc_requirements(series, mend.gpus), python, get_host_cpu())
+    pins = pins or pypi.pin(cache, list_nvcc_requirements(series, mend.gpus), python, get_host_cpu())
     nvcc = next(package.version for package in pins if package.name.endswith("-nvcc"))
     get_reporter().step(f"Installing nvcc {nvcc} and its headers")
-    home = mend.environment.extras / "cuda"
+    home = (mend.environment.extras / "cuda").resolve()
     packages = home.with_suffix(".partial")
     shutil.rmtree(packages, ignore_errors=True)
     try:
         pypi.install_in_folder(cache, pins, python, get_host_cpu(), packages, copied=True)
         made = packages / "nvidia" / mend.home.name
-        # What FlashInfer links must load on the runtime that torch has already loaded.
         shutil.rmtree(made / "lib")
-        (made / "lib").symlink_to(mend.home / "lib")
-        (made / "lib64").symlink_to("lib")
-        _link_into(made / "include", mend.home / "include")
+        (made / _PINS_FILE).write_bytes(_PINS.dump_json(pins))
         shutil.rmtree(home, ignore_errors=True)
         made.rename(home)
+        _link_into(home / "include", mend.home / "include")
+        (home / "lib64").symlink_to("lib")
+        # This comes last, since a toolkit that has it counts as whole. What FlashInfer links must load on the runtime
+        # that torch has already loaded.
+        _link(home / "lib", mend.home / "lib")
     finally:
         shutil.rmtree(packages, ignore_errors=True)

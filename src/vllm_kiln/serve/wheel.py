@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from vllm_kiln.base.errors import InputError, refusing
@@ -20,8 +20,6 @@ from vllm_kiln.records.pins import ToolchainPins
 from vllm_kiln.records.stored import read_carried_lock
 from vllm_kiln.wheels.archive import open_wheel, read_headers
 
-_TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
-
 
 @dataclass(frozen=True)
 class WheelNeeds:
@@ -30,8 +28,8 @@ class WheelNeeds:
     requires_python: SpecifierSet
     # The one Python that it loads in, unless it uses the stable ABI.
     only_python: Minor | None
-    # torch and the libraries that must come from the same index.
-    torch_family: tuple[Requirement, ...]
+    requires: tuple[Requirement, ...]
+    extras: frozenset[str]
     lock: Lock | None
 
     @property
@@ -67,7 +65,7 @@ def read_wheel_needs(path: Path) -> WheelNeeds:
     message = f"The name or the METADATA of {path} is not a wheel's:"
     with refusing(ValueError, message, "Give it back the name that it was built with, or download it again."):
         _, version, _, tags = parse_wheel_filename(path.name)
-        requires = [Requirement(str(line)) for line in metadata.get_all("Requires-Dist", [])]
+        requires = tuple(Requirement(str(line)) for line in metadata.get_all("Requires-Dist", []))
         requires_python = SpecifierSet(str(metadata.get("Requires-Python", "")))
     lock = read_carried_lock(path)
     if not any(tag.platform == "any" or tag.platform.endswith(get_host_cpu()) for tag in tags):
@@ -76,6 +74,6 @@ def read_wheel_needs(path: Path) -> WheelNeeds:
             "Copy it to the machine that will serve, and run `vllm-kiln install` there.",
         )
     abi = re.fullmatch(r"cp3(\d+)", next(iter(tags)).abi)
-    family = [need for need in requires if need.name in _TORCH_FAMILY]
-    needed = tuple(need for need in family if not need.marker or need.marker.evaluate({"extra": ""}))
-    return WheelNeeds(path.absolute(), version, requires_python, Minor(3, int(abi[1])) if abi else None, needed, lock)
+    only_python = Minor(3, int(abi[1])) if abi else None
+    extras = frozenset(canonicalize_name(str(extra)) for extra in metadata.get_all("Provides-Extra", []))
+    return WheelNeeds(path.absolute(), version, requires_python, only_python, requires, extras, lock)

@@ -3,12 +3,13 @@
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from uv import find_uv_bin
 
+from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.network import get_index_url, require_network
 from vllm_kiln.base.process import make_environment, run
 from vllm_kiln.base.progress import get_reporter
@@ -19,8 +20,21 @@ from vllm_kiln.toolchain.edits import find_edited_packages, find_installed_recor
 from vllm_kiln.wheels.package import PythonPackage
 
 _REMEDY = "Check the network, the index settings and the versions asked for, then run the same command again."
+_DISK_FULL = re.compile("No space left on device|Disk quota exceeded|File too large|SIGXFSZ")
 # For our own folders in the cache, which nobody is meant to edit. A toolchain then takes almost no disk.
 _LINKED = "--link-mode=hardlink"
+
+
+class DiskFullError(BuildError):
+    """A file could not be written for lack of room."""
+
+
+class UnsatisfiableError(BuildError):
+    """The index answered, and has no such packages, or none that fit together."""
+
+
+def is_disk_full(message: str) -> bool:
+    return _DISK_FULL.search(message) is not None
 
 
 def make_uv_environment(cache: Cache) -> dict[str, str]:
@@ -37,7 +51,15 @@ def make_uv_environment(cache: Cache) -> dict[str, str]:
 def run_uv(cache: Cache, *arguments: str | Path, failure: str) -> str:
     env = make_uv_environment(cache)
     require_network("the Python packages")
-    return run([find_uv_bin(), *arguments], failure, _REMEDY, env)
+    try:
+        return run([find_uv_bin(), *arguments], failure, _REMEDY, env)
+    except BuildError as error:
+        if is_disk_full(error.message):
+            remedy = f"Free some space on that disk, or on that of {cache.root}, then run the same command again."
+            raise DiskFullError(error.message, remedy) from None
+        if "No solution found" in error.message:
+            raise UnsatisfiableError(error.message, _REMEDY) from None
+        raise
 
 
 def pip_install(cache: Cache, folder: Path, *arguments: str | Path, failure: str) -> None:
@@ -53,11 +75,18 @@ def pip_install(cache: Cache, folder: Path, *arguments: str | Path, failure: str
 
 
 @contextmanager
-def _listing(lines: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    with tempfile.NamedTemporaryFile("w", suffix=".txt") as listing:
+def writing_list(lines: Iterable[str]) -> Iterator[str]:
+    """Give the name of a file with these requirements, which goes with the block."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".txt") as listing:
         listing.write("\n".join(lines))
         listing.flush()
-        yield listing.name, "--only-binary=:all:"
+        yield listing.name
+
+
+@contextmanager
+def _listing(lines: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    with writing_list(lines) as name:
+        yield name, "--only-binary=:all:"
 
 
 def _name_platform(python: Minor, cpu: str, glibc: Minor = GLIBC) -> list[str]:

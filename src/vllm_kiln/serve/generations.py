@@ -1,0 +1,220 @@
+"""An environment's folder: each install makes a generation in it, and one link says which of them serves.
+
+`bin`, `lib` and the rest are links through `kiln/current`, so replacing that link changes all of them in one step.
+A generation is a whole virtual environment that never moves, so a server that was started from it keeps its files.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.files import Subpath, write_atomically
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.serve import moving
+from vllm_kiln.serve.packages import list_loose_files
+from vllm_kiln.serve.pylock import PYLOCK, WHEELS
+from vllm_kiln.serve.record import RECORD
+
+CONFIG = "pyvenv.cfg"
+# Installers write into these, and cannot make one behind a link.
+_FOLDERS = ("lib", "bin", "include", "share", "etc")
+_SWITCHED = (*_FOLDERS, "lib64", CONFIG, RECORD, PYLOCK, WHEELS, "kiln/cuda")
+# In a generation that is finished. It names the one to go back to.
+_PREVIOUS = "kiln/previous"
+
+
+def _is_running(generation: Path) -> bool:
+    wanted = os.fsencode(f"{generation}/")
+    for process in Path("/proc").glob("[0-9]*"):
+        # Another user's process shows only its command.
+        with suppress(OSError):
+            if any(wanted in (process / file).read_bytes() for file in ("cmdline", "maps")):
+                return True
+    return False
+
+
+@dataclass(frozen=True)
+class Generations:
+    # As the user wrote it.
+    venv: Path
+
+    extras = Subpath("root", "kiln")
+    # conda-forge's Python and GCC, which all generations share.
+    base = Subpath("extras", "base")
+    _folder = Subpath("extras", "generations")
+    _link = Subpath("extras", "current")
+    _lock = Subpath("extras", "install.lock")
+    _saved = Subpath("extras", "saved")
+
+    @property
+    def root(self) -> Path:
+        return self.venv.resolve()
+
+    @property
+    def has_environment(self) -> bool:
+        return (self.root / CONFIG).is_file() or self._link.is_dir()
+
+    @property
+    def is_vacant(self) -> bool:
+        """The folder holds nothing, or only what a first install left when it was stopped."""
+        if not self.root.is_dir():
+            return not self.root.exists()
+        names = {entry.name for entry in self.root.iterdir() if not self._is_linked(entry.name)} - {"lost+found"}
+        is_ours = self._lock.exists() or (self.extras.is_dir() and not any(self.extras.iterdir()))
+        return not names or (names == {self.extras.name} and is_ours and not self.has_environment)
+
+    def find_current(self) -> Path | None:
+        return self._folder / self._link.readlink().name if self._link.is_symlink() else None
+
+    def find_previous(self) -> Path | None:
+        current = self.find_current()
+        name = (current / _PREVIOUS).read_text() if current and (current / _PREVIOUS).is_file() else ""
+        return self._folder / name if name and (self._folder / name / _PREVIOUS).is_file() else None
+
+    def _make_link_text(self, name: str) -> Path:
+        return Path(os.path.relpath(self._link / name, (self.root / name).parent))
+
+    def _is_linked(self, name: str) -> bool:
+        return (self.root / name).is_symlink() and (self.root / name).readlink() == self._make_link_text(name)
+
+    def _describe_origin(self) -> moving.Origin:
+        return moving.Origin(tuple(filter(None, (self.find_current(), self._link, self.root, self.venv))), _SWITCHED)
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Hold the folder against other installs. If it gets no environment, it is left as it was found."""
+        absent = [folder for folder in (self.extras, self.root) if not folder.exists()]
+        while True:
+            self.extras.mkdir(parents=True, exist_ok=True)
+            with self._lock.open("ab") as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    get_reporter().step(f"Waiting for another vllm-kiln that is installing into {self.venv}")
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                # The one before us may have failed, and removed the file.
+                if not os.fstat(lock.fileno()).st_nlink:
+                    continue
+                try:
+                    yield
+                except Exception:
+                    # After Ctrl-C the lock stays, to mark as ours what conda's threads may still be writing.
+                    if not self.has_environment:
+                        self._lock.unlink()
+                        for folder in (self._folder, *absent):
+                            with suppress(OSError):
+                                folder.rmdir()
+                    raise
+                return
+
+    @contextmanager
+    def adding(self) -> Iterator[Path]:
+        """Give the folder of a new generation, which goes with the block unless it has become the current one."""
+        self._tidy()
+        # Where the file system cannot exchange two entries, a kill can fall between a move and its link.
+        if self.find_current():
+            self._add_links(_SWITCHED)
+        numbers = (int(folder.name) for folder in self._list_generations())
+        generation = self._folder / str(max(numbers, default=0) + 1)
+        try:
+            (generation / "kiln").mkdir(parents=True)
+            (generation / "kiln/base").symlink_to(os.path.relpath(self.base, generation / "kiln"))
+            yield generation
+        finally:
+            self._tidy()
+
+    def copy_current(self, generation: Path) -> None:
+        """Fill a generation with a copy of the environment, which may be one that has no generations yet."""
+        current = self.find_current()
+        sources = {entry.name: entry for entry in current.iterdir() if entry.name != "kiln"} if current else {}
+        for name in _SWITCHED:
+            sources[name] = self.root / name if (self.root / name).exists() or not current else current / name
+        moving.copy_environment(sources, generation, self._describe_origin())
+
+    def copy_loose_files(self, generation: Path) -> None:
+        """Give a generation that is no copy the files that the user has put among the packages."""
+        for name in list_loose_files(self.root, _FOLDERS):
+            if not (generation / name).exists():
+                (generation / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self.root / name, generation / name)
+
+    def _point_to(self, generation: Path) -> None:
+        moving.replace_link(self._link, generation.relative_to(self.extras))
+
+    def _add_links(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not os.path.lexists(self.root / name):
+                (self.root / name).symlink_to(self._make_link_text(name))
+
+    def _adopt(self, name: str, current: Path) -> None:
+        """Move a real file or folder into the current generation, and leave a link. Its path never stops working."""
+        place = current / name
+        if place.is_symlink():
+            place.unlink()
+        elif place.exists():
+            self._save(current, Path(name))
+        moving.move_behind_link(self.root, name, place, self._make_link_text(name), self._describe_origin())
+
+    def switch_to(self, generation: Path, previous: Path | None = None) -> None:
+        """Make a generation the current one. `--rollback` then leads to `previous`, or else to the one it replaces."""
+        current = self.find_current()
+        if not current and self.has_environment:
+            write_atomically((current := self._folder / "0") / _PREVIOUS, "")
+            self._point_to(current)
+        for name in _SWITCHED:
+            if current and os.path.lexists(self.root / name) and not self._is_linked(name):
+                self._adopt(name, current)
+        for name in _FOLDERS:
+            for each in filter(None, (current, generation)):
+                (each / name).mkdir(exist_ok=True)
+        # A package may have put files anywhere below its prefix.
+        self._add_links([*_SWITCHED, *(entry.name for entry in generation.iterdir() if entry.is_dir())])
+        write_atomically(generation / _PREVIOUS, back.name if (back := previous or current) else "")
+        if current:
+            # Or a power cut could leave the link, and not the files.
+            moving.flush_disk(self.extras)
+        self._point_to(generation)
+
+    def roll_back(self) -> None:
+        if self.find_previous():
+            with self.holding():
+                if previous := self.find_previous():
+                    return self.switch_to(previous)
+        raise InputError(
+            f"{self.venv} has no earlier state to go back to.",
+            "`--rollback` undoes an `--update`. To make an environment from its lock, use `--locked`.",
+        )
+
+    def _list_generations(self) -> list[Path]:
+        return [folder for folder in self._folder.glob("*") if folder.name.isdecimal()]
+
+    def _save(self, generation: Path, name: Path) -> None:
+        """Keep a file of the user's that would be lost."""
+        place = self._saved / generation.name / name
+        place.parent.mkdir(parents=True, exist_ok=True)
+        (generation / name).replace(place)
+        get_reporter().warn(f"The environment no longer has {name} as it once was. It is kept as {place}")
+
+    def _tidy(self) -> None:
+        """Remove what stopped installs left, and the generations that nothing leads to or runs from."""
+        current = self.find_current()
+        for generation in set(self._list_generations()) - {current, self.find_previous()}:
+            if current and (generation / _PREVIOUS).exists():
+                if _is_running(generation):
+                    continue
+                for name in list_loose_files(
+                    generation, {entry.name for entry in generation.iterdir()} - {"kiln", "lib64"}
+                ):
+                    if not moving.is_same_file(generation / name, current / name):
+                        self._save(generation, name)
+                (generation / _PREVIOUS).unlink()
+            shutil.rmtree(generation, ignore_errors=True)
+        if not self.has_environment:
+            shutil.rmtree(self.base, ignore_errors=True)
+            for name in filter(self._is_linked, {*_SWITCHED, *(entry.name for entry in self.root.iterdir())}):
+                (self.root / name).unlink()

@@ -145,7 +145,7 @@ def test_a_recipe_of_another_form_is_passed_over(tmp_path, warnings_offline):
 
 def test_the_recipes_least_memory_counts_and_its_smaller_copies_are_named(ask):
     _, findings = ask("rtx5090", SMALL, name="Else/Small-Huge")
-    assert "smaller copies: Org/Small. It would fit on 2 of these GPUs" in findings["model-too-large"].remedy
+    assert "smaller copies: Org/Small. It would fit on 4 of these GPUs" in findings["model-too-large"].remedy
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,16 @@ from vllm_kiln.cli.build_options import make_request, taking_build_options
 from vllm_kiln.cli.options import CacheDir, Jobs, Json
 from vllm_kiln.cli.output import err, format_duration, out, print_findings, print_json, reporting, say
 from vllm_kiln.cli.rehearse import print_rehearsal
-from vllm_kiln.cli.serve import FlashinferIndex, NoKernels, TorchIndex, Update, With, describe_outcome, list_serve_commands, resolve_venv
+from vllm_kiln.cli.serve import (
+    FlashinferIndex,
+    NoKernels,
+    TorchIndex,
+    Update,
+    With,
+    describe_outcome,
+    list_serve_commands,
+    resolve_venv,
+)
 from vllm_kiln.host.gpu import detect_hardware, replace_driver
 from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.install import InstallOptions, require_room_for
@@ -102,7 +111,9 @@ def setup(
     vllm: Annotated[str | None, Option(metavar="SOURCE", help=_VLLM_HELP)] = None,
     index: Annotated[str | None, Option(metavar="URL", help="Take the wheel from this index of vllm-kiln's.")] = None,
     route: Annotated[Route | None, Option(case_sensitive=False, help="Default: the cheapest that is right.")] = None,
-    narrow: Annotated[bool, Option("--narrow", help="Make only the kernels of these models, which is quicker.")] = False,
+    narrow: Annotated[
+        bool, Option("--narrow", help="Make only the kernels of these models, which is quicker.")
+    ] = False,
     requirements: With = None,
     torch_index: TorchIndex = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Stop after saying what it would do.")] = False,

@@ -15,11 +15,10 @@ from vllm_kiln.models.config import (
     find_value,
     may_lack_sidecar,
 )
-from vllm_kiln.models.parts import ModelCode, find_unused_parts
 from vllm_kiln.models.limits import SPARSE_ATTENTION
+from vllm_kiln.models.parts import ModelCode, find_unused_parts
 from vllm_kiln.models.selection import find_unused_families
 from vllm_kiln.policy.parts import LeftOut
-
 
 
 def find_needed_families(files: ModelFiles, name: str, profile: Profile) -> set[str]:

@@ -64,7 +64,8 @@ def _count_linear_layers(config: dict[str, Any], layers: int) -> int:
 def _count_mixers(config: dict[str, Any], width: int, layers: int) -> int:
     """Count the attention of all layers, of which some may be gated delta nets."""
     keys, values = (
-        _get_size(config, f"linear_num_{kind}_heads") * (_get_size(config, f"linear_{kind}_head_dim") or _LINEAR_HEAD_SIZE)
+        _get_size(config, f"linear_num_{kind}_heads")
+        * (_get_size(config, f"linear_{kind}_head_dim") or _LINEAR_HEAD_SIZE)
         for kind in ("key", "value")
     )
     linear = _count_linear_layers(config, layers) if values else 0

@@ -75,7 +75,7 @@ class Support:
             remedy = f"The last release that has it is --vllm {where}."
         else:
             trust = " --trust-remote-code, if you trust the model's own code" * ("auto_map" in files[CONFIG])
-            remedy = f"{_NEWER}. Or let Transformers try to run it: end the command with -- --model-impl transformers{trust}."
+            remedy = f"{_NEWER}. Or let Transformers try it: end the command with -- --model-impl transformers{trust}."
         yield Finding.error("model-unknown-architecture", message, remedy)
 
     def check_methods(self, files: ModelFiles, name: str) -> Iterator[Finding]:

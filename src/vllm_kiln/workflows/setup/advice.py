@@ -98,7 +98,9 @@ class Adviser:
             slow = tuple(name for name, verdict in used.items() if verdict == "slow to start")
             seconds = 0 if survey.faults else survey.plan_rewrite(self.cache, self.narrowing.left_out).cpu_seconds
         faults = tuple(survey.faults)
-        return _Offer(failing=failing, slow=slow, faults=faults, left_out=subject.left_out, retarget_cpu_seconds=seconds)
+        return _Offer(
+            failing=failing, slow=slow, faults=faults, left_out=subject.left_out, retarget_cpu_seconds=seconds
+        )
 
     def _advise_build(self, reason: str, findings: Sequence[Finding] = ()) -> Advice:
         if not (request := self.origin.request):
@@ -137,7 +139,13 @@ class Adviser:
             return Advice(Route.RETARGET, reason, seconds, wheel, entry, left_out, tuple(findings))
         if not offer.works:
             findings.append(Finding.warning("route-unfit", unfit or too_new, "Leave --route out."))
-        scope = "that the models need" if self.narrowing.models else "that it was made with" if offer.left_out else "for this GPU"
+        scope = (
+            "that the models need"
+            if self.narrowing.models
+            else "that it was made with"
+            if offer.left_out
+            else "for this GPU"
+        )
         jit = f" The driver will compile {', '.join(offer.slow)} from PTX at their first use." if offer.slow else ""
         reason = f"{name} has every kernel {scope}.{jit}" if offer.works else "--route asks for it."
         return Advice(Route.OFFICIAL, reason, wheel=wheel, left_out=offer.left_out, findings=tuple(findings))

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -110,7 +110,9 @@ def _measure(wanted: Wanted, recipe: Recipe | None, machine: Machine, given: Ser
     if weights and method and not find_schemes(wanted.files, wanted.name):
         # vLLM quantises them as it loads them, so the recipe's figure does not hold either.
         evidence = f"{weights.evidence}, once they are quantised"
-        return Placement(wanted.name, machine, Weights(weights.gib / (2 if "8" in method else 4), evidence), None, given)
+        return Placement(
+            wanted.name, machine, Weights(weights.gib / (2 if "8" in method else 4), evidence), None, given
+        )
     return Placement(wanted.name, machine, weights, recipe, given)
 
 
@@ -126,7 +128,9 @@ def _spread(wanted: Wanted, count: int) -> list[str]:
     return ["--tensor-parallel-size", str(count), *(["--enable-expert-parallel"] if is_uneven else [])]
 
 
-def _adapt(wanted: Wanted, placement: Placement, options: ServeOptions, knows_gpu: bool, origin: Origin) -> ServeOptions:
+def _adapt(
+    wanted: Wanted, placement: Placement, options: ServeOptions, knows_gpu: bool, origin: Origin
+) -> ServeOptions:
     """Give the options that this machine calls for, beside the recipe's."""
     machine = placement.machine
     files = wanted.files

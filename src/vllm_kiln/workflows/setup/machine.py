@@ -19,6 +19,8 @@ _STATED_MEMORY = re.compile(r"(?<![a-z\d])([1-9]\d{0,2}) ?gi?b?\b", re.IGNORECAS
 _USUAL_RESERVE = (0.2, 3)
 _LEAST_RESERVE = (0.1, 2)
 _STEPS = 20
+# Of the memory that a Jetson or a Spark is sold with, Linux gets about this much.
+_SHARE_OF_STATED = 0.93
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,11 @@ def _find_size(profile: Profile, name: str) -> CardSize | None:
 
 
 def _imagine_card(profile: Profile, name: str) -> Card:
-    """Take the card of that name. For the name of a whole profile, take its largest, so that nothing is refused unjustly."""
+    """Take the card of that name or else the profile's largest, so that no model is refused unjustly."""
     size = _find_size(profile, name)
-    stated = _STATED_MEMORY.search(name)
-    largest = size.memory_gib if size else max([find_device(profile).memory_gib, *(each.memory_gib for each in profile.sizes)])
-    memory = min(int(stated[1]), largest) if stated and size else int(stated[1]) if stated else largest
+    memory: float = max(each.memory_gib for each in ([size] if size else [find_device(profile), *profile.sizes]))
+    if stated := _STATED_MEMORY.search(name):
+        memory = int(stated[1]) * (_SHARE_OF_STATED if profile.platform.shared_memory else 1)
     return Card(profile.gpu, memory, size.in_recipes if size else "")
 
 

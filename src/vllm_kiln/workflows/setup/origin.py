@@ -55,8 +55,8 @@ def _require_driver(cuda: Minor, version: str, machine: Machine) -> None:
     message = f"vLLM {version} needs a driver for CUDA {cuda.major}, and this one is for CUDA {machine.driver}."
     system = "JetPack or the system" if machine.shares_memory else "the driver"
     remedy = (
-        f"Upgrade {system} until `nvidia-smi` shows CUDA {cuda.major}.0 or newer. Or give --vllm the address of a wheel "
-        f"for CUDA 12 from a release's page on GitHub; {_LAST_FOR_CUDA_12} is the last release that has one."
+        f"Upgrade {system} until `nvidia-smi` shows CUDA {cuda.major}.0 or newer. Or give --vllm the address of a "
+        f"wheel for CUDA 12 from a release's page on GitHub; {_LAST_FOR_CUDA_12} is the last release that has one."
     )
     raise GateError(
         "The driver is too old.", "Nothing was changed.", [Finding.error("driver-too-old", message, remedy)]
@@ -96,7 +96,9 @@ def open_origin(cache: Cache, request: Request, machine: Machine, index: str | N
     changes = [OPTIONS[name].flags[0] for name in _CHANGING if getattr(request, name)]
     if index or _WHEEL.fullmatch(wanted):
         if changes:
-            raise InputError(f"{changes[0]} needs a source, and a wheel was named.", "Give --vllm a release or a git URL.")
+            raise InputError(
+                f"{changes[0]} needs a source, and a wheel was named.", "Give --vllm a release or a git URL."
+            )
         if not index:
             return _open_wheel(cache, fetch_named_wheel(cache, wanted, request.profile.cpu, request.commit_wheels))
         version = str(parse_release(wanted)) if request.vllm and wanted.lower() != "latest" else None

@@ -19,7 +19,9 @@ from vllm_kiln.workflows.setup.machine import Machine
 from vllm_kiln.workflows.setup.origin import Origin, open_origin
 
 # These make vLLM launch kernels that a model's config does not show.
-_BEYOND_THE_CONFIG = r"^(dtype|quantization(-config)?|(moe|linear)-backend|speculative-config|spec-.*|hf-overrides|config)$"
+_BEYOND_THE_CONFIG = (
+    r"^(dtype|quantization(-config)?|(moe|linear)-backend|speculative-config|spec-.*|hf-overrides|config)$"
+)
 # With these, vLLM does not go by the architecture that the config names.
 _OTHER_ARCHITECTURE = r"^(model-impl|hf-overrides|hf-config-path|config-format)$"
 # What --with names is taken for a possible plugin, unless it is one of these.
@@ -93,7 +95,9 @@ def write_lines(goal: Goal, origin: Origin) -> tuple[list[ServeLine], list[Findi
 
 def _find_needed(goal: Goal, lines: Sequence[ServeLine]) -> set[str]:
     models = (line.model for line in lines)
-    return {family for model in models for family in find_needed_families(model.files, model.name, goal.machine.profile)}
+    return {
+        family for model in models for family in find_needed_families(model.files, model.name, goal.machine.profile)
+    }
 
 
 def _narrow(goal: Goal, origin: Origin, lines: Sequence[ServeLine]) -> tuple[Narrowing, list[Finding]]:
@@ -126,5 +130,9 @@ def make_plan(cache: Cache, goal: Goal) -> Plan:
         )
         remedy = "To add a model, run `setup --update --narrow` with it. For a whole wheel, leave --narrow out."
         findings.append(Finding.warning("narrow-wheel", message, remedy))
-    seconds = estimate_seconds(cache, goal.machine.profile, _find_needed(goal, lines), goal.request.jobs) if goal.kernels else 0
+    seconds = (
+        estimate_seconds(cache, goal.machine.profile, _find_needed(goal, lines), goal.request.jobs)
+        if goal.kernels
+        else 0
+    )
     return Plan(origin, lines, narrowing, advice, seconds, sort_by_severity(findings))

@@ -1,26 +1,18 @@
 """Carrying out a plan: the wheel, and an environment that is checked with the very lines that are printed."""
 
-import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_kiln.base.errors import KilnError
-from vllm_kiln.base.findings import Finding, has_errors
-from vllm_kiln.base.progress import get_reporter
-from vllm_kiln.base.redaction import redact
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.environment import Environment
-from vllm_kiln.models.options import ServeOptions
 from vllm_kiln.pipeline.build import build_wheel
 from vllm_kiln.pipeline.retarget import retarget_wheel
 from vllm_kiln.policy.parts import LeftOut
-from vllm_kiln.records.rehearsal import Recipe, Rehearsal
 from vllm_kiln.serve.install import InstallOptions
 from vllm_kiln.serve.record import InstallRecord, ServedModel
 from vllm_kiln.serve.wheel import read_wheel_needs
-from vllm_kiln.simulator.models import SAMPLE, Model
-from vllm_kiln.simulator.run import Setting, rehearse
+from vllm_kiln.simulator.models import Model
 from vllm_kiln.workflows.install import KernelOptions, Outcome, make_ready
 from vllm_kiln.workflows.setup.advice import Route
 from vllm_kiln.workflows.setup.line import Wanted, open_wanted

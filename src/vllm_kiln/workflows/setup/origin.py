@@ -20,6 +20,7 @@ from vllm_kiln.policy.releases import find_release, parse_release
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.official import fetch_named_wheel
 from vllm_kiln.sources.patching import patch_source
+from vllm_kiln.sources.urls import VLLM_REPOSITORY
 from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.wheels.archive import open_wheel, read_headers
 from vllm_kiln.workflows.setup.machine import Machine
@@ -100,7 +101,10 @@ def open_origin(cache: Cache, request: Request, machine: Machine, index: str | N
                 f"{changes[0]} needs a source, and a wheel was named.", "Give --vllm a release or a git URL."
             )
         if not index:
-            return _open_wheel(cache, fetch_named_wheel(cache, wanted, request.profile.cpu, request.commit_wheels))
+            wheel = fetch_named_wheel(cache, wanted, request.profile.cpu, request.commit_wheels)
+            commit = re.fullmatch(r"vllm\s*@\s*([0-9a-f]{7,40})", wanted.lower())
+            buildable = replace(request, vllm=f"{VLLM_REPOSITORY}@{commit[1]}") if commit else None
+            return replace(_open_wheel(cache, wheel), request=buildable)
         version = str(parse_release(wanted)) if request.vllm and wanted.lower() != "latest" else None
         return _open_wheel(cache, fetch_published_wheel(cache, index, request.profile, version))
     if release := _find_release(cache, wanted):
@@ -111,6 +115,5 @@ def open_origin(cache: Cache, request: Request, machine: Machine, index: str | N
         fetch_wheel = partial(Index(cache).fetch_wheel, "vllm", release, request.profile.cpu)
         return Origin(release, source.text, source.tree, request, fetch_wheel)
     target, source = open_request(request, cache)
-    _require_driver(target.cuda, target.vllm, machine)
     source, _ = patch_source(source, read_user_patches(request, cache))
     return Origin(target.vllm, source.text, source.tree, request, None)

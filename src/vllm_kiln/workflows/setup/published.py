@@ -1,6 +1,5 @@
 """A wheel from an index that `vllm-kiln index` has published."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -14,10 +13,8 @@ from vllm_kiln.base.redaction import quote_login
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.policy.reports import find_ptx_reports
-from vllm_kiln.sources.links import fetch_wheel
+from vllm_kiln.sources.links import fetch_page, fetch_wheel
 from vllm_kiln.workflows.index.pages import make_index_url
-
-_TIMEOUT_SECONDS = 60
 
 
 def _locate_page(index: str, profile: Profile) -> str:
@@ -32,18 +29,9 @@ def _convert_to_path(url: str) -> Path | None:
 
 
 def _read_page(url: str) -> bytes:
-    import requests  # Late, since it is slow to import and most commands fetch nothing.
-
     if folder := _convert_to_path(url):
         return page.read_bytes() if (page := folder / "index.html").is_file() else b""
-    try:
-        reply = requests.get(url, timeout=_TIMEOUT_SECONDS, verify=os.environ.get("SSL_CERT_FILE") or True)
-        if reply.status_code == 404:
-            return b""
-        reply.raise_for_status()
-    except requests.RequestException as error:
-        raise BuildError(f"Could not read {url}: {error}", "Check --index, the network and the proxy.") from None
-    return reply.content
+    return fetch_page(url) or b""
 
 
 def fetch_published_wheel(cache: Cache, index: str, profile: Profile, release: str | None) -> Path:

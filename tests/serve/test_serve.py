@@ -4,14 +4,14 @@ import os
 import shlex
 import shutil
 import subprocess
-import zipfile
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import kiln, make_wheel, small_profile
-from test_doctor import add, build_kernel, cuda_home, doctor, found, ids, make_venv, plain_machine  # noqa: F401
+from small_index import write_zip
+from support import ROOT, kiln, make_wheel
+from test_doctor import add, build_kernel, cuda_home, doctor, ids, make_venv, plain_machine  # noqa: F401
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.process import get_host_cpu
@@ -34,14 +34,6 @@ def sourced(text, inherited=BARE):
     return dict(entry.split("=", 1) for entry in done.stdout.decode().split("\0") if entry)
 
 
-def write_zip(path, files):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, text in files.items():
-            archive.writestr(name, text)
-    return path
-
-
 @pytest.fixture
 def empty_wheel(tmp_path):
     return make_wheel(tmp_path, get_host_cpu(), {"vllm/__init__.py": ""})
@@ -49,16 +41,16 @@ def empty_wheel(tmp_path):
 
 @pytest.fixture(scope="module")
 def installed(cache, x86_wheel, profiles, tmp_path_factory):
-    """From a wheel of ours, into a path with a space, through a cache that is then deleted."""
+    """From a wheel of ours, through a cache that is then deleted."""
     folder = tmp_path_factory.mktemp("installed")
     wheel = kiln("retarget", x86_wheel, "--profile", profiles["ampere"], "--out", folder, "--json").json["wheel"]
     (folder / "cache").mkdir()
     for name in ("uv", "conda"):
         (folder / "cache" / name).symlink_to(cache.root / name)
-    result = kiln("install", wheel, "--venv", folder / "my env", "--cache-dir", folder / "cache", "--own-gcc", "--json")
+    result = kiln("install", wheel, "--venv", folder / "venv", "--cache-dir", folder / "cache", "--own-gcc", "--json")
     shutil.rmtree(folder / "cache")
     assert (result.code, result.json["profile"], ids(result)) == (0, "ampere", set()), result.out
-    yield folder / "my env"
+    yield folder / "venv"
     shutil.rmtree(folder)
 
 
@@ -148,27 +140,6 @@ def test_safe_jobs(cores, gib, jobs):
     assert count_jit_jobs(Capacity(cores, gib << 10)) == jobs
 
 
-def test_torch_comes_from_its_index_and_stays(cache, empty_wheel, tmp_path):
-    info = "torch-2.14.0+cu132.dist-info"
-    tag = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-    name = "torch-2.14.0+cu132-py3-none-any.whl"
-    files = {f"{info}/METADATA": "Metadata-Version: 2.1\nName: torch\nVersion: 2.14.0+cu132\n", f"{info}/WHEEL": tag}
-    write_zip(tmp_path / "index/torch" / name, files | {f"{info}/RECORD": "", "torch/version.py": "cuda = None\n"})
-    (tmp_path / "index/torch/index.html").write_text(f'<a href="{name}">{name}</a>')
-    venv = make_venv(cache, tmp_path / "venv", "iniconfig")
-    profile = small_profile(tmp_path, "ampere", ["core"])
-    setting = f'[platform]\ntorch_index = "{(tmp_path / "index").as_uri()}"'
-    profile.write_text(profile.read_text().replace("[platform]", setting))
-    command = ("install", empty_wheel, "--venv", venv, "--profile", profile)
-
-    assert "--update" in kiln(*command).err
-    assert set(open_environment(venv).packages) == {"iniconfig"}
-    result = kiln(*command, "--update", "--json")
-    packages = open_environment(venv).packages
-    assert (set(packages), packages["torch"].version) == ({"iniconfig", "torch", "vllm"}, "2.14.0+cu132")
-    assert (result.code, found(result, "torch-cpu-only")["severity"]) == (1, "error")
-
-
 def test_a_failed_install_leaves_nothing(cache, empty_wheel, tmp_path):
     index = (tmp_path / "no-index").as_uri()
     result = kiln("install", empty_wheel, "--venv", tmp_path / "venv", "-p", "ampere", env={"UV_DEFAULT_INDEX": index})
@@ -220,4 +191,17 @@ def test_install_refuses_before_it_changes_anything(empty_wheel, tmp_path):
     assert "not a wheel's" in refused(shutil.copy(empty_wheel, tmp_path / "renamed.whl"), "-p", "ampere")
     assert "not a file" in refused(tmp_path / "missing.whl", "-p", "ampere")
     assert "not a virtual environment" in refused(empty_wheel, "-p", "ampere", "--update", venv=tmp_path)
+    assert "no extra 'audio'" in refused(f"{empty_wheel}[audio]", "-p", "ampere")
+    assert "no extra 'audio'" in refused(empty_wheel, "-p", "ampere", "--with", "vllm[Audio]")
+    for requirement in ("", "numpy>>2", "--index-url=x", "a\nb", "./missing.whl"):
+        assert "--with" in refused(empty_wheel, "-p", "ampere", f"--with={requirement}")
+    assert "follows the wheel" in refused(empty_wheel, "numpy", "-p", "ampere")
+    assert "cannot be combined" in refused(empty_wheel, "--rollback")
+    assert "no earlier state" in refused("--rollback")
+    assert "Missing argument" in refused("--update")
+    assert "not valid TOML" in refused("--locked", __file__)
+    assert "not a lock that vllm-kiln wrote" in refused("--locked", ROOT / "pyproject.toml")
+    for name in ("my env", "it's", 'a"b', "a:b", "a,b", "$HOME"):
+        assert "cannot compile its kernels" in refused(empty_wheel, "-p", "ampere", venv=tmp_path / name)
+        assert not (tmp_path / name).exists()
     assert empty_wheel.exists()

@@ -82,11 +82,13 @@ def install_prebuilt(installer: Installer, cuda: Minor, gpus: Sequence[Arch], in
             providers = _list_arch_packages(installer.read_packages()[_PREBUILT], gpus)
             is_whole = all([install("", f"{_CUBINS}=={version}"), not providers or install(label, *providers)])
         else:
-            return get_reporter().warn(f"{index} has no {_PREBUILT} {version} for CUDA {cuda}.")
+            get_reporter().warn(f"{index} has no {_PREBUILT} {version} for CUDA {cuda}.")
+            return
     except pypi.DiskFullError:
         raise
     except BuildError:
-        return get_reporter().warn(f"FlashInfer's prebuilt kernels could not be fetched from {index}.")
+        get_reporter().warn(f"FlashInfer's prebuilt kernels could not be fetched from {index}.")
+        return
     if not is_whole:
         get_reporter().warn(f"{index} lacks some of the prebuilt kernels of FlashInfer {version}.")
 

@@ -117,8 +117,7 @@ class Generations:
         """Give the folder of a new generation, which goes with the block unless it has become the current one."""
         self._tidy()
         # Where the file system cannot exchange two entries, a kill can fall between a move and its link.
-        if self.find_current():
-            self._add_links(_SWITCHED)
+        self._add_links(name for name in _SWITCHED if (self._link / name).exists())
         numbers = (int(folder.name) for folder in self._list_generations())
         generation = self._folder / str(max(numbers, default=0) + 1)
         try:
@@ -200,20 +199,25 @@ class Generations:
         (generation / name).replace(place)
         get_reporter().warn(f"The environment no longer has {name} as it once was. It is kept as {place}")
 
+    def _remove(self, generation: Path, current: Path | None) -> None:
+        if current and (generation / _PREVIOUS).exists():
+            if _is_running(generation):
+                return
+            folders = {entry.name for entry in generation.iterdir()} - {"kiln", "lib64"}
+            for name in list_loose_files(generation, folders):
+                if not moving.is_same_file(generation / name, current / name):
+                    self._save(generation, name)
+            (generation / _PREVIOUS).unlink()
+        shutil.rmtree(generation)
+
     def _tidy(self) -> None:
         """Remove what stopped installs left, and the generations that nothing leads to or runs from."""
         current = self.find_current()
         for generation in set(self._list_generations()) - {current, self.find_previous()}:
-            if current and (generation / _PREVIOUS).exists():
-                if _is_running(generation):
-                    continue
-                for name in list_loose_files(
-                    generation, {entry.name for entry in generation.iterdir()} - {"kiln", "lib64"}
-                ):
-                    if not moving.is_same_file(generation / name, current / name):
-                        self._save(generation, name)
-                (generation / _PREVIOUS).unlink()
-            shutil.rmtree(generation, ignore_errors=True)
+            try:
+                self._remove(generation, current)
+            except OSError as error:
+                get_reporter().warn(f"{generation} is no longer needed, and could not be removed: {error}")
         if not self.has_environment:
             shutil.rmtree(self.base, ignore_errors=True)
             for name in filter(self._is_linked, {*_SWITCHED, *(entry.name for entry in self.root.iterdir())}):

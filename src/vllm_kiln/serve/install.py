@@ -134,7 +134,8 @@ def _start_update(cache: Cache, order: InstallOptions, folder: Generations, gene
     _require_python(order.wheel, old.version)
     if not order.locked:
         get_reporter().step(f"Copying {order.venv}, which stays as it is until the copy has passed every check")
-        return folder.copy_current(generation)
+        folder.copy_current(generation)
+        return
     _make_venv(cache, order, old.python, generation)
     if others := read_packages(old).keys() - order.locked.entries.keys():
         get_reporter().warn(f"The lock lacks {', '.join(sorted(others))}, which only `--rollback` will bring back.")

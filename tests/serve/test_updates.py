@@ -1,0 +1,278 @@
+"""An update leaves the old environment or the new one, whatever happens, and the user's things in both."""
+
+# ruff: noqa: F811
+
+import errno
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import pytest
+from small_index import ask_script, ask_vllm, find_site, list_versions, publish, site  # noqa: F401
+from support import Warnings, kiln, wait_for, write_files
+
+from vllm_kiln.base.errors import BuildError, InputError
+from vllm_kiln.base.findings import Finding
+from vllm_kiln.base.progress import Reporter, reporting_to
+from vllm_kiln.cli.serve import describe_outcome
+from vllm_kiln.serve.generations import Generations
+from vllm_kiln.serve.install import require_room_for, staging
+from vllm_kiln.serve.record import ServedModel, read_record
+from vllm_kiln.toolchain.pypi import DiskFullError
+from vllm_kiln.workflows.install import make_ready
+
+OLD = {"vllm": "1", "torch": "1", "numpy": "2"}
+NEW = {"vllm": "2", "torch": "2", "numpy": "2"}
+CHANGES = ("os.rename", "os.symlink", "os.mkdir", "os.remove", "os.rmdir", "subprocess.Popen", "ctypes.dlsym")
+EVERY_FINDING = ("",)
+
+
+def read_state(venv):
+    """Say which environment this is, which must be whole and agree with its lock."""
+    versions = list_versions(venv)
+    assert (versions, ask_vllm(venv)) in ((OLD, "1 1"), (NEW, "2 2"))
+    if (lock := venv / "kiln/pylock.toml").exists():
+        assert f"vllm-{versions['vllm']}-py3" in lock.read_text()
+    return "old" if versions == OLD else "new"
+
+
+def list_generations(venv):
+    return sorted(folder.name for folder in venv.glob("kiln/generations/*"))
+
+
+def run_killed(work, moment, delay=0.0):
+    """Run `work` in a process that gets SIGKILL at its `moment`th change to the disk. List the changes that it made."""
+    reader, writer = multiprocessing.Pipe(duplex=False)
+
+    def run():
+        events = []
+
+        def watch(event, _):
+            if event in CHANGES:
+                events.append(event)
+                writer.send(event)
+                if len(events) == moment and event == "subprocess.Popen":
+                    # While that tool is at work.
+                    threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+                elif len(events) == moment:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(watch)
+        work()
+        if moment:
+            signal.pause()
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    writer.close()
+    events = []
+    with suppress(EOFError):
+        while True:
+            events.append(reader.recv())
+    process.join()
+    assert process.exitcode == (-signal.SIGKILL if moment else 0)
+    return events
+
+
+@pytest.mark.parametrize("kind", ["plain", "ours"])
+def test_sigkill_at_ten_seeded_moments_leaves_the_old_or_the_new(site, kind):
+    if kind == "plain":
+        site.make_plain(site.old)
+    else:
+        site.install(site.make_vllm("0", "torch==1"))
+        site.install(site.old)
+    site.install(site.new, site.folder / "warms-the-cache")
+    kept = shutil.copytree(site.venv, site.folder / "kept", symlinks=True)
+
+    def update():
+        site.install(site.new)
+
+    events = dict(enumerate(run_killed(update, 0), 1))
+    tools = [moment for moment, event in events.items() if event == "subprocess.Popen"]
+    switch = max(moment for moment, event in events.items() if event == "os.rename")
+    chance = random.Random(kind)
+    # In the tools, while it is put in place, just before the last step of that, and after it.
+    moments = [*chance.sample(tools, 4), *chance.sample(range(tools[-1] + 1, switch), 4), switch]
+    moments.append(chance.randint(switch + 1, len(events)))
+    states = []
+    for moment in moments:
+        shutil.rmtree(site.venv)
+        shutil.copytree(kept, site.venv, symlinks=True)
+        run_killed(update, moment, chance.uniform(0.02, 0.08))
+        states.append(read_state(site.venv))
+        update()
+        assert (read_state(site.venv), len(list_generations(site.venv))) == ("new", 2)
+        Generations(site.venv).roll_back()
+        assert read_state(site.venv) == "old"
+    assert set(states) == {"old", "new"}
+
+
+def test_a_first_install_that_is_killed_is_no_obstacle(site):
+    events = run_killed(lambda: site.install(site.old, site.folder / "other"), 0)
+    switch = max(moment for moment, event in enumerate(events, 1) if event == "os.rename")
+    run_killed(lambda: site.install(site.old), events.index("subprocess.Popen") + 1)
+    # As conda's threads go on writing after Ctrl-C.
+    write_files(site.venv, {"kiln/base/lib/half.so": ""})
+    assert require_room_for(site.venv, site.order(site.old).profile, update=False)
+    run_killed(lambda: site.install(site.old), switch - 12)
+    assert require_room_for(site.venv, site.order(site.old).profile, update=False)
+    site.install(site.old)
+    assert (read_state(site.venv), (site.venv / "kiln/base").exists()) == ("old", False)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "small", disk], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_leaves_the_old_environment_and_is_named(site, small_disk):
+    venv = small_disk / "venv"
+    new = site.make_vllm("2", "torch==2", "numpy", files={"vllm/large.py": "#" * (1 << 20)})
+    site.make_plain(site.old, venv=venv)
+    failures = set()
+    # It runs out at once, in the copy, in uv, and as the wheel is kept.
+    for free_kib in (0, 40, 700, 1700):
+        (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - (free_kib << 10)))
+        with pytest.raises(DiskFullError) as raised:
+            site.install(new, venv)
+        assert "Free some space" in raised.value.remedy and "network" not in raised.value.remedy
+        assert (read_state(venv), list_generations(venv)) == ("old", [])
+        failures.add(raised.value.message[:30])
+        (small_disk / "filler").unlink()
+    assert len(failures) == 3
+    site.install(new, venv)
+    assert read_state(venv) == "new"
+    with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+        (small_disk / "filler").write_bytes(bytes(8 << 20))
+    Generations(venv).roll_back()
+    assert read_state(venv) == "old"
+
+
+def test_an_update_that_fails_a_check_changes_nothing_and_is_not_called_ready(site):
+    site.install(site.old)
+
+    def refuse(environment, _):
+        assert (ask_vllm(environment.prefix), ask_vllm(site.venv)) == ("2 2", "1 1")
+        return [Finding.error("no", f"{environment.python} will not do.")]
+
+    for options, cause in (({}, "torch-cpu-only"), ({"passed_over": EVERY_FINDING, "final_check": refuse}, "no")):
+        outcome = make_ready(site.cache, site.order(site.new), None, **options)
+        assert cause in [finding.id for finding in outcome.findings]
+        assert (outcome.in_place, read_state(site.venv), list_generations(site.venv)) == (False, "old", ["1"])
+        assert "is as it was" in describe_outcome(outcome, site.venv, [])
+    assert outcome.findings[0].message == f"{site.venv}/bin/python will not do."
+    outcome = make_ready(site.cache, site.order(site.new), None, passed_over=EVERY_FINDING)
+    assert (describe_outcome(outcome, site.venv, []), read_state(site.venv)) == ("It is ready. To serve:", "new")
+
+
+def test_a_running_server_keeps_its_own_files_through_two_updates(site):
+    site.install(site.old)
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen([site.venv / "bin/vllm"], text=True, bufsize=1, **pipes) as server:
+        server.stdin.write("print(flush=True)\n")
+        server.stdout.readline()
+        site.install(site.new)
+        site.install(site.make_vllm("3", "torch==2"))
+        assert (
+            server.communicate("import torch.late, vllm.late as late; print(late.VERSION, torch.late.VERSION)")[0]
+            == "1 1\n"
+        )
+    site.install(site.new)
+    assert list_generations(site.venv) == ["3", "4"]
+
+
+def test_a_second_install_waits_and_the_failure_of_the_first_does_not_touch_it(site):
+    waiting = threading.Event()
+
+    class Listener(Reporter):
+        def step(self, text):
+            if text.startswith("Waiting for another"):
+                waiting.set()
+
+    def install():
+        with reporting_to(Listener()):
+            site.install(site.new)
+
+    with pytest.raises(InputError), staging(site.cache, site.order(site.old)):
+        (second := threading.Thread(target=install)).start()
+        wait_for(waiting.is_set)
+        raise InputError("It fails.", "")
+    second.join()
+    assert read_state(site.venv) == "new"
+
+
+def test_a_package_that_the_user_installs_during_an_update_is_not_lost(site):
+    site.install(site.old)
+    with pytest.raises(BuildError, match="Something else changed"), staging(site.cache, site.order(site.new)) as staged:
+        site.add(publish(site.folder, "mine", "1"))
+        staged.put_in_place()
+    assert list_versions(site.venv) == OLD | {"mine": "1"}
+
+
+def test_the_users_own_packages_files_and_links_survive_and_no_edit_reaches_back(site):
+    site.make_plain(site.old, mine := publish(site.folder / "private", "mine", "1", ["numpy<2"], script=True))
+    mine.unlink()
+    packages = find_site(site.venv).relative_to(site.venv)
+    files = {"notes.txt": "top", f"{packages}/vllm/tuned.json": "{}", f"{packages}/mine.pth": "#", "../outside": "far"}
+    write_files(site.venv, files)
+    (site.venv / "bin/relative").symlink_to("../../outside")
+    (site.venv / "bin/absolute").symlink_to(site.venv / packages / "torch/late.py")
+    with reporting_to(heard := Warnings()):
+        site.install(site.new)
+    assert list_versions(site.venv) == NEW | {"numpy": "1", "mine": "1"}
+    assert heard.said == ["No source was found for mine==1, so `--locked` cannot install that."]
+    assert {name: (site.venv / name).read_text() for name in files} == files
+    assert (site.venv / "bin/relative").read_text() == "far"
+    assert ask_script(site.venv / "bin/mine", "import torch; print(torch.VERSION)") == "2"
+    for name in ("bin/absolute", f"{packages}/numpy/late.py"):
+        assert (site.venv / name).stat().st_nlink == 1
+        (site.venv / name).write_text("edited")
+    Generations(site.venv).roll_back()
+    assert [(site.venv / name).read_text() for name in ("bin/absolute", "bin/relative")] == ["VERSION = '1'\n", "far"]
+    assert (site.venv / packages / "numpy/late.py").read_text() == "VERSION = '1'\n"
+    assert ask_script(site.venv / "bin/mine", "import torch; print(torch.VERSION)") == "1"
+
+    with pytest.raises(BuildError) as raised:
+        site.install(site.make_vllm("3", "torch==2", "numpy>=2"))
+    assert "Your own package mine needs numpy<2." in raised.value.remedy
+    assert f"{site.venv} is as it was." in raised.value.remedy
+
+
+def test_a_file_that_only_a_removed_generation_had_is_kept(site):
+    site.install(site.old)
+    site.install(site.new)
+    (site.venv / "bin/serve.sh").write_text("mine")
+    Generations(site.venv).roll_back()
+    site.install(site.make_vllm("3", "torch==2"))
+    saved = [path for path in site.venv.glob("kiln/saved/**/*") if path.is_file()]
+    assert [(path.name, path.read_text()) for path in saved] == [("serve.sh", "mine")]
+
+
+def test_the_command_goes_back_and_forth_and_activate_follows(site):
+    site.install(site.old)
+    site.install(site.new)
+    for state in ("old", "new"):
+        result = kiln("install", "--rollback", "--venv", site.venv, "--json")
+        assert (result.json["python"], read_state(site.venv)) == (str(site.venv / "bin/python"), state)
+    script = '. "$0/bin/activate"; echo "$VIRTUAL_ENV"; command -v vllm'
+    said = subprocess.run(["bash", "-c", script, site.venv], capture_output=True, text=True).stdout
+    assert said.split() == [str(site.venv), str(site.venv / "bin/vllm")]
+
+
+def test_earlier_models_are_recorded_without_their_keys(site):
+    options = ("--api-key", "secret1", "secret2", "--dtype", "half", "--hf_token=secret3")
+    for model in (ServedModel(name="a/first", options=options), ServedModel(name="b/second")):
+        make_ready(site.cache, site.order(site.old, models=(model,)), None, passed_over=EVERY_FINDING)
+    recorded = [(model.name, model.options) for model in read_record(site.venv).models]
+    assert recorded == [("a/first", ("--dtype", "half")), ("b/second", ())]
+    assert "secret" not in (site.venv / "kiln/pylock.toml").read_text()

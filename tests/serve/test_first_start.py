@@ -118,7 +118,7 @@ def test_a_second_environment_compiles_nothing_unless_a_header_differs(x86, site
     assert first_start.estimate_seconds(site.cache, profile, [], 1) == cold / 3
     assert compile_in("second") == (42, 2)
     assert compile_in("third", "#define ANSWER 50\n") == (52, 4)
-    with pytest.raises(BuildError, match="(?s)Compiling FlashInfer's sampling failed.*broken"):
+    with pytest.raises(BuildError, match=r"(?s)Compiling FlashInfer's sampling failed.*broken"):
         compile_in("fourth", "#error broken\n")
 
 

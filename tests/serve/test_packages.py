@@ -87,7 +87,7 @@ def test_the_command_puts_a_locked_environment_in_the_place_of_another(site):
     command = ("install", "--locked", site.folder / "first/kiln/pylock.toml", "--venv", site.venv, "--json")
     assert "--update" in kiln(*command).err
     result = kiln(*command, "--update", "--cache-dir", site.cache.root)
-    assert (result.code, result.json["in_place"], result.errors()[0]["id"]) == (1, False, "torch-cpu-only")
+    assert (result.code, result.json["in_place"], result.errors()[0]["id"]) == (1, False, "no-torch")
     install_locked(site, site.folder / "first", site.venv)
     assert (list_versions(site.venv)["vllm"], (site.venv / "bin/serve.sh").read_text()) == ("1", "mine")
 

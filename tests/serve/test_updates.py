@@ -165,7 +165,7 @@ def test_an_update_that_fails_a_check_changes_nothing_and_is_not_called_ready(si
         assert (ask_vllm(environment.prefix), ask_vllm(site.venv)) == ("2 2", "1 1")
         return [Finding.error("no", f"{environment.python} will not do.")]
 
-    for options, cause in (({}, "torch-cpu-only"), ({"passed_over": EVERY_FINDING, "final_check": refuse}, "no")):
+    for options, cause in (({}, "no-torch"), ({"passed_over": EVERY_FINDING, "final_check": refuse}, "no")):
         outcome = make_ready(site.cache, site.order(site.new), None, **options)
         assert cause in [finding.id for finding in outcome.findings]
         assert (outcome.in_place, read_state(site.venv), list_generations(site.venv)) == (False, "old", ["1"])

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import Subpath, write_atomically
+from vllm_kiln.base.files import Subpath
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.serve import moving
 from vllm_kiln.serve.packages import list_loose_files
@@ -24,8 +24,13 @@ CONFIG = "pyvenv.cfg"
 # Installers write into these, and cannot make one behind a link.
 _FOLDERS = ("lib", "bin", "include", "share", "etc")
 _SWITCHED = (*_FOLDERS, "lib64", CONFIG, RECORD, PYLOCK, WHEELS, "kiln/cuda")
-# In a generation that is finished. It names the one to go back to.
+# In a generation that is finished. It names the one to go back to, and is a link since even a full disk takes that.
 _PREVIOUS = "kiln/previous"
+_NONE = Path("none")
+
+
+def _is_finished(generation: Path) -> bool:
+    return (generation / _PREVIOUS).is_symlink()
 
 
 def _is_running(generation: Path) -> bool:
@@ -73,8 +78,8 @@ class Generations:
 
     def find_previous(self) -> Path | None:
         current = self.find_current()
-        name = (current / _PREVIOUS).read_text() if current and (current / _PREVIOUS).is_file() else ""
-        return self._folder / name if name and (self._folder / name / _PREVIOUS).is_file() else None
+        name = (current / _PREVIOUS).readlink() if current and _is_finished(current) else _NONE
+        return self._folder / name if _is_finished(self._folder / name) else None
 
     def _make_link_text(self, name: str) -> Path:
         return Path(os.path.relpath(self._link / name, (self.root / name).parent))
@@ -163,7 +168,7 @@ class Generations:
         """Make a generation the current one. `--rollback` then leads to `previous`, or else to the one it replaces."""
         current = self.find_current()
         if not current and self.has_environment:
-            write_atomically((current := self._folder / "0") / _PREVIOUS, "")
+            moving.replace_link((current := self._folder / "0") / _PREVIOUS, _NONE)
             self._point_to(current)
         for name in _SWITCHED:
             if current and os.path.lexists(self.root / name) and not self._is_linked(name):
@@ -173,7 +178,7 @@ class Generations:
                 (each / name).mkdir(exist_ok=True)
         # A package may have put files anywhere below its prefix.
         self._add_links([*_SWITCHED, *(entry.name for entry in generation.iterdir() if entry.is_dir())])
-        write_atomically(generation / _PREVIOUS, back.name if (back := previous or current) else "")
+        moving.replace_link(generation / _PREVIOUS, Path((previous or current or _NONE).name))
         if current:
             # Or a power cut could leave the link, and not the files.
             moving.flush_disk(self.extras)
@@ -200,7 +205,7 @@ class Generations:
         get_reporter().warn(f"The environment no longer has {name} as it once was. It is kept as {place}")
 
     def _remove(self, generation: Path, current: Path | None) -> None:
-        if current and (generation / _PREVIOUS).exists():
+        if current and _is_finished(generation):
             if _is_running(generation):
                 return
             folders = {entry.name for entry in generation.iterdir()} - {"kiln", "lib64"}

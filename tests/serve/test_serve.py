@@ -199,8 +199,8 @@ def test_install_refuses_before_it_changes_anything(empty_wheel, tmp_path):
     assert "cannot be combined" in refused(empty_wheel, "--rollback")
     assert "no earlier state" in refused("--rollback")
     assert "Missing argument" in refused("--update")
-    assert "not valid TOML" in refused("--locked", __file__)
-    assert "not a lock that vllm-kiln wrote" in refused("--locked", ROOT / "pyproject.toml")
+    assert "not valid TOML" in refused(f"--locked={__file__}")
+    assert "not a lock that vllm-kiln wrote" in refused(f"--locked={ROOT}/pyproject.toml")
     for name in ("my env", "it's", 'a"b', "a:b", "a,b", "$HOME"):
         assert "cannot compile its kernels" in refused(empty_wheel, "-p", "ampere", venv=tmp_path / name)
         assert not (tmp_path / name).exists()

@@ -15,7 +15,7 @@ from vllm_kiln.base.findings import sort_by_severity
 from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.doctor import print_examination
-from vllm_kiln.cli.options import CacheDir, Jobs, Json, Python
+from vllm_kiln.cli.options import CacheDir, CommitWheels, Jobs, Json, Python
 from vllm_kiln.cli.output import err, print_json, reporting, say
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.cuda_packages import plan_mend
@@ -26,6 +26,8 @@ from vllm_kiln.host.variables import make_serving_variables
 from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.formats import Format, expand_values, render
 from vllm_kiln.serve.wheel import WheelNeeds, read_wheel_needs
+from vllm_kiln.sources.commits import UPSTREAM
+from vllm_kiln.sources.official import fetch_named_wheel
 
 if TYPE_CHECKING:
     from vllm_kiln.workflows.install import Outcome
@@ -123,10 +125,10 @@ def install(
     no_kernels: NoKernels = False,
     flashinfer_index: FlashinferIndex = INDEX,
     jobs: Jobs = None,
+    commit_wheels: CommitWheels = UPSTREAM,
 ) -> None:
     """Make an environment that is ready to serve: the wheel, its torch, a CUDA toolkit and FlashInfer's kernels."""
     # Here, so that `env` does not wait for the modules of an install and a rehearsal.
-    from vllm_kiln.api.verifying import locate
     from vllm_kiln.serve.install import InstallOptions
     from vllm_kiln.serve.pylock import read_locked
     from vllm_kiln.serve.requirements import split_extras
@@ -149,7 +151,7 @@ def install(
         models = open_models(model or ([f"{SAMPLE}dense"] if serve_options else []), serve_options)
         if wheel is not None and wheel.lower() == "vllm" and not Path(wheel).is_file():
             wheel = f"vllm=={find_target(profile or 'auto').vllm}"
-        path = None if wheel is None else locate(wheel, get_host_cpu(), cache)
+        path = None if wheel is None else fetch_named_wheel(cache, wheel, get_host_cpu(), commit_wheels)
         lock = read_locked(cache, expand_user(locked), path) if locked else None
         if not (path := lock.files["vllm"] if lock else path):
             raise InputError("Missing argument WHEEL.", "Give a wheel or vllm==VERSION, or --locked or --rollback.")

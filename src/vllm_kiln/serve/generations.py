@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import Subpath, write_atomically
+from vllm_kiln.base.files import Subpath
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.serve import moving
 from vllm_kiln.serve.packages import list_loose_files
@@ -24,8 +24,13 @@ CONFIG = "pyvenv.cfg"
 # Installers write into these, and cannot make one behind a link.
 _FOLDERS = ("lib", "bin", "include", "share", "etc")
 _SWITCHED = (*_FOLDERS, "lib64", CONFIG, RECORD, PYLOCK, WHEELS, "kiln/cuda")
-# In a generation that is finished. It names the one to go back to.
+# In a generation that is finished. It names the one to go back to, and is a link since even a full disk takes that.
 _PREVIOUS = "kiln/previous"
+_NONE = Path("none")
+
+
+def _is_finished(generation: Path) -> bool:
+    return (generation / _PREVIOUS).is_symlink()
 
 
 def _is_running(generation: Path) -> bool:
@@ -73,8 +78,8 @@ class Generations:
 
     def find_previous(self) -> Path | None:
         current = self.find_current()
-        name = (current / _PREVIOUS).read_text() if current and (current / _PREVIOUS).is_file() else ""
-        return self._folder / name if name and (self._folder / name / _PREVIOUS).is_file() else None
+        name = (current / _PREVIOUS).readlink() if current and _is_finished(current) else _NONE
+        return self._folder / name if _is_finished(self._folder / name) else None
 
     def _make_link_text(self, name: str) -> Path:
         return Path(os.path.relpath(self._link / name, (self.root / name).parent))
@@ -117,8 +122,7 @@ class Generations:
         """Give the folder of a new generation, which goes with the block unless it has become the current one."""
         self._tidy()
         # Where the file system cannot exchange two entries, a kill can fall between a move and its link.
-        if self.find_current():
-            self._add_links(_SWITCHED)
+        self._add_links(name for name in _SWITCHED if (self._link / name).exists())
         numbers = (int(folder.name) for folder in self._list_generations())
         generation = self._folder / str(max(numbers, default=0) + 1)
         try:
@@ -164,7 +168,7 @@ class Generations:
         """Make a generation the current one. `--rollback` then leads to `previous`, or else to the one it replaces."""
         current = self.find_current()
         if not current and self.has_environment:
-            write_atomically((current := self._folder / "0") / _PREVIOUS, "")
+            moving.replace_link((current := self._folder / "0") / _PREVIOUS, _NONE)
             self._point_to(current)
         for name in _SWITCHED:
             if current and os.path.lexists(self.root / name) and not self._is_linked(name):
@@ -174,7 +178,7 @@ class Generations:
                 (each / name).mkdir(exist_ok=True)
         # A package may have put files anywhere below its prefix.
         self._add_links([*_SWITCHED, *(entry.name for entry in generation.iterdir() if entry.is_dir())])
-        write_atomically(generation / _PREVIOUS, back.name if (back := previous or current) else "")
+        moving.replace_link(generation / _PREVIOUS, Path((previous or current or _NONE).name))
         if current:
             # Or a power cut could leave the link, and not the files.
             moving.flush_disk(self.extras)
@@ -200,20 +204,25 @@ class Generations:
         (generation / name).replace(place)
         get_reporter().warn(f"The environment no longer has {name} as it once was. It is kept as {place}")
 
+    def _remove(self, generation: Path, current: Path | None) -> None:
+        if current and _is_finished(generation):
+            if _is_running(generation):
+                return
+            folders = {entry.name for entry in generation.iterdir()} - {"kiln", "lib64"}
+            for name in list_loose_files(generation, folders):
+                if not moving.is_same_file(generation / name, current / name):
+                    self._save(generation, name)
+            (generation / _PREVIOUS).unlink()
+        shutil.rmtree(generation)
+
     def _tidy(self) -> None:
         """Remove what stopped installs left, and the generations that nothing leads to or runs from."""
         current = self.find_current()
         for generation in set(self._list_generations()) - {current, self.find_previous()}:
-            if current and (generation / _PREVIOUS).exists():
-                if _is_running(generation):
-                    continue
-                for name in list_loose_files(
-                    generation, {entry.name for entry in generation.iterdir()} - {"kiln", "lib64"}
-                ):
-                    if not moving.is_same_file(generation / name, current / name):
-                        self._save(generation, name)
-                (generation / _PREVIOUS).unlink()
-            shutil.rmtree(generation, ignore_errors=True)
+            try:
+                self._remove(generation, current)
+            except OSError as error:
+                get_reporter().warn(f"{generation} is no longer needed, and could not be removed: {error}")
         if not self.has_environment:
             shutil.rmtree(self.base, ignore_errors=True)
             for name in filter(self._is_linked, {*_SWITCHED, *(entry.name for entry in self.root.iterdir())}):

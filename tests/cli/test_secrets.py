@@ -13,7 +13,7 @@ from vllm_kiln.base.progress import get_reporter, reporting_to
 from vllm_kiln.base.redaction import quote_login, redact
 from vllm_kiln.records.lock import BuildLock
 from vllm_kiln.records.stored import read_lock
-from vllm_kiln.sources.remote import split_url
+from vllm_kiln.sources.urls import split_url
 
 SECRET = "hunter2"
 

@@ -5,9 +5,10 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from elftools.common.exceptions import ELFError
 from elftools.construct import ConstructError
@@ -16,7 +17,6 @@ from elftools.elf.enums import ENUM_D_TAG, ENUM_SH_TYPE_BASE
 
 from vllm_kiln.base.errors import refusing
 from vllm_kiln.kernels.fatbin import Container, CorruptError, UnreadError, read_containers
-from vllm_kiln.policy.known import may_be_kernel
 
 _CPUS = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 _SECTION = struct.Struct("<II16xQQ24x")
@@ -39,6 +39,8 @@ class UndefinedSymbol:
 
 @dataclass(frozen=True)
 class Library:
+    """This is a library as it was when it was read. Read it again once its file has changed."""
+
     name: str
     file: Path
     cpu: str
@@ -51,6 +53,20 @@ class Library:
     unread: str | None
     # How many containers the host code hands to the CUDA runtime.
     registered: int = 0
+    # What `list_kernels` has learnt of its images, by the catalogue of families that it went by.
+    readers: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @cached_property
+    def python_modules(self) -> frozenset[str]:
+        """These are the names under which Python can import it."""
+        exports = read_exports(self.file)[0]
+        return frozenset(name.removeprefix("PyInit_") for name in exports if name.startswith("PyInit_"))
+
+    @cached_property
+    def mangled_strings(self) -> frozenset[str]:
+        """These are the mangled names among the host code's strings, since it registers each kernel by name."""
+        with _opening(self.name, self.file) as elf:
+            return frozenset(map(bytes.decode, _MANGLED.findall(elf.read_table(".rodata")) if self.registered else ()))
 
 
 @contextmanager
@@ -188,10 +204,3 @@ def read_sections(name: str, file: Path) -> list[tuple[str, int, int]]:
         if sum(size for _, _, size in elf.sections) > elf.stream_len:
             raise CorruptError("its sections overlap, or run past the end of the file")
         return elf.sections
-
-
-def find_registered_kernels(library: Library) -> set[str]:
-    """Find the mangled function names among the host code's strings, since it registers each kernel by name."""
-    with _opening(library.name, library.file) as elf:
-        names = _MANGLED.findall(elf.read_table(".rodata")) if library.registered else []
-    return set(filter(may_be_kernel, map(bytes.decode, names)))

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from email.message import Message
 from email.parser import BytesHeaderParser
 from fnmatch import fnmatch
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
@@ -18,6 +20,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from vllm_kiln.base.errors import InputError, refusing
+from vllm_kiln.base.files import MIB
 from vllm_kiln.base.values import Minor
 from vllm_kiln.kernels.elf import Library, is_elf, read_library
 from vllm_kiln.policy.known import read_module_policy
@@ -31,6 +34,8 @@ from vllm_kiln.wheels.record import Fault, find_record_faults
 from vllm_kiln.wheels.tags import Labels, read_labels
 
 _LOCK = f"vllm-*.dist-info/{LOCK}"
+# A release has about 70 MB of Python.
+_MAX_KEPT_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,12 @@ class Contents:
     package: Package
     # The modules that its commands start in.
     scripts: tuple[str, ...]
+
+    @cached_property
+    def imported(self) -> frozenset[str]:
+        """These are the names that any of its Python files imports, or imports from."""
+        imports = chain.from_iterable(self.package.imports.values())
+        return frozenset(name for statement in imports for name in (statement.module, statement.whole))
 
 
 @dataclass(frozen=True)
@@ -85,6 +96,27 @@ def _apply_lock(whole: Distribution, root: Path) -> Distribution:
     return whole
 
 
+def _keep_python_files(files: Files) -> Files:
+    """Inflate each Python file once, although it is hashed, searched for imports and searched for names."""
+    kept: dict[str, list[bytes]] = {}
+    room = _MAX_KEPT_BYTES
+
+    def read_and_keep(name: str) -> Iterator[bytes]:
+        nonlocal room
+        blocks = []
+        for block in files.blocks(name):
+            if (room := room - len(block)) >= 0:
+                blocks.append(block)
+            yield block
+        if room >= 0:
+            kept[name] = blocks
+
+    def read(name: str) -> Iterable[bytes]:
+        return kept.get(name) or (read_and_keep if name.endswith(".py") else files.blocks)(name)
+
+    return replace(files, blocks=read)
+
+
 def _read_contents(files: Files, labels: Labels | None, pythons: Iterable[Minor]) -> Contents:
     entry_points = files.text(f"{files.info}/entry_points.txt").decode(errors="replace")
     scripts = tuple(re.findall(r"(?m)^vllm *= *(vllm\.[\w.]+)", entry_points))
@@ -94,7 +126,8 @@ def _read_contents(files: Files, labels: Labels | None, pythons: Iterable[Minor]
 
 def _read_libraries(root: Path, folder: Path) -> tuple[Library, ...]:
     """Read the libraries below `folder`, and name them by their path from `root`."""
-    files = sorted(file for file in folder.rglob("*") if is_binary(file.name) and file.is_file())
+    named = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if is_binary(name))
+    files = sorted(filter(Path.is_file, named))
     return tuple(read_library(file.relative_to(root).as_posix(), file) for file in files)
 
 
@@ -109,7 +142,7 @@ def read_wheel(path: Path, folder: Path, everything: bool = False) -> Distributi
         files = Files.packed(wheel, wanted, folder)
         pythons = str(metadata.get("Requires-Python", ""))
         labels = read_labels(path.name, files, version, pythons, {library.cpu for library in libraries})
-        contents = _read_contents(files, labels, labels.pythons)
+        contents = _read_contents(_keep_python_files(files), labels, labels.pythons)
     return _apply_lock(Distribution(path.name, libraries, vllm=version, torch=torch, contents=contents), folder)
 
 

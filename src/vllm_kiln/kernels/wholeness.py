@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
 
 from vllm_kiln.base.findings import Finding, Severity, sample
 from vllm_kiln.gpus.profile import Profile
-from vllm_kiln.kernels.elf import read_exports
 from vllm_kiln.kernels.subject import Contents, Subject
 from vllm_kiln.policy.known import read_module_policy
 from vllm_kiln.wheels.imports import Import, name_module
@@ -83,8 +81,7 @@ def _check_imports(subject: Subject, contents: Contents, profile: Profile, doubt
 
 def _find_library_faults(subject: Subject, profile: Profile) -> Iterator[str]:
     contents = subject.contents
-    imports = chain.from_iterable(contents.package.imports.values() if contents else ())
-    imported = {name for statement in imports for name in (statement.module, statement.whole)}
+    imported = contents.imported if contents else frozenset()
     libraries = [library for library in subject.libraries if ".so" in library.name and not library.unread]
     modules = {library.name: name_module(library.name) for library in libraries}
     for library in libraries:
@@ -92,7 +89,7 @@ def _find_library_faults(subject: Subject, profile: Profile) -> Iterator[str]:
             continue
         module = modules[library.name]
         is_module = module in imported or (_EXTENSION.search(library.name) and not library.containers)
-        if is_module and f"PyInit_{module.rpartition('.')[2]}" not in read_exports(library.file)[0]:
+        if is_module and module.rpartition(".")[2] not in library.python_modules:
             yield f"{library.name} is not the Python module that its name says"
         if not contents or not (library.containers or module in contents.package.mentioned):
             continue

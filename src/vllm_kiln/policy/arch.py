@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Annotated, Self
 
 from pydantic import PlainSerializer, PlainValidator
@@ -26,7 +27,7 @@ class Status(StrEnum):
     HOLLOW = "hollow"
     ABSENT = "absent"
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return list(Status).index(self)
 

@@ -1,5 +1,7 @@
 """The `vllm-kiln` command."""
 
+import ast
+import gc
 import os
 import signal
 import sys
@@ -8,6 +10,7 @@ import time
 from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 from types import FrameType
 from typing import Annotated, Any
 
@@ -19,6 +22,8 @@ from vllm_kiln.base.errors import convert_error
 from vllm_kiln.cli.output import err, print_findings, print_json, say
 from vllm_kiln.cli.streams import guard_streams
 
+# Python's own 700 has it search our modules and a wheel's kernels again and again, and find nothing to free.
+_NEW_OBJECTS_A_COLLECTION = 50_000
 _GROUPS = {
     "Start here": ("setup", "profiles"),
     "Make a wheel": ("resolve", "plan", "build", "retarget"),
@@ -67,8 +72,15 @@ def _take_root_options(
     pass
 
 
+def _read_docstring(name: str) -> str | None:
+    """Read a command's help from its source, since importing every command takes longer than all the rest."""
+    source = ast.parse(Path(__file__).with_name(f"{_MODULES[name]}.py").read_bytes())
+    functions = (node for node in source.body if isinstance(node, ast.FunctionDef))
+    return next(ast.get_docstring(function) for function in functions if function.name == name)
+
+
 def make_application(wanted: str | None = None) -> typer.Typer:
-    """Load only the wanted command, if there is one by that name: importing them all takes a second."""
+    """Load only the wanted command, if there is one by that name, and none for an option that only prints."""
     commands = typer.Typer(
         help="Compile vLLM for one NVIDIA GPU and prove that the kernels are in the wheel.",
         cls=_GroupedCommands,
@@ -79,6 +91,10 @@ def make_application(wanted: str | None = None) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    if wanted in ("-h", "--help", "--version"):
+        for name in _MODULES:
+            commands.command(name, help=_BUILD_HELP.get(name) or _read_docstring(name))(lambda: None)
+        return commands
     for name in [wanted] if wanted in _MODULES else _MODULES:
         module = import_module(f"vllm_kiln.cli.{_MODULES[name]}")
         handler = getattr(module, "plan_or_build" if name in _BUILD_HELP else name)
@@ -121,17 +137,19 @@ def _run(commands: typer.Typer) -> None:
         commands(prog_name="vllm-kiln")
     except SystemExit:
         sys.stdout.flush()  # Now, while a failure can still be told.
+        gc.freeze()  # Python would search all that is left for cycles, only to exit.
         raise
 
 
 def main() -> None:
+    gc.set_threshold(_NEW_OBJECTS_A_COLLECTION)
     guard_streams()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _stop)
     _stop_with_uv()
     try:
-        _run(make_application(sys.argv[1] if sys.argv[1:] else None))
+        _run(make_application(sys.argv[1] if sys.argv[1:] else "--help"))
     except BrokenPipeError:
         _exit_now(1)  # Its reader has left, as `head` does.
     except Exception as error:

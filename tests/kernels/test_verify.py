@@ -11,10 +11,12 @@ from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.elf import read_library
+from vllm_kiln.kernels.fatbin import Image
 from vllm_kiln.kernels.linkage import check_symbol_versions
 from vllm_kiln.kernels.subject import Subject, open_subject
 from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.pipeline.workspace.probe import make_providers
+from vllm_kiln.policy.families import Family
 from vllm_kiln.policy.manylinux import find_symbol_limits
 from vllm_kiln.wheels.pack import write_wheel
 
@@ -57,6 +59,32 @@ def test_json_for_one_profile_and_for_several(arm_wheel, profiles):
     several = kiln("verify", arm_wheel, "-p", f"{profiles['thor']},{profiles['orin']}", "--json")
     assert several.code == 1
     assert {name: result["ok"] for name, result in several.json["profiles"].items()} == {"thor": True, "orin": False}
+
+
+def test_gpus_share_what_is_read_of_a_wheel_and_each_gets_its_own_report(arm_wheel, profiles, monkeypatch):
+    thor = find_profile(str(profiles["thor"]))
+    own = Family(name="norms", title="Norms", kernel="rms_norm")
+    renamed = thor.model_copy(update={"family": (own,), "families": (*thor.families, "norms")})
+    checks = [Check(profile, Minor(13, 2)) for profile in (*map(find_profile, ("orin", "spark")), thor, renamed)]
+    alone = []
+    for check in checks:
+        with open_subject(arm_wheel, arm_wheel.parent) as subject:
+            alone.append(verify(subject, check))
+    assert "norms" in alone[-1].families
+    with open_subject(arm_wheel, arm_wheel.parent) as subject:
+        assert [verify(subject, check) for check in checks] == alone
+        monkeypatch.delattr(Image, "code")
+        assert verify(subject, checks[2]) == alone[2]
+
+
+@pytest.mark.parametrize("room", [0, 3 << 19, 1 << 30])
+def test_python_files_are_read_whole_whether_or_not_they_can_be_kept(tmp_path, monkeypatch, room):
+    monkeypatch.setattr("vllm_kiln.kernels.subject._MAX_KEPT_BYTES", room)
+    long = "# filler\n" * 250_000 + "last = 1\n"
+    wheel = make_wheel(tmp_path, "aarch64", {"vllm/long.py": long, "vllm/a.py": "from vllm.long import last, lost\n"})
+    with open_subject(wheel, tmp_path) as subject:
+        assert subject.contents.record == ()
+        assert [missing.whole for missing in subject.contents.package.unresolved] == ["vllm.long.lost"]
 
 
 def test_the_table_speaks_of_features(arm_wheel, profiles):

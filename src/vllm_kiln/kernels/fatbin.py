@@ -126,7 +126,9 @@ def _skip_padding(stream: IO[bytes], offset: int, end: int) -> int:
     step = 64
     while offset < end:
         block = _read(stream, offset, min(step, end - offset))
-        offset += len(block) - len(rest := block.lstrip(b"\0"))
+        # A retargeted library is mostly padding, and comparing it is many times faster than stripping it.
+        rest = b"" if block == bytes(len(block)) else block.lstrip(b"\0")
+        offset += len(block) - len(rest)
         if rest:
             break
         step = min(step * 2, 1 << 20)

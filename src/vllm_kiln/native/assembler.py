@@ -77,8 +77,9 @@ class Assembler:
         """Make a fatbin that holds the PTX as one compressed cubin: smaller, and slower to make, if `tight`."""
         options = [option for option in options if _CODE_OPTION.fullmatch(option)]
         recipe = (self.folder.name, arch.sm, options, "lz4" if self.lz4 else tight)
-        key = hashlib.sha256(repr(recipe).encode() + ptx).hexdigest()
-        path = self.cache.compiled / "cubins" / f"{key}.fatbin"
+        key = hashlib.sha256(repr(recipe).encode())
+        key.update(ptx)
+        path = self.cache.compiled / "cubins" / f"{key.hexdigest()}.fatbin"
         if not is_sound(path):
             ptxas = max(self.folder.glob("nvidia/*/bin/ptxas"))  # cuda_nvcc, for CUDA 12, sorts after cu13.
             fatbinary = next(self.folder.glob("nvidia/*/bin/fatbinary"))

@@ -3,7 +3,7 @@ function(kiln_lean_cub)
   file(GLOB_RECURSE files csrc/*.cu csrc/*.cuh csrc/*.h csrc/*.hpp)
   set(sources)
   foreach(file IN LISTS files)
-    file(STRINGS "${file}" uses REGEX "cub::|thrust::")
+    kiln_find_words("${file}" "(cub|thrust)::[A-Za-z_]*" uses)
     string(
       REGEX REPLACE "cub::(Block(Reduce|Scan|RadixSort)|BLOCK_|Traits|Sum|Max|ArgMax|KeyValuePair)"
       ""

@@ -19,6 +19,7 @@ from vllm_kiln.cache.once import pin_once
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.pipeline.compile import costs
+from vllm_kiln.pipeline.workspace.tree import read_tree
 from vllm_kiln.records.plan import Unit
 from vllm_kiln.sources.cutlass import fetch_cutlass
 from vllm_kiln.sources.externals import Declaration, fetch_external
@@ -180,4 +181,4 @@ def test_a_folder_edited_between_its_hash_and_its_copy_is_refused(toy, empty, tm
     source = open_source(toy, empty)
     write_files(toy, {"vllm/__init__.py": ""})
     with pytest.raises(InputError, match="changed as the build started"):
-        source.copy_to(tmp_path / "copy")
+        read_tree(source, []).write(tmp_path / "copy", ["vllm/__init__.py"])

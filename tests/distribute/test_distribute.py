@@ -214,15 +214,15 @@ def local(built, cache):
     """One library of that build again, in the same folder, without workers."""
     with planning(built.request, Cache(cache.root)) as ready:
         plan = ready.plan.model_copy(update={"targets": ("_moe_C",)})
-        wheel = run_compile_stage(ready.workspace, plan, ready.costs, ready.supply.rewrite, built.request)
-        yield SimpleNamespace(space=ready.workspace, wheel=wheel, events=read_journal(ready.workspace.journal))
+        run_compile_stage(ready.workspace, plan, ready.costs, ready.supply.rewrite, built.request)
+        yield SimpleNamespace(space=ready.workspace, events=read_journal(ready.workspace.journal))
 
 
 def test_a_local_build_takes_nothing_from_workers_and_gives_the_same_library(built, local):
     [kept] = (event for event in local.events.values() if (local.space.build / event.object).exists())
     assert (kept.unit, kept.distributed, kept.cached) == ("csrc/moe/topk.cu", False, False)
     assert b"../src/csrc/moe/topk.cu\0" in moe_library(built.wheel)
-    assert moe_library(local.wheel) == moe_library(built.wheel)
+    assert (local.space.installed / "vllm/_moe_C.abi3.so").read_bytes() == moe_library(built.wheel)
 
 
 def test_a_unit_that_a_local_build_cached_never_leaves_the_machine(local):

@@ -309,7 +309,7 @@ def test_another_release_in_another_cache_compiles_only_the_edited_unit(built, t
     manifest = kiln("build", *thor, *options, env=built.remote | secret).json["manifest"]
     assert manifest["vllm"] == "0.35.1"
     assert [unit["source"] for unit in manifest["units"] if not unit["cached"]] == ["csrc/layernorm.cu"]
-    written = [tmp_path / "kiln.lock", tmp_path / "manifest.json", tmp_path / "cache/work/thor-0.35.1/build.log"]
+    written = [tmp_path / "kiln.lock", tmp_path / "manifest.json", tmp_path / "cache/work/thor-0.35.0/build.log"]
     assert [file for file in written if "hunter2" in file.read_text()] == []
 
 

@@ -10,7 +10,7 @@ from support import ROOT, kiln, write_files
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.kernels.subject import read_wheel
 from vllm_kiln.pipeline.compile.costs import Cost
-from vllm_kiln.pipeline.merge.groups import choose_groups
+from vllm_kiln.pipeline.merge.groups import HOMES, choose_groups
 from vllm_kiln.pipeline.workspace import launcher
 from vllm_kiln.pipeline.workspace.journal import read_journal
 from vllm_kiln.records.plan import Plan, Unit
@@ -20,7 +20,7 @@ from vllm_kiln.workflows.bench.sides import KernelDigest, compare_kernels, diges
 
 MARLIN = "quantization/marlin/marlin.cu"
 GEMM = "quantization/cutlass/scaled_mm_sm100.cu"
-SMALL = ["csrc/cache_kernels.cu", "csrc/pos_encoding_kernels.cu", "csrc/sampler.cu"]
+SMALL = ["csrc/activation_kernels.cu", "csrc/cuda_view.cu", "csrc/pos_encoding_kernels.cu"]
 # Names that only the preprocessor puts together, and that no reading of the source finds.
 TWICE = "#define DECLARE(a, b) static int a##b = 1;\nDECLARE(tw, ice)\n#undef DECLARE\n"
 PASTED = "#define TEXT(x) #x\n#define VALUE(x) TEXT(x)\n#define ON(x) VALUE(ON_##x)\nauto text = ON(DEVICE);\n"
@@ -105,7 +105,7 @@ def test_groups_come_from_the_source_and_a_lock_pins_them(build, small, tmp_path
     locked = build("--locked", tmp_path / "other.lock")
     assert locked.code == 0, locked.err
     units = {unit["source"] for unit in locked.json["manifest"]["units"]}
-    assert {SMALL[0], "csrc/merged/pos_encoding_kernels_and_1_more.cu"} <= units
+    assert {SMALL[0], "csrc/merged/cuda_view_and_1_more.cu"} <= units
 
     (tmp_path / "other.lock").write_text(json.dumps(lock | {"merged": [SMALL]}))
     clashing = build("--locked", tmp_path / "other.lock")
@@ -114,7 +114,7 @@ def test_groups_come_from_the_source_and_a_lock_pins_them(build, small, tmp_path
 
     append(small / SMALL[2], "__global__ void edited() {}\n")
     compiled = [unit["source"] for unit in build().json["manifest"]["units"] if not unit["cached"]]
-    assert compiled == ["csrc/merged/cache_kernels_and_1_more.cu"]
+    assert compiled == ["csrc/merged/activation_kernels_and_1_more.cu"]
 
 
 def test_a_printf_for_debugging_moves_no_source(small):
@@ -128,7 +128,7 @@ def test_a_printf_for_debugging_moves_no_source(small):
     ("hidden", "reason"),
     [
         ({0: TWICE, 1: TWICE}, "twice"),
-        ({0: "#define ON_DEVICE 1\n", 1: PASTED}, "change pos_encoding_kernels.cu"),
+        ({0: "#define ON_DEVICE 1\n", 1: PASTED}, "change cuda_view.cu"),
     ],
     ids=["a clash", "a silent change"],
 )
@@ -204,3 +204,20 @@ def test_the_bench_tells_changed_code_from_code_for_another_arch():
     ours = side("norm sm_110 a", "rope sm_110 x", "marlin sm_110 y", "new sm_110 z")
     expected = {"same": "norm", "changed": "rope", "other_arch": "marlin", "only_stock": "c2x", "only_kiln": "new"}
     assert compare_kernels(stock, ours) == {fate: [name] for fate, name in expected.items()}
+
+
+def test_a_source_that_is_added_or_removed_disturbs_only_its_own_group(tmp_path):
+    listed = HOMES.read_text().split()
+    added = ["csrc/aaa.cu", "csrc/fused_one.cu", "csrc/fused_two.cu", "csrc/moe/topk_three.cu"]
+    write_files(tmp_path, dict.fromkeys([*listed, *added], '#include "torch/large.h"\n'))
+
+    def group(sources):
+        plan = Plan(targets=(), units=[Unit(source=name, library="_C", family="core", cuda=True) for name in sources])
+        return set(choose_groups(tmp_path, plan, dict.fromkeys(sources), dict.fromkeys(sources, Cost(20, 500))))
+
+    everything = group([*listed, *added])
+    assert everything == {*(tuple(home.split()) for home in HOMES.read_text().split("\n\n")), tuple(added[1:3])}
+    for removed in [*listed[::5], *added]:
+        rest = group([name for name in (*listed, *added) if name != removed])
+        assert all(removed in members for members in everything - rest)
+        assert len(rest - everything) <= 1

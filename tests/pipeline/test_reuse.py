@@ -88,7 +88,7 @@ def test_an_edited_work_folder_and_damaged_libraries_never_pass_for_sound_ones(f
     assert kiln("plan", *thor, "--vllm", TOY).json["reused"]
     header = cache.root / "work/thor-0.35.0/src/csrc/ops.h"
     header.write_text("// Mended in place\n")
-    [kept] = cache.root.glob("libraries/*/compiled.whl")
+    [kept] = cache.root.glob("libraries/*/last.whl")
     sound = kept.read_bytes()
     kept.write_bytes(sound[:-1])
     result = kiln("plan", *thor, "--vllm", TOY)

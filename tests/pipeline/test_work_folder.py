@@ -11,13 +11,15 @@ from vllm_kiln.base.files import hash_file
 from vllm_kiln.pipeline.workspace.seal import Seal, sealing
 
 FILES = ("src/vllm/__init__.py", "src/csrc/a.cu", "src/setup.py", "launcher.py", "build/a.o", "build/_C.abi3.so")
+FILES += ("supplied/files/vllm/vllm-rs", "packaging/bare.whl", "whole/csrc/b.cu")
 
 
 @pytest.fixture
 def space(tmp_path):
     """A work folder as a run has left it. Its stamp says whether the next run would keep it."""
     stamp = tmp_path / "inputs"
-    space = SimpleNamespace(root=tmp_path, build=tmp_path / "build", forget=lambda: stamp.unlink(missing_ok=True))
+    folders = {name: tmp_path / name for name in ("build", "supplied")}
+    space = SimpleNamespace(root=tmp_path, forget=lambda: stamp.unlink(missing_ok=True), **folders)
     with sealing(space) as seal:
         write_files(tmp_path, dict.fromkeys(("inputs", *FILES), "sound"))
         (tmp_path / "cutlass").symlink_to("/headers")
@@ -49,6 +51,7 @@ def test_after_a_kill_objects_stay_and_libraries_are_linked_again(space):
     Seal(space).check()
     write_files(space.root, {"build/c.o": ""})
     assert (is_kept(space), sorted(path.name for path in space.build.iterdir())) == (True, ["a.o", "b.o", "c.o"])
+    assert not space.supplied.exists()
 
 
 def test_an_edit_during_the_build_stops_it_and_is_not_kept(space):

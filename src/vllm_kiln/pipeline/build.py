@@ -1,24 +1,25 @@
 """The stages from a plan to the published wheel."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
-from packaging.version import Version
+from typing import TypeVar
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.findings import sample
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.gpu import choose_driver
+from vllm_kiln.native.assembling import apply_rewrite
 from vllm_kiln.pipeline.compare.stage import compare_wheel
 from vllm_kiln.pipeline.compare.units import drop_objects_without_ptx
 from vllm_kiln.pipeline.compile.run import MergeError, PieceError
-from vllm_kiln.pipeline.compile.stage import run_compile_stage, run_reuse_stage
+from vllm_kiln.pipeline.compile.stage import run_compile_stage
 from vllm_kiln.pipeline.finish.deliver import require_writable
-from vllm_kiln.pipeline.finish.stage import Built, Gate3, Published, finish
-from vllm_kiln.pipeline.finish.staging import complete_staging
-from vllm_kiln.pipeline.libraries.earlier_build import keep_libraries
+from vllm_kiln.pipeline.finish.stage import Built, Gate3, Published, finish, publish_again
+from vllm_kiln.pipeline.finish.staging import Staged, complete_staging
+from vllm_kiln.pipeline.libraries.earlier_build import Record, keep_wheel, take_latest
 from vllm_kiln.pipeline.planned import Planned
 from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
@@ -28,19 +29,21 @@ from vllm_kiln.pipeline.workspace.journal import read_journal
 from vllm_kiln.records.manifest import UnitCost
 from vllm_kiln.simulator.gate3 import prepare_gate_3
 from vllm_kiln.simulator.run import Setting
-from vllm_kiln.wheels.pack import require_torch
+
+Outcome = TypeVar("Outcome")
 
 
-def _compile(ready: Planned) -> tuple[Path, list[UnitCost]]:
-    """Make vLLM's own wheel, and list its units, the slowest first."""
+def _compile(ready: Planned) -> list[UnitCost]:
     space = ready.workspace
+    request = ready.inputs.request
     if ready.reused:
-        return run_reuse_stage(space, ready.supply.rewrite, ready.inputs.request), []
+        apply_rewrite(space.cache, ready.pending_rewrite, request.measure_capacity())
+        return []
     (space.root / UNFINISHED).write_text(ready.lock.compilation.cutlass.route)
     if ready.reference:
         drop_objects_without_ptx(space)
     thinned = [unit.source for unit in ready.plan.units if find_emptied_sources(unit, space.left_out)]
-    compiled = run_compile_stage(space, ready.plan, ready.costs, ready.supply.rewrite, ready.inputs.request, thinned)
+    run_compile_stage(space, ready.plan, ready.costs, ready.pending_rewrite, request, thinned)
     (space.root / UNFINISHED).unlink()
     if space.cache.is_cold:
         space.forget()
@@ -49,39 +52,47 @@ def _compile(ready: Planned) -> tuple[Path, list[UnitCost]]:
         for event in read_journal(space.journal).values()
         if event.status == 0
     )
-    return compiled, sorted(units, key=lambda unit: -unit.cpu_seconds)
+    return sorted(units, key=lambda unit: -unit.cpu_seconds)
+
+
+def compile_and_stage(ready: Planned) -> tuple[Staged, list[UnitCost]]:
+    """Make all that a wheel adds to the source's files, and pack nothing. List the units too, the slowest first."""
+    if unknown := [unit.source for unit in ready.plan.units if unit.unknown]:
+        get_reporter().step(f"Units that the policy does not know: {', '.join(sample(unknown, 10))}")
+    units = _compile(ready)
+    staged = complete_staging(ready)
+    ready.seal.require_unchanged()
+    return staged, units
 
 
 def _publish(ready: Planned, out: Path, gate3: Gate3 | None) -> Published:
     space = ready.workspace
-    request = ready.inputs.request
-    if unknown := [unit.source for unit in ready.plan.units if unit.unknown]:
-        get_reporter().step(f"Units that the policy does not know: {', '.join(sample(unknown, 10))}")
-    compiled, units = _compile(ready)
-    files = complete_staging(ready, compiled)
-    ready.seal.require_unchanged()
-    if request.own.python:
-        # vLLM's own pin would make an installer replace the torch that the wheel was built against.
-        require_torch(space.staging, Version(space.toolchain.pins.versions()["torch"]).public)
-    compare = partial(compare_wheel, space, ready.reference, request.measure_capacity()) if ready.reference else None
-    built = Built(ready.plan, files, units, ready.reused, compare)
-    published = finish(space.staging, compiled.name, ready.lock, ready.check, ready.supply, out, gate3, built)
+    earlier = ready.earlier
+    inputs = ready.hash_inputs()
+    if earlier and earlier.record.inputs == inputs and earlier.is_compressed_alike:
+        manifest = earlier.record.manifest.model_copy(update={"reused": ready.reused})
+        return publish_again(earlier.wheel, ready.lock, manifest, out, gate3)
+    staged, units = compile_and_stage(ready)
+    capacity = ready.inputs.request.measure_capacity()
+    compare = partial(compare_wheel, space, ready.reference, capacity) if ready.reference else None
+    similar = earlier or (None if ready.inputs.request.locked or space.cache.is_cold else take_latest(space))
+    compressed = similar.wheel if similar and similar.is_compressed_alike else None
+    built = Built(ready.plan, staged.files, units, ready.reused, compare, compressed)
+    published = finish(staged.folder, staged.wheel_name, ready.lock, ready.check, ready.supply, out, gate3, built)
     # What workers made is not kept, so that a later build's bytes rest on this machine alone.
-    if not (ready.reused or space.cache.is_cold or any(unit.distributed for unit in units)):
-        keep_libraries(space, ready.libraries_entry, compiled, published.manifest.wheel)
+    if not (space.cache.is_cold or any(unit.distributed for unit in units)):
+        first = earlier.record.compiled_for if earlier else published.manifest.wheel
+        record = Record(compiled_for=first, installed=staged.installed, manifest=published.manifest, inputs=inputs)
+        keep_wheel(space, ready.libraries_entry, published.wheel, record)
     return published
 
 
-def build_wheel(request: Request, cache: Cache, out: Path) -> Published:
-    if request.externals == "none":
-        raise InputError("vLLM does not import without flash-attention.", "Use --externals none with `plan` only.")
-    require_writable(out)
-    setting = Setting(request.profile, choose_driver(request.profile))
-    gate3 = prepare_gate_3(cache, setting, request.for_model) if request.rehearse else None
+def carry_out(request: Request, cache: Cache, work: Callable[[Planned], Outcome]) -> Outcome:
+    """Do the work on a plan. Where a unit that we merged or split fails, plan without it and do the work again."""
     while True:
         with planning(request, cache) as ready:
             try:
-                return _publish(ready, out, gate3)
+                return work(ready)
             except MergeError as error:
                 if ready.inputs.repeated_lock:
                     raise
@@ -95,3 +106,13 @@ def build_wheel(request: Request, cache: Cache, out: Path) -> Published:
                     raise
                 get_reporter().warn(f"The patch '{error.patch}' is left out, since {error.message}")
                 request = replace(request, skip_patches=(*request.skip_patches, error.patch))
+
+
+def build_wheel(request: Request, cache: Cache, out: Path) -> Published:
+    if request.externals == "none":
+        raise InputError("vLLM does not import without flash-attention.", "Use --externals none with `plan` only.")
+    require_writable(out)
+    memory_mib = request.measure_capacity().memory_mib if request.memory else None
+    setting = Setting(request.profile, choose_driver(request.profile), memory_mib=memory_mib)
+    gate3 = prepare_gate_3(cache, setting, request.for_model) if request.rehearse else None
+    return carry_out(request, cache, partial(_publish, out=out, gate3=gate3))

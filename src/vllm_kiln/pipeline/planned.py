@@ -3,18 +3,22 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from vllm_kiln.base.files import hash_text
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.kernels.verify import Check
+from vllm_kiln.native.rewrite import Rewrite
 from vllm_kiln.pipeline.compare.reference import Reference
 from vllm_kiln.pipeline.compile.costs import Cost
 from vllm_kiln.pipeline.compile.schedule import Schedule
 from vllm_kiln.pipeline.compile.stage import schedule_pending
 from vllm_kiln.pipeline.inputs.gathering import Inputs
+from vllm_kiln.pipeline.libraries.earlier_build import Earlier
 from vllm_kiln.pipeline.libraries.place import Supply
 from vllm_kiln.pipeline.workspace.emptied import is_emptied
 from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.pipeline.workspace.seal import Seal
+from vllm_kiln.pipeline.workspace.tree import Tree
 from vllm_kiln.records.lock import BuildLock
 from vllm_kiln.records.manifest import Reused
 from vllm_kiln.records.plan import Plan
@@ -29,30 +33,45 @@ class FamilyPlan(Frozen):
 @dataclass(frozen=True)
 class Planned:
     inputs: Inputs
+    tree: Tree
     workspace: Workspace
     seal: Seal
     lock: BuildLock
     plan: Plan
     supply: Supply
+    # What the work folder keeps the supplied libraries under, and whether it has them, native already.
+    supply_key: str
+    is_supply_kept: bool
     check: Check
     costs: dict[str, Cost]
     notes: tuple[Finding, ...]
-    # Where the cache keeps the libraries of these very inputs, and whose are taken in place of a compile.
+    # Where the cache keeps a wheel with the libraries of these very inputs, and that wheel if it is taken.
     libraries_entry: str
+    earlier: Earlier | None
+    # Whose libraries take the place of a compile.
     reused: Reused | None
     # What the wheel is to be compared with, if that was asked for.
     reference: Reference | None
 
+    @property
+    def pending_rewrite(self) -> Rewrite:
+        return Rewrite() if self.is_supply_kept else self.supply.rewrite
+
+    def hash_inputs(self) -> str:
+        """Hash all that decides the wheel. The lock lacks the files' modes, and whether --release-wheel was given."""
+        is_named = self.inputs.request.release_wheel is not None
+        return hash_text(repr((self.inputs.digest(), self.lock.text(), self.tree.fingerprints, is_named)))
+
     def schedule(self) -> Schedule:
         if self.reused:
             return schedule_pending(self.workspace, {}, self.inputs.request)
-        return schedule_pending(self.workspace, self.costs, self.inputs.request, self.supply.rewrite.assemblies)
+        return schedule_pending(self.workspace, self.costs, self.inputs.request, self.pending_rewrite.assemblies)
 
     def estimate_seconds(self) -> float:
         """Add the time for PTX, unless an earlier build has assembled it or a local compile has scheduled it."""
         request = self.inputs.request
         is_unscheduled = self.reused.origin == "release" if self.reused else request.distribute
-        assembling = self.supply.rewrite.cpu_seconds if is_unscheduled else 0
+        assembling = self.pending_rewrite.cpu_seconds if is_unscheduled else 0
         return self.schedule().seconds + assembling / request.measure_capacity().cores
 
     def describe_families(self) -> dict[str, FamilyPlan]:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from vllm_kiln.base.errors import GateError
+from vllm_kiln.base.files import hash_text
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
@@ -15,12 +16,12 @@ from vllm_kiln.kernels.verify import Check
 from vllm_kiln.native.assembler import provision_assembler, warn_of_ptxas
 from vllm_kiln.pipeline.compare.reference import fetch_reference
 from vllm_kiln.pipeline.compile import costs
+from vllm_kiln.pipeline.follow.state import follow
 from vllm_kiln.pipeline.inputs.gathering import Inputs, gather_inputs
-from vllm_kiln.pipeline.libraries.earlier_build import name_libraries_entry, take_libraries
+from vllm_kiln.pipeline.libraries.earlier_build import Earlier, name_libraries_entry, take_earlier
+from vllm_kiln.pipeline.libraries.kept_supply import read_kept_supply
 from vllm_kiln.pipeline.libraries.place import Supply
-from vllm_kiln.pipeline.merge.groups import choose_groups, is_grouping_due, write_groups
-from vllm_kiln.pipeline.plan.arch_sets import write_arch_sets
-from vllm_kiln.pipeline.plan.cmake import configure, find_idle_patches, read_flag_sets
+from vllm_kiln.pipeline.plan.cmake import find_idle_patches
 from vllm_kiln.pipeline.plan.gate1 import check_plan, list_plan_notes
 from vllm_kiln.pipeline.planned import Planned
 from vllm_kiln.pipeline.request import Request
@@ -29,28 +30,11 @@ from vllm_kiln.pipeline.workspace.folder import Workspace, list_stray_variables,
 from vllm_kiln.pipeline.workspace.launcher import is_derived
 from vllm_kiln.pipeline.workspace.probe import make_providers, probe
 from vllm_kiln.pipeline.workspace.seal import sealing
+from vllm_kiln.pipeline.workspace.tree import read_tree
 from vllm_kiln.records.lock import BuildLock
 from vllm_kiln.records.manifest import Reused
 from vllm_kiln.records.plan import Plan
 from vllm_kiln.toolchain import provision
-
-
-def _make_plan(space: Workspace, inputs: Inputs) -> Plan:
-    """Run CMake until it has the profile's archs and the merged units. With --reuse-release, the plan is empty."""
-    if inputs.compilation.reuse_release:
-        return Plan(targets=(), units=())
-    get_reporter().step(f"Configuring; the log is {space.log}")
-    if inputs.repeated_lock and is_grouping_due(space.source):
-        write_groups(space.source, inputs.repeated_lock.merged)
-    with space.explaining():
-        plan = configure(space)
-        if write_arch_sets(space.source, plan, space.target):
-            plan = configure(space)
-        if not is_grouping_due(space.source):
-            return plan
-        apart = costs.estimate_by_reference(plan.units, space.target.profile, space.target.vllm)
-        write_groups(space.source, groups := choose_groups(space.source, plan, read_flag_sets(space), apart))
-        return configure(space) if groups else plan
 
 
 def _pass_gate_1(space: Workspace, inputs: Inputs, plan: Plan, supply: Supply) -> tuple[Finding, ...]:
@@ -75,23 +59,31 @@ def _pass_gate_1(space: Workspace, inputs: Inputs, plan: Plan, supply: Supply) -
 
 
 def _empty_left_out(space: Workspace, plan: Plan) -> Plan:
-    # A merged unit keeps its list of sources, which CMake reads again when the build resumes.
     space.empty(source for unit in plan.units for source in find_emptied_sources(unit, space.left_out))
-    if not (emptied := [unit for unit in plan.units if is_emptied(unit, space.left_out)]):
-        return plan
+    emptied = [unit for unit in plan.units if is_emptied(unit, space.left_out)]
     space.compile_as_host_code(unit.source for unit in emptied)
     units = (unit.model_copy(update={"cuda": False, "sass": ()}) if unit in emptied else unit for unit in plan.units)
     return Plan(targets=plan.targets, units=tuple(units))
 
 
-def _reuse_libraries(space: Workspace, inputs: Inputs, entry: str) -> Reused | None:
-    shutil.rmtree(space.prebuilt, ignore_errors=True)
-    space.prebuilt.mkdir()
+def _hash_supply_inputs(inputs: Inputs, plan: Plan, check: Check) -> str:
+    """Hash what decides the supplied libraries, beyond the setting of the work folder that keeps them."""
+    locked = inputs.request.locked
+    libraries = sorted({unit.library for unit in plan.units})
+    return hash_text(repr((inputs.release_wheel, libraries, check.driver, locked and locked.assembler)))
+
+
+def _stage_supply(space: Workspace, inputs: Inputs, plan: Plan, check: Check) -> Supply:
+    supply = inputs.externals.stage_libraries(space, plan, check)
+    if (locked := inputs.request.locked) and locked.assembler:
+        return replace(supply, rewrite=replace(supply.rewrite, assembler=locked.assembler))
+    return supply
+
+
+def _name_reused(inputs: Inputs, earlier: Earlier | None) -> Reused | None:
     if inputs.compilation.reuse_release and inputs.release_wheel:
         return Reused(origin="release", wheel=inputs.release_wheel)
-    # A locked or cold build is asked for in order to see the compile come out the same. A comparison needs its PTX.
-    must_compile = inputs.request.locked or inputs.request.compare or space.cache.is_cold
-    return None if must_compile else take_libraries(space, entry)
+    return Reused(origin="build", wheel=earlier.record.compiled_for) if earlier else None
 
 
 @contextmanager
@@ -120,20 +112,21 @@ def planning(request: Request, cache: Cache) -> Iterator[Planned]:
         settings = (compilation.flags, compilation.environment, inputs.externals, compilation.left_out)
         space = Workspace(root, cache, target, toolchain, inputs.cutlass.tree, *settings)
         seal = stack.enter_context(sealing(space))
-        pinned_groups = "".join(map(str, inputs.repeated_lock.merged if inputs.repeated_lock else ()))
-        space.prepare(inputs.source, inputs.patches, compilation.digest() + pinned_groups)
-        plan = _make_plan(space, inputs)
+        stack.callback(space.earlier_wheel.unlink, missing_ok=True)
+        tree = read_tree(inputs.source, inputs.patches)
+        state = follow(space, inputs, tree)
         shutil.rmtree(space.staging, ignore_errors=True)
-        supply = inputs.externals.stage_libraries(space, plan, check)
-        notes = _pass_gate_1(space, inputs, plan, supply)
-        plan = _empty_left_out(space, plan)
+        kept_supply = read_kept_supply(space, supply_key := _hash_supply_inputs(inputs, state.plan, check))
+        supply = kept_supply or _stage_supply(space, inputs, state.plan, check)
+        notes = _pass_gate_1(space, inputs, state.plan, supply)
+        plan = _empty_left_out(space, state.plan)
         seal.settle()
 
-        entry = name_libraries_entry(space, compilation, plan)
-        if reused := _reuse_libraries(space, inputs, entry):
+        entry = name_libraries_entry(space, compilation, plan, state.list_read_by_cmake())
+        # A locked or cold build is asked for in order to see the compile come out the same. A comparison needs its PTX.
+        earlier = None if request.locked or request.compare or cache.is_cold else take_earlier(space, entry)
+        if reused := _name_reused(inputs, earlier):
             get_reporter().step(f"No compiled input has changed, so the libraries of {reused.wheel.name} are reused")
-        if request.locked and request.locked.assembler:
-            supply = replace(supply, rewrite=replace(supply.rewrite, assembler=request.locked.assembler))
         if supply.rewrite.assembler:
             provision_assembler(cache, supply.rewrite.assembler)  # Now, so that `plan` fetches everything.
             warn_of_ptxas(supply.rewrite.assembler, supply.rewrite.assembled_for)
@@ -149,4 +142,21 @@ def planning(request: Request, cache: Cache) -> Iterator[Planned]:
         )
         unit_costs = costs.estimate(plan.units, target.profile, cache, space.costs_name, target.vllm)
         unit_costs |= {unit.source: costs.EMPTIED for unit in plan.units if is_emptied(unit, space.left_out)}
-        yield Planned(inputs, space, seal, lock, plan, supply, check, unit_costs, notes, entry, reused, reference)
+        yield Planned(
+            inputs=inputs,
+            tree=tree,
+            workspace=space,
+            seal=seal,
+            lock=lock,
+            plan=plan,
+            supply=supply,
+            supply_key=supply_key,
+            is_supply_kept=kept_supply is not None,
+            check=check,
+            costs=unit_costs,
+            notes=notes,
+            libraries_entry=entry,
+            earlier=earlier,
+            reused=reused,
+            reference=reference,
+        )

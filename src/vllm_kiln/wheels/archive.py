@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from email.message import Message
 from email.parser import BytesHeaderParser
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import IO
 
 from isal import igzip_lib, isal_zlib
 
@@ -41,8 +42,8 @@ def _check_listing(path: Path, wheel: zipfile.ZipFile) -> None:
         )
     seen = set()
     for member in members:
-        name = PurePosixPath(member.filename.replace("\\", "/"))
-        if name.is_absolute() or ".." in name.parts:
+        name = tuple(part for part in member.filename.replace("\\", "/").split("/") if part not in ("", "."))
+        if member.filename.startswith(("/", "\\")) or ".." in name:
             raise InputError(f"{path} holds '{member.filename}', which escapes its folder.", "Do not install it.")
         if member.flag_bits & 1 or name in seen:
             raise InputError(f"{path} holds '{member.filename}' twice or encrypted.", "Do not install it.")
@@ -59,16 +60,20 @@ def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
         yield wheel
 
 
-def _inflate(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
+def open_compressed(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
     # Told that the member is stored, zipfile checks its header and hands over the compressed bytes.
     raw = copy.copy(member)
     raw.compress_type = zipfile.ZIP_STORED
     raw.file_size = member.compress_size
     del raw.CRC
+    return wheel.open(raw)
+
+
+def _inflate(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
     inflater = igzip_lib.IgzipDecompressor()
     left = member.file_size
     crc = 0
-    with wheel.open(raw) as source:
+    with open_compressed(wheel, member) as source:
         while left and not inflater.eof:
             data = source.read(MIB // 4) if inflater.needs_input else b""
             used_up = inflater.needs_input and not data

@@ -15,6 +15,8 @@ from vllm_kiln.wheels.contents import Files
 _STATEMENT = re.compile(
     rb"\n([ \t]*)(?:from +(\.+[\w.]*|vllm\b[\w.]*) +import +(\([^)]{0,65536}\)|[^\n]*)|import +(vllm\b[\w.]*))"
 )
+_TAKEN = re.compile(rb"(?:^|[(,])\s*(\w+)")
+_REST_OF_LINE = re.compile(rb"[#;].*")
 _MODULE_FILE = re.compile(r"vllm/(\w+/)*\w+\.(py|(abi3\.|cpython-[\w-]+\.)?so)")
 # A module that has one of these can offer names that it never spells out.
 _DYNAMIC = re.compile(rb"\ndef __getattr__|import \*|globals\(\)|sys\.modules\[")
@@ -72,12 +74,13 @@ def _find_modules(paths: Iterable[str]) -> _Modules:
 
 
 def find_imports(path: str, code: bytes) -> Iterator[Import]:
+    importer = name_module(path)
     for indent, origin, names, plain in _STATEMENT.findall(b"\n" + code):
         module = (origin or plain).decode()
         if dots := len(module) - len(module.lstrip(".")):
             module = ".".join([*path.split("/")[:-dots], *filter(None, [module[dots:]])])
-        taken = re.findall(rb"(?:^|[(,])\s*(\w+)", re.sub(rb"#.*|;.*", b"", names))
-        yield from (Import(name_module(path), module, name.decode(), not indent) for name in taken or [b""])
+        for name in _TAKEN.findall(_REST_OF_LINE.sub(b"", names)) or [b""]:
+            yield Import(importer, module, name.decode(), not indent)
 
 
 def _find_unresolved(imports: Iterable[Import], modules: _Modules, files: Files) -> Iterator[Import]:
@@ -92,10 +95,12 @@ def _find_unresolved(imports: Iterable[Import], modules: _Modules, files: Files)
             continue
         code = b"".join(map(files.text, modules[module]))
         is_package = any(file.endswith("/__init__.py") for file in modules[module])
+        absent = {name for name in {entry.name for entry in takers} if name.encode() not in code}
+        lacking = () if absent and _DYNAMIC.search(code) else absent
         for entry in takers:
             # `from . import x` in a package's own __init__.py is no sign that the package has an x.
             is_own = is_package and entry.importer == module
-            if is_own or (entry.name.encode() not in code and not _DYNAMIC.search(code)):
+            if is_own or entry.name in lacking:
                 yield entry
 
 

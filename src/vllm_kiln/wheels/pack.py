@@ -2,10 +2,16 @@
 
 import csv
 import io
+import os
 import re
+import shutil
 import zipfile
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
+from vllm_kiln.base.files import GIB, MIB
+from vllm_kiln.wheels.archive import find_dist_info, open_compressed
 from vllm_kiln.wheels.contents import read_blocks
 from vllm_kiln.wheels.record import hash_for_record
 
@@ -52,19 +58,53 @@ def require_torch(tree: Path, version: str) -> None:
     file.write_bytes(pinned.sub(lambda pin: pin[1] + (b"" if pin[2] else f"=={version}".encode()), file.read_bytes()))
 
 
-def write_wheel(tree: Path, path: Path) -> None:
-    record = f"{find_info_folder(tree).name}/RECORD"
-    names = (file.relative_to(tree).as_posix() for file in tree.rglob("*") if file.is_file())
+def list_files(tree: Path) -> dict[str, Path]:
+    start = len(f"{tree}/")
+    return {f"{folder}/{name}"[start:]: Path(folder, name) for folder, _, names in os.walk(tree) for name in names}
+
+
+def _read_hashes(wheel: zipfile.ZipFile) -> dict[str, str]:
+    rows = csv.reader(io.StringIO(wheel.read(f"{find_dist_info(wheel)}/RECORD").decode()))
+    return {name: digest for name, digest, _ in rows}
+
+
+def _copy_member(earlier: zipfile.ZipFile, wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    """Add the member as `earlier` has compressed it, for which zipfile has no method."""
+    original = earlier.getinfo(member.filename)
+    member.CRC = original.CRC
+    member.compress_size = original.compress_size
+    member.header_offset = wheel.start_dir
+    assert wheel.fp
+    wheel.fp.write(member.FileHeader())
+    with open_compressed(earlier, original) as source:
+        shutil.copyfileobj(source, wheel.fp, MIB)
+    wheel.filelist.append(member)
+    wheel.start_dir = wheel.fp.tell()
+
+
+def pack_files(files: Mapping[str, Path], info: str, path: Path, compressed: Path | None = None) -> None:
+    """Write a wheel. What this function has `compressed` before, into another, is copied and gives the same bytes."""
+    record = f"{info}/RECORD"
     rows = io.StringIO()
     writer = csv.writer(rows, lineterminator="\n")
-    with zipfile.ZipFile(path, "w") as wheel:
-        for name in sorted(names, key=lambda name: (".dist-info/" in name, name)):
+    with zipfile.ZipFile(path, "w") as wheel, ExitStack() as stack:
+        earlier = stack.enter_context(zipfile.ZipFile(compressed)) if compressed else None
+        known = _read_hashes(earlier) if earlier else {}
+        for name in sorted(files, key=lambda name: (".dist-info/" in name, name)):
             if name.startswith(record):
                 continue  # With its signatures, if any: they are for the old RECORD.
-            status = (tree / name).stat()
+            status = files[name].stat()
             member = _make_member(name, bool(status.st_mode & 0o100), status.st_size)
-            writer.writerow((name, hash_for_record(read_blocks(tree / name)), status.st_size))
-            with wheel.open(member, "w") as destination:
-                destination.writelines(read_blocks(tree / name))
+            writer.writerow((name, digest := hash_for_record(read_blocks(files[name])), status.st_size))
+            # zipfile gives a member near 2 GiB a header of another form.
+            if earlier and known.get(name) == digest and status.st_size < GIB:
+                _copy_member(earlier, wheel, member)
+            else:
+                with wheel.open(member, "w") as destination:
+                    destination.writelines(read_blocks(files[name]))
         writer.writerow((record, "", ""))
         wheel.writestr(_make_member(record, False, 0), rows.getvalue())
+
+
+def write_wheel(tree: Path, path: Path) -> None:
+    pack_files(list_files(tree), find_info_folder(tree).name, path)

@@ -15,6 +15,18 @@ function(kiln_changed patch)
   file(APPEND "${CMAKE_BINARY_DIR}/kiln-effects.txt" "${patch}\n")
 endfunction()
 
+# A rule reads a source only through this, so that an edit needs CMake again only if it changes the words found.
+# The pattern has no space, and means the same to Python.
+file(WRITE "${CMAKE_BINARY_DIR}/kiln-searches.txt" "")
+function(kiln_find_words source pattern out)
+  cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY "${CMAKE_SOURCE_DIR}")
+  file(READ "${source}" text) # It opens the file once, where STRINGS would twice.
+  string(REGEX MATCHALL "${pattern}" words "${text}")
+  cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${CMAKE_SOURCE_DIR}")
+  file(APPEND "${CMAKE_BINARY_DIR}/kiln-searches.txt" "${pattern} ${source}\n")
+  set(${out} "${words}" PARENT_SCOPE)
+endfunction()
+
 function(kiln_targets_below folder out)
   get_property(targets DIRECTORY "${folder}" PROPERTY BUILDSYSTEM_TARGETS)
   get_property(subfolders DIRECTORY "${folder}" PROPERTY SUBDIRECTORIES)
@@ -84,7 +96,7 @@ function(
     list(FILTER fitting INCLUDE REGEX "^csrc/(.*/)?${name}[.]cu$")
     foreach(source IN LISTS fitting)
       # torch refuses an op that is registered twice.
-      file(STRINGS "${source}" registrations REGEX "TORCH_LIBRARY")
+      kiln_find_words("${source}" TORCH_LIBRARY registrations)
       if(registrations)
         continue()
       endif()

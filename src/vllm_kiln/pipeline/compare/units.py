@@ -1,7 +1,5 @@
 """What the compile has left of each unit: its PTX, and the files that it read."""
 
-import os
-import re
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -49,16 +47,9 @@ def drop_objects_without_ptx(space: Workspace) -> None:
             object_.unlink()
 
 
-def _read_dependencies(space: Workspace) -> dict[Path, set[Path]]:
-    records = re.findall(r"(?m)^(\S.*): #deps .*\n((?: +.*\n)*)", space.ask_ninja("deps"))
-    names = {name.strip() for _, lines in records for name in lines.splitlines()}
-    paths = {name: Path(os.path.normpath(space.build / name)) for name in names}
-    return {space.build / object_: {paths[name.strip()] for name in lines.splitlines()} for object_, lines in records}
-
-
 def read_cubin_sources(space: Workspace) -> dict[str, CubinSource]:
     """Find each cubin's origin, under its SHA-256."""
-    read = _read_dependencies(space)
+    read = space.read_dependencies()
     cutlass = (space.root / "cutlass", space.cutlass)
     origins: dict[str, CubinSource] = {}
     for object_ in _list_objects(space):

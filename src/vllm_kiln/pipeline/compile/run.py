@@ -1,4 +1,4 @@
-"""The long stage: `uv build`, with progress, a log, and a second try for a unit that ran out of memory."""
+"""The long stage: setup.py's compile, with progress, a log, and a second try for a unit that ran out of memory."""
 
 import re
 import shutil
@@ -6,12 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from uv import find_uv_bin
-
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.process import Command, read_tail
 from vllm_kiln.base.progress import get_reporter
-from vllm_kiln.base.values import Minor
 from vllm_kiln.distribute.daemon import Daemon
 from vllm_kiln.pipeline.compile.costs import Cost
 from vllm_kiln.pipeline.compile.schedule import Schedule, order_units
@@ -20,10 +17,8 @@ from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.pipeline.workspace.journal import Event, read_journal
 from vllm_kiln.pipeline.workspace.launcher import DISTRIBUTOR, NEEDS_PTX, is_derived
 from vllm_kiln.records.plan import PIECES, Plan
+from vllm_kiln.sources.vllm import PACKAGE
 
-_OUT = "wheel"
-# The newest stable ABI that any of vLLM's extensions asks for.
-_STABLE_ABI = Minor(3, 11)
 _OUT_OF_MEMORY = re.compile(r"signal 9|\bKilled\b|out of memory|bad_alloc|cannot allocate memory", re.IGNORECASE)
 
 
@@ -71,28 +66,7 @@ def _report_progress(
     )
 
 
-def _prepare_uv_build(workspace: Workspace) -> Command:
-    # setuptools trusts its staging folder, which a kill may have left half written.
-    for stale in (workspace.root / _OUT, workspace.source / "build"):
-        shutil.rmtree(stale, ignore_errors=True)
-    abi = min(workspace.target.python, _STABLE_ABI)
-    return [
-        *(find_uv_bin(), "build", "--wheel", "--no-build-isolation"),
-        *("--python", workspace.toolchain.python, "--out-dir", workspace.root / _OUT),
-        f"-C--build-option=--plat-name={workspace.target.platform_tag}",
-        f"-C--build-option=--py-limited-api=cp{abi.major}{abi.minor}",
-    ]
-
-
-def package_wheel(workspace: Workspace) -> Path:
-    """Make the wheel that `compile_wheel` would, with the files of `workspace.prebuilt` in place of a compile."""
-    env = workspace.environment() | {"KILN_PREBUILT": str(workspace.prebuilt)}
-    if workspace.run(_prepare_uv_build(workspace), env):
-        raise _make_error(workspace, [])
-    return next((workspace.root / _OUT).glob("*.whl"))
-
-
-def compile_wheel(
+def compile_libraries(
     workspace: Workspace,
     plan: Plan,
     costs: Mapping[str, Cost],
@@ -100,11 +74,13 @@ def compile_wheel(
     daemon: Daemon | None,
     chores: Sequence[Chore],
     needs_ptx: bool,
-) -> Path:
-    """Have vLLM's own backend make the wheel, without the externals. `chores` take turns with its units."""
+) -> None:
+    """Have setup.py compile the plan and install it in `workspace.installed`. `chores` take turns with its units."""
     order_units(workspace.build / "build.ninja", workspace.source, costs)
     env = workspace.environment() | {"KILN_TARGETS": " ".join(plan.targets)} | ({NEEDS_PTX: "1"} if needs_ptx else {})
-    uv_build = _prepare_uv_build(workspace)
+    shutil.rmtree(workspace.installed, ignore_errors=True)
+    (workspace.installed / PACKAGE).mkdir(parents=True)
+    build_ext: Command = [workspace.toolchain.python, "setup.py", "build_ext", "--build-lib", workspace.installed]
 
     def attempt(command: Command, through: Daemon | None = None, beside: Sequence[Chore] = ()) -> list[Event] | None:
         """Run the command. Give None if it ends well, and otherwise the units that failed."""
@@ -121,7 +97,7 @@ def compile_wheel(
                 return None
         return [event for event in read_journal(workspace.journal, started).values() if event.status]
 
-    while (failed := attempt(uv_build, daemon, chores)) is not None:
+    while (failed := attempt(build_ext, daemon, chores)) is not None:
         # A worker that runs out of memory says nothing, so only a local compile can tell whose fault it is.
         final = [event for event in failed if not event.distributed and not _is_out_of_memory(event)]
         if final or not failed:
@@ -134,7 +110,6 @@ def compile_wheel(
             if (again := attempt(["ninja", "-C", workspace.build, "-j1", goal])) is not None:
                 raise _make_error(workspace, again)
     _report_progress(workspace, costs, schedule.jobs, time.time())
-    return next((workspace.root / _OUT).glob("*.whl"))
 
 
 def _make_error(workspace: Workspace, failed: list[Event]) -> BuildError:

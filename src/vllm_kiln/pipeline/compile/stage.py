@@ -4,7 +4,6 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.distribute.client import fetch_offer
@@ -15,7 +14,7 @@ from vllm_kiln.native.assembling import PTXAS_MIB, apply_rewrite, assemble_ahead
 from vllm_kiln.native.rewrite import Edit, Rewrite
 from vllm_kiln.pipeline.compile.budgets import ClusterBudget, LocalBudget
 from vllm_kiln.pipeline.compile.costs import Cost, remember
-from vllm_kiln.pipeline.compile.run import compile_wheel, package_wheel
+from vllm_kiln.pipeline.compile.run import compile_libraries
 from vllm_kiln.pipeline.compile.schedule import Schedule, replay_turns, schedule_on_cluster
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.pipeline.workspace.folder import Workspace
@@ -50,13 +49,6 @@ def _record(space: Workspace, started: float, thinned: Collection[str]) -> None:
     write_timeline(read_journal(space.journal).values(), space.root / "timeline.json")
 
 
-def run_reuse_stage(space: Workspace, rewrite: Rewrite, request: Request) -> Path:
-    """Take the place of the compile stage, where every library is reused."""
-    apply_rewrite(space.cache, rewrite, request.measure_capacity())
-    get_reporter().step("Packaging the Python files")
-    return package_wheel(space)
-
-
 def run_compile_stage(
     space: Workspace,
     plan: Plan,
@@ -64,7 +56,7 @@ def run_compile_stage(
     rewrite: Rewrite,
     request: Request,
     thinned: Collection[str] = (),
-) -> Path:
+) -> None:
     cache = space.cache
     # One compile at a time, since each counts on all the memory that it finds free.
     with cache.locked("work/compile"), ExitStack() as stack:
@@ -85,7 +77,6 @@ def run_compile_stage(
         )
         stack.callback(_record, space, time.time(), thinned)
         with space.explaining():
-            wheel = compile_wheel(space, plan, costs, schedule, daemon, chores, request.compare)
+            compile_libraries(space, plan, costs, schedule, daemon, chores, request.compare)
         if not daemon:
             apply_rewrite(cache, rewrite, request.measure_capacity())
-        return wheel

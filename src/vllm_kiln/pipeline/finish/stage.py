@@ -18,7 +18,7 @@ from vllm_kiln.records.manifest import Manifest, Origin, Reused, UnitCost
 from vllm_kiln.records.plan import Plan
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.wheels.archive import is_binary
-from vllm_kiln.wheels.pack import find_info_folder, write_wheel
+from vllm_kiln.wheels.pack import find_info_folder, list_files, pack_files
 
 Gate3 = Callable[[Path], Rehearsal]
 
@@ -38,19 +38,28 @@ class Built(NamedTuple):
     units: Sequence[UnitCost] = ()
     reused: Reused | None = None
     compare: Callable[[Path], Comparison] | None = None
+    # A wheel of ours whose members serve, as they are, for the files that have not changed.
+    compressed: Path | None = None
+
+
+def _publish(wheel: Path, lock: Lock, manifest: Manifest, out: Path) -> Published:
+    published = deliver(wheel, lock, manifest, out)
+    wheel.unlink()
+    return Published(published, manifest)
 
 
 def finish(
     tree: Path, name: str, lock: Lock, check: Check, supply: Supply, out: Path, gate3: Gate3 | None, built: Built
 ) -> Published:
-    """Pack `tree` as a wheel of this name beside it, and publish that in `out` if it passes."""
+    """Pack `tree` and the source's files as a wheel of this name, and publish that in `out` if it passes."""
     get_reporter().step("Packing the wheel")
     (find_info_folder(tree) / LOCK).write_text(lock.text(), encoding="utf-8")
     write_sbom(lock, find_info_folder(tree))
     own = Origin.EARLIER_BUILD if built.reused else Origin.COMPILED
-    libraries = (file.relative_to(tree).as_posix() for file in sorted(tree.rglob("*")) if is_binary(file.name))
+    files = {**(built.files.present if built.files else {}), **list_files(tree)}
+    libraries = sorted(filter(is_binary, files))
     origins = {library: supply.origins.get(library, own) for library in libraries}
-    write_wheel(tree, wheel := tree.with_name(name))
+    pack_files(files, find_info_folder(tree).name, wheel := tree.with_name(name), built.compressed)
     shutil.rmtree(tree)
     report = check_wheel(wheel, check, built.plan, built.files)
     get_reporter().step(f"Gate 2 passed: {sum(family.kernels for family in report.families.values())} kernels")
@@ -68,6 +77,16 @@ def finish(
         comparison=built.compare(wheel) if built.compare else None,
         rehearsal=gate3(wheel) if gate3 else None,
     )
-    published = deliver(wheel, lock, manifest, out)
-    wheel.unlink()
-    return Published(published, manifest)
+    return _publish(wheel, lock, manifest, out)
+
+
+def publish_again(kept: Path, lock: Lock, manifest: Manifest, out: Path, gate3: Gate3 | None) -> Published:
+    """Publish the very wheel that an earlier build has made of the same inputs, and that has passed gate 2 then."""
+    get_reporter().step("No input has changed, so the earlier wheel is published again")
+    wheel = kept.replace(kept.with_name(manifest.wheel.name))
+    origins = {
+        library: Origin.EARLIER_BUILD if origin == Origin.COMPILED else origin
+        for library, origin in manifest.origins.items()
+    }
+    update = {"origins": origins, "units": (), "comparison": None, "rehearsal": gate3(wheel) if gate3 else None}
+    return _publish(wheel, lock, manifest.model_copy(update=update), out)

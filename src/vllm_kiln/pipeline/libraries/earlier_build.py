@@ -1,76 +1,111 @@
-"""The libraries of earlier builds, kept for a source that differs from theirs in nothing that is compiled."""
+"""The wheels of earlier builds. One gives its libraries to a source that differs in nothing that is compiled."""
 
 import shutil
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_kiln.base.files import hash_file, hash_text, write_atomically
+from vllm_kiln.base.files import hash_file, hash_text, replacing, write_atomically
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.cache.kinds import is_ours
-from vllm_kiln.pipeline.workspace.folder import Workspace
+from vllm_kiln.pipeline.workspace.folder import VERSION, Workspace
 from vllm_kiln.records.lock import Compilation, Pinned
-from vllm_kiln.records.manifest import Reused
+from vllm_kiln.records.manifest import Manifest
 from vllm_kiln.records.plan import Plan
-from vllm_kiln.wheels.archive import find_dist_info, open_wheel, unpack
 
 _KIND = "libraries"
 _KEPT_BUILDS = 8
 _RECORD = "record.json"
-_WHEEL = "compiled.whl"
+_WHEEL = "last.whl"
 
 
-class _Record(Frozen):
-    published: Pinned
-    # The hash of vLLM's own wheel, without the externals, and the members that CMake put into it.
-    sha256: str
+class Record(Frozen):
+    # The wheel that the libraries were compiled for, and the members that CMake put into it.
+    compiled_for: Pinned
     installed: tuple[str, ...]
+    # Of the last wheel that was published with them, which lies beside the record, and a hash of all its inputs.
+    manifest: Manifest
+    inputs: str
+    # Another zlib may compress the same file to other bytes.
+    zlib: str = zlib.ZLIB_RUNTIME_VERSION
 
 
-def name_libraries_entry(space: Workspace, compilation: Compilation, plan: Plan) -> str:
+@dataclass(frozen=True)
+class Earlier:
+    """This is a checked copy, in the work folder, of a wheel that has passed gate 2."""
+
+    wheel: Path
+    record: Record
+
+    @property
+    def is_compressed_alike(self) -> bool:
+        return self.record.zlib == zlib.ZLIB_RUNTIME_VERSION
+
+
+def name_libraries_entry(space: Workspace, compilation: Compilation, plan: Plan, also_read: Mapping[str, str]) -> str:
     """Hash all that decides the libraries' bytes. The source and its patches count by the files that they leave."""
     parts = (
+        Record.model_fields.keys(),
         space.hash_compiled_inputs(plan.targets),
+        also_read,
         plan.digest(),
         compilation.toolchain.digest(),
         compilation.cutlass.revision,
         [(pin.name, pin.revision) for pin in compilation.externals],
-        {name: value for name, value in compilation.environment.items() if name != "VLLM_VERSION_OVERRIDE"},
+        {name: value for name, value in compilation.environment.items() if name != VERSION},
     )
     return f"{_KIND}/{hash_text(repr(parts))[:16]}"
 
 
-def _list_installed(space: Workspace, compiled: Path) -> tuple[str, ...]:
-    with open_wheel(compiled) as wheel:
-        files = ((name, space.source / name) for name in wheel.namelist() if not name.startswith(find_dist_info(wheel)))
-        return tuple(name for name, file in files if not file.is_file() or file.read_bytes() != wheel.read(name))
+def _list_entries(space: Workspace) -> list[str]:
+    """List them, with the one that was used last in front."""
+    records = space.cache.root.glob(f"{_KIND}/{'[0-9a-f]' * 16}/{_RECORD}")
+    ours = sorted((file for file in records if is_ours(_KIND, file.parent)), key=lambda file: -file.stat().st_mtime)
+    return [f"{_KIND}/{file.parent.name}" for file in ours]
 
 
-def keep_libraries(space: Workspace, entry: str, compiled: Path, published: Pinned) -> None:
-    """Keep those of a build that has passed gate 2. Only the builds that were made or reused last stay."""
-    record = _Record(published=published, sha256=hash_file(compiled), installed=_list_installed(space, compiled))
+def keep_wheel(space: Workspace, entry: str, wheel: Path, record: Record) -> None:
+    """Keep a wheel that has passed gate 2. Only the entries that were made or used last stay."""
     with space.cache.locked(entry) as folder:
-        folder.mkdir(exist_ok=True)
-        shutil.copyfile(compiled, folder / _WHEEL)
+        with replacing(folder / _WHEEL) as partial:
+            shutil.copyfile(wheel, partial)
         write_atomically(folder / _RECORD, record.model_dump_json())
-    ours = (file for file in folder.parent.glob(f"{'[0-9a-f]' * 16}/{_RECORD}") if is_ours(_KIND, file.parent))
-    for old in sorted(ours, key=lambda file: -file.stat().st_mtime)[_KEPT_BUILDS:]:
-        with space.cache.locked(f"{_KIND}/{old.parent.name}") as folder:
+    for old in _list_entries(space)[_KEPT_BUILDS:]:
+        with space.cache.locked(old) as folder:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def take_libraries(space: Workspace, entry: str) -> Reused | None:
-    """Unpack them into `space.prebuilt`, if an earlier build had these very inputs and its files are sound."""
+def _copy_out(space: Workspace, folder: Path) -> Earlier:
+    record = Record.model_validate_json((folder / _RECORD).read_bytes())
+    if hash_file(shutil.copyfile(folder / _WHEEL, space.earlier_wheel)) != record.manifest.wheel.sha256:
+        raise ValueError
+    return Earlier(space.earlier_wheel, record)
+
+
+def take_earlier(space: Workspace, entry: str) -> Earlier | None:
+    """Take the wheel of a build that had these very compiled inputs, if its files are sound."""
     if not (space.cache.root / entry).exists():
         return None
     with space.cache.locked(entry) as folder:
         try:
-            record = _Record.model_validate_json((folder / _RECORD).read_bytes())
-            if hash_file(folder / _WHEEL) != record.sha256:
-                raise ValueError
+            earlier = _copy_out(space, folder)
         except (OSError, ValueError):
             get_reporter().warn(f"The libraries kept in {folder} are damaged, so they are built again.")
             return None
-        with open_wheel(folder / _WHEEL) as wheel:
-            unpack(wheel, record.installed, space.prebuilt)
         (folder / _RECORD).touch()
-    return Reused(origin="build", wheel=record.published)
+    return earlier
+
+
+def take_latest(space: Workspace) -> Earlier | None:
+    """Take the profile's last wheel, which has most of the next one's files, compressed already."""
+    for entry in _list_entries(space):
+        with space.cache.locked(entry) as folder, suppress(OSError, ValueError):
+            if (
+                Record.model_validate_json((folder / _RECORD).read_bytes()).manifest.profile
+                == space.target.profile.name
+            ):
+                return _copy_out(space, folder)
+    return None

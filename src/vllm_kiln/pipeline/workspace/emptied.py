@@ -35,8 +35,6 @@ def is_emptied(unit: Unit, left_out: LeftOut) -> bool:
 
 def keep_registrations(source: bytes) -> bytes:
     """Keep only the registration of the source's ops, so that a call to it names the rebuild."""
-    if source.startswith(_MARK):
-        return source
     ops = {
         op: {b"space": space, b"key": key, b"op": op}
         for space, key, library, body in _BLOCK.findall(source)

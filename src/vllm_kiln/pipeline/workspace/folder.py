@@ -3,32 +3,30 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
+
+from packaging.version import Version
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import Subpath, hash_file, hash_text
 from vllm_kiln.base.process import COMPILER_HEAP, Command, redact_log, run, supervise
-from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.diagnose.explain import explain_file
 from vllm_kiln.gpus.target import Target
 from vllm_kiln.pipeline.workspace.emptied import keep_registrations
 from vllm_kiln.pipeline.workspace.launcher import HOST_UNITS, PTX_FOLDER
+from vllm_kiln.pipeline.workspace.tree import Tree
 from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
 from vllm_kiln.sources.compiled import hash_compiled_inputs
-from vllm_kiln.sources.patches import Patch
-from vllm_kiln.sources.patching import apply_patch
-from vllm_kiln.sources.shipped import ShippedPatch
-from vllm_kiln.sources.vllm import Source
 from vllm_kiln.toolchain.layout import Toolchain, quote_for_cmake
 from vllm_kiln.toolchain.pypi import make_uv_environment
 
 DISK_GIB = 4
 UNFINISHED = "unfinished"
+VERSION = "VLLM_VERSION_OVERRIDE"
 # Upstream's level without its -g. In a .cu file the host code only launches kernels, and -O1 does for that.
 # None of these reaches device code, which nvcc always optimises in full.
 FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s", "compile_cuda": "-Xcompiler=-O1 -DNDEBUG"}
@@ -40,8 +38,14 @@ _IGNORED = ("TORCH_CUDA_ARCH_LIST", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CFLA
 _IGNORED_PREFIXES = ("NVCC_", "CMAKE_", "VLLM_USE_PRECOMPILED", "VLLM_CUTLASS_")
 
 
+def _name_series(target: Target) -> str:
+    """Name the profile and the release that starts the series, so that a new commit or tag finds the same folder."""
+    version = Version(target.vllm)
+    return f"{target.profile.name}-{version.major}.{version.minor}.0"
+
+
 def name_work_folder(target: Target, cache: Cache) -> str:
-    return f"work/{target.profile.name}-{target.vllm}" + ("-cold" if cache.is_cold else "")
+    return f"work/{_name_series(target)}" + ("-cold" if cache.is_cold else "")
 
 
 def list_stray_variables() -> list[str]:
@@ -85,16 +89,20 @@ class Workspace:
     source = Subpath("root", "src")
     build = Subpath("root", "build")
     staging = Subpath("root", "staging")
-    # What CMake would install, where it is reused.
-    prebuilt = Subpath("root", "prebuilt")
+    installed = Subpath("root", "installed")
+    packaging = Subpath("root", "packaging")
+    supplied = Subpath("root", "supplied")
+    earlier_wheel = Subpath("root", "earlier.whl")
     log = Subpath("root", "build.log")
     journal = Subpath("root", "units.jsonl")
     ptx = Subpath("cache.compiled", "ptx")
-    _stamp = Subpath("root", "inputs")
+    state = Subpath("root", "state.json")
+    # The sources that are emptied, as they were.
+    _whole = Subpath("root", "whole")
 
     @property
     def costs_name(self) -> str:
-        return f"{self.target.profile.name}-{self.target.vllm}.tsv"
+        return f"{_name_series(self.target)}.tsv"
 
     @property
     def linked(self) -> Toolchain:
@@ -110,36 +118,40 @@ class Workspace:
         return [*self.flags["link"].split(), str(self.toolchain.compat_object)]
 
     def forget(self) -> None:
-        """Make the next `prepare` start from nothing."""
-        self._stamp.unlink(missing_ok=True)
+        """Make the next build start from nothing."""
+        self.state.unlink(missing_ok=True)
 
-    def prepare(self, source: Source, patches: Sequence[Patch | ShippedPatch], inputs: str) -> None:
-        """Keep the folder if it was made from the same inputs, which is how a build resumes."""
-        places = (self.toolchain.root, self.cutlass, self.cache.compiled)
-        inputs = "\n".join(map(str, (inputs, *map(hash_file, _SCRIPTS), *places, self._format_settings())))
-        if self._stamp.is_file() and self._stamp.read_bytes() == inputs.encode():
-            return
+    def describe_setting(self) -> str:
+        """Give a text that changes with the tools, their settings and the variables, but not with the version."""
+        variables = {name: value for name, value in self.variables.items() if name != VERSION}
+        return repr((self.toolchain.root, self.cutlass, self.cache.compiled, self._format_settings(), variables))
+
+    def prepare(self, tree: Tree) -> None:
+        """Make the folder anew."""
         self.forget()
         shutil.rmtree(self.root, ignore_errors=True)
         self.root.mkdir(parents=True)
         self.linked.root.symlink_to(self.toolchain.root)
         self.build.mkdir()
         (self.root / "cutlass").symlink_to(self.cutlass)
-        source.copy_to(self.source)
-        for patch in patches:
-            apply = patch.apply if isinstance(patch, ShippedPatch) else partial(apply_patch, patch)
-            get_reporter().step(f"Patch {patch.name}: {apply(self.source, source.version)}")
+        tree.write(self.source, tree.fingerprints)
         for script in _SCRIPTS:
             shutil.copy(script, self.root)
         self.externals.lay_out(self)
         (self.root / "settings.cmake").write_text(self._format_settings())
-        self._stamp.write_bytes(inputs.encode())
 
     def ask_ninja(self, tool: str, *arguments: str) -> str:
         command = ["ninja", "-C", str(self.build), "-t", tool, *arguments]
         return run(command, f"ninja cannot list the build's {tool}", f"Delete {self.root}.", self.environment())
 
-    def hash_compiled_inputs(self, targets: Sequence[str]) -> str:
+    def read_dependencies(self) -> dict[Path, set[Path]]:
+        """Read the files that each object was compiled from."""
+        records = re.findall(r"(?m)^(\S.*): #deps .*\n((?: +.*\n)*)", self.ask_ninja("deps"))
+        names = {line for _, lines in records for line in lines.splitlines()}
+        paths = {name: Path(os.path.normpath(self.build / name.strip())) for name in names}
+        return {self.build / object_: {paths[name] for name in lines.splitlines()} for object_, lines in records}
+
+    def hash_compiled_inputs(self, targets: Iterable[str]) -> str:
         """Hash the compiled inputs as they are now, and how this folder has them compiled, wherever it lies."""
         settings = self._format_settings()
         # setup.py and CMake can read any file, such as vllm/envs.py, so their outcome counts too.
@@ -153,11 +165,17 @@ class Workspace:
 
     def empty(self, sources: Iterable[str]) -> None:
         """Leave units out by taking their code away. All others keep their flags, and so their place in ccache."""
-        for path in (self.source / name for name in sources):
-            rest = keep_registrations(path.read_bytes())
-            if path.read_bytes() != rest:
-                path.unlink()
-                path.write_bytes(rest)
+        for path in {self.source / name for name in sources}:
+            (whole := self._whole / path.relative_to(self.source)).parent.mkdir(parents=True, exist_ok=True)
+            status = path.rename(whole).stat()
+            path.write_bytes(keep_registrations(whole.read_bytes()))
+            # Each run empties it again, which ninja must not take for an edit.
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    def refill(self) -> None:
+        """Undo `empty`, so that CMake and the choice of groups always see the whole source."""
+        for whole in [file for file in self._whole.rglob("*") if file.is_file()]:
+            whole.replace(self.source / whole.relative_to(self._whole))
 
     def compile_as_host_code(self, units: Iterable[str]) -> None:
         """Have the launcher compile them as C++. As CUDA, even an empty source takes two seconds."""

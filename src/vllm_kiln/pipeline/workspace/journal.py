@@ -1,7 +1,7 @@
 """The launcher's record of each unit's start and end."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -36,6 +36,17 @@ def read_journal(path: Path, since: float = 0) -> dict[str, Event]:
         if event.start >= since:
             events[event.unit] = event
     return events
+
+
+def carry_over(path: Path, build: Path, units: Collection[str], outdated: Collection[Path]) -> None:
+    """Remove the `outdated` objects, and those of other `units`. To the next build, the rest count as cached."""
+    free = {"start": 0, "end": 0, "cpu_seconds": 0, "peak_mib": 0, "cached": True}
+    events = read_journal(path).values()
+    gone = {*outdated, *(build / event.object for event in events if event.unit not in units or event.status != 0)}
+    for object_ in gone:
+        object_.unlink(missing_ok=True)
+    kept = (event.model_copy(update=free) for event in events if build / event.object not in gone)
+    write_atomically(path, "".join(f"{event.model_dump_json()}\n" for event in kept))
 
 
 def write_timeline(events: Iterable[Event], path: Path) -> None:

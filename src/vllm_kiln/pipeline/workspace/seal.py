@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,10 +17,10 @@ from vllm_kiln.pipeline.workspace.folder import Workspace
 _SEAL = "seal.json"
 # Every run writes these afresh.
 _PASSING = re.compile(
-    r"staging|prebuilt|wheel|inputs|unfinished|seal\.json|timeline\.json|sccache|tmp\w+|[^/]+\.(log|whl|partial)"
+    r"staging|installed|unfinished|seal\.json|timeline\.json|sccache|tmp\w+|[^/]+\.(log|whl|partial)"
     r"|src/(build|[^/]+\.egg-info|vllm/_version\.py)"
 )
-_MADE = re.compile(r"(build|units\.jsonl)(/.*)?", re.DOTALL)
+_MADE = re.compile(r"(build|supplied|units\.jsonl)(/.*)?", re.DOTALL)
 # Once CMake has run, nothing of ours changes these. A merged unit that fails is removed.
 _SHIPPED = re.compile(r"src(/(vllm|csrc)(/(?!merged/).*)?)?", re.DOTALL)
 
@@ -57,6 +58,7 @@ class Seal:
             # After a kill nothing vouches for what was made. ninja notices a changed object, and not a changed library.
             for library in self.space.build.rglob("*.so"):
                 library.unlink()
+            shutil.rmtree(self.space.supplied, ignore_errors=True)
         self._write({name: value for name, value in before.items() if not _MADE.fullmatch(name)}, closed=False)
 
     def settle(self) -> None:

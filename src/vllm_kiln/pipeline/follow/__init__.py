@@ -1,0 +1,1 @@
+"""Keeping a work folder configured and packaged as its source changes."""

@@ -1,0 +1,120 @@
+"""The work folder follows the source in place, unless CMake has to run again. Then it starts from nothing.
+
+CMake's cache and its generators' files remember earlier runs, so only a new folder is sure to give a cold build's
+bytes. ccache refills it.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from vllm_kiln.base.files import hash_text
+from vllm_kiln.base.findings import sample
+from vllm_kiln.base.progress import get_reporter
+from vllm_kiln.base.values import Frozen
+from vllm_kiln.pipeline.follow.configuration import Configuration, configure_apart, regroup
+from vllm_kiln.pipeline.follow.packaging import Packaging, package
+from vllm_kiln.pipeline.inputs.gathering import Inputs
+from vllm_kiln.pipeline.merge.groups import Group
+from vllm_kiln.pipeline.workspace.folder import Workspace
+from vllm_kiln.pipeline.workspace.journal import carry_over
+from vllm_kiln.pipeline.workspace.tree import Changes, Tree
+from vllm_kiln.records.code import hash_code
+from vllm_kiln.records.plan import Plan
+from vllm_kiln.sources.compiled import is_compiled_input
+
+
+class State(Frozen):
+    """This is what a work folder holds."""
+
+    # A hash of all that it was made from, but for the source and its version.
+    setting: str
+    files: dict[str, str]
+    # None with --reuse-release, which runs no CMake.
+    configuration: Configuration | None
+    packaging: Packaging
+
+    @property
+    def plan(self) -> Plan:
+        return self.configuration.plan if self.configuration else Plan(targets=(), units=())
+
+    def list_read_by_cmake(self) -> dict[str, str]:
+        """List the fingerprints of the files that CMake has read although they are not compiled inputs by name."""
+        opened = self.configuration.reading.opened or () if self.configuration else ()
+        return {name: self.files[name] for name in sorted(opened) if name in self.files and not is_compiled_input(name)}
+
+
+def _hash_setting(space: Workspace, inputs: Inputs) -> str:
+    compilation = inputs.compilation
+    parts = (
+        hash_code(),
+        space.target.profile.digest(),
+        space.describe_setting(),
+        compilation.model_dump_json(include={"cutlass", "toolchain", "externals", "left_out", "reuse_release"}),
+        inputs.externals.route,
+    )
+    return hash_text(repr(parts))
+
+
+def _get_pinned_groups(inputs: Inputs) -> tuple[Group, ...] | None:
+    return inputs.repeated_lock.merged if inputs.repeated_lock else None
+
+
+def _find_outdated(space: Workspace, changed: Collection[str]) -> list[Path]:
+    """Find the objects that were compiled from these files. ninja goes by times, and a clock may be set back."""
+    paths = {space.source / name for name in changed}
+    return [object_ for object_, read in space.read_dependencies().items() if paths & read] if paths else []
+
+
+def _follow_edits(
+    space: Workspace, inputs: Inputs, tree: Tree, earlier: Configuration, changes: Changes
+) -> Configuration:
+    """Follow changes that leave CMake's own choices as they are."""
+    edited = [name for name in changes.edited if is_compiled_input(name)]
+    outdated = _find_outdated(space, edited)
+    configuration = regroup(space, tree, earlier, edited, _get_pinned_groups(inputs))
+    if changes.names or configuration.groups != earlier.groups:
+        carry_over(space.journal, space.build, {unit.source for unit in configuration.plan.units}, outdated)
+    return configuration
+
+
+def _update(space: Workspace, inputs: Inputs, tree: Tree, earlier: State) -> State | None:
+    """Bring the folder up to date, or give None if that takes a new one."""
+    changes = tree.find_changes(earlier.files)
+    space.refill()
+    tree.write(space.source, changes.names)
+    configuration = earlier.configuration
+    if configuration and (upsetting := configuration.reading.find_upsetting(space.source, changes)):
+        get_reporter().step(f"CMake has to run again, for {', '.join(sample(upsetting))}")
+        return None
+    packaging = earlier.packaging if earlier.packaging.holds_after(space, changes) else package(space, tree)
+    if configuration and packaging.cmake_command != earlier.packaging.cmake_command:
+        get_reporter().step("CMake has to run again, since setup.py gives it other settings")
+        return None
+    configuration = configuration and _follow_edits(space, inputs, tree, configuration, changes)
+    return State(setting=earlier.setting, files=tree.fingerprints, configuration=configuration, packaging=packaging)
+
+
+def _start(space: Workspace, inputs: Inputs, tree: Tree, setting: str) -> State:
+    space.prepare(tree)
+    configuration = None
+    if not inputs.compilation.reuse_release:
+        configuration = regroup(space, tree, configure_apart(space, tree), (), _get_pinned_groups(inputs))
+    # It comes after CMake, as on a later run, since that may add files to the package.
+    packaging = package(space, tree)
+    return State(setting=setting, files=tree.fingerprints, configuration=configuration, packaging=packaging)
+
+
+def follow(space: Workspace, inputs: Inputs, tree: Tree) -> State:
+    """Leave the work folder with this source, configured and packaged. Only what has changed is done again."""
+    setting = _hash_setting(space, inputs)
+    state = None
+    with suppress(OSError, ValueError):
+        state = State.model_validate_json(space.state.read_bytes())
+    # If this is cut short, nothing says what the folder holds.
+    space.forget()
+    if state:
+        state = _update(space, inputs, tree, state) if state.setting == setting else None
+    state = state or _start(space, inputs, tree, setting)
+    space.state.write_text(state.model_dump_json(), encoding="utf-8")
+    return state

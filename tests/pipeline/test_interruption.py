@@ -102,7 +102,9 @@ def test_no_compiler_outlives_a_stop_no_finished_unit_compiles_again_and_a_kille
     assert len(list(held.out.glob("*.whl"))) == 1
 
 
-def test_two_builds_in_one_cache_take_turns(profiles, arm_wheel, tmp_path):
+def test_two_builds_in_one_cache_take_turns(profiles, arm_wheel, cache, tmp_path):
+    for kind in ("work", "libraries"):  # So that the first takes long enough for the second to meet it.
+        shutil.rmtree(cache.root / kind, ignore_errors=True)
     options = ["--profile", profiles["thor"], "--vllm", TOY, "--release-wheel", arm_wheel, "--cutlass", "bundled"]
     builds = [
         subprocess.Popen([*KILN, "build", *options, "--out", tmp_path / name], stderr=subprocess.PIPE, text=True)

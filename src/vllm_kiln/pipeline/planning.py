@@ -116,6 +116,8 @@ def planning(request: Request, cache: Cache) -> Iterator[Planned]:
         tree = read_tree(inputs.source, inputs.patches)
         state = follow(space, inputs, tree)
         shutil.rmtree(space.staging, ignore_errors=True)
+        for rejected in root.glob("*.whl"):
+            rejected.unlink()
         kept_supply = read_kept_supply(space, supply_key := _hash_supply_inputs(inputs, state.plan, check))
         supply = kept_supply or _stage_supply(space, inputs, state.plan, check)
         notes = _pass_gate_1(space, inputs, state.plan, supply)

@@ -1,6 +1,7 @@
 """An existing wheel made native for one GPU, with no C++ compiled."""
 
 import shutil
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from vllm_kiln.base.errors import GateError, InputError, refusing
 from vllm_kiln.base.files import require_disk
 from vllm_kiln.base.findings import sample
 from vllm_kiln.base.values import Minor
+from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.machine import Capacity
@@ -96,4 +98,9 @@ def retarget_wheel(
         )
         name = "-".join(["vllm", version, *wheel.name.split("-")[-3:]])
         supply = Supply(survey.find_origins(rewrite), dropped=survey.dropped)
-        return finish(tree, name, lock, survey.check, supply, out, gate3, Built())
+        # Most of its members serve the next retarget as they are, unless another zlib would compress them otherwise.
+        last = root / f"vllm-last-zlib{zlib.ZLIB_RUNTIME_VERSION}.whl"
+        built = Built(compressed=last if not locked and is_sound(last) else None)
+        published = finish(tree, name, lock, survey.check, supply, out, gate3, built)
+        record_checksum(shutil.copyfile(published.wheel, last))
+        return published

@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from vllm_kiln.base.files import GIB, MIB
-from vllm_kiln.wheels.archive import find_dist_info, open_compressed
-from vllm_kiln.wheels.contents import read_blocks
-from vllm_kiln.wheels.record import hash_for_record
+from vllm_kiln.wheels.archive import open_compressed
+from vllm_kiln.wheels.contents import Files, read_blocks
+from vllm_kiln.wheels.record import hash_for_record, read_hashes
 
 _EPOCH = (1980, 1, 1, 0, 0, 0)
 
@@ -63,11 +63,6 @@ def list_files(tree: Path) -> dict[str, Path]:
     return {f"{folder}/{name}"[start:]: Path(folder, name) for folder, _, names in os.walk(tree) for name in names}
 
 
-def _read_hashes(wheel: zipfile.ZipFile) -> dict[str, str]:
-    rows = csv.reader(io.StringIO(wheel.read(f"{find_dist_info(wheel)}/RECORD").decode()))
-    return {name: digest for name, digest, _ in rows}
-
-
 def _copy_member(earlier: zipfile.ZipFile, wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
     """Add the member as `earlier` has compressed it, for which zipfile has no method."""
     original = earlier.getinfo(member.filename)
@@ -89,7 +84,7 @@ def pack_files(files: Mapping[str, Path], info: str, path: Path, compressed: Pat
     writer = csv.writer(rows, lineterminator="\n")
     with zipfile.ZipFile(path, "w") as wheel, ExitStack() as stack:
         earlier = stack.enter_context(zipfile.ZipFile(compressed)) if compressed else None
-        known = _read_hashes(earlier) if earlier else {}
+        known = read_hashes(Files.packed(earlier)) if earlier else {}
         for name in sorted(files, key=lambda name: (".dist-info/" in name, name)):
             if name.startswith(record):
                 continue  # With its signatures, if any: they are for the old RECORD.

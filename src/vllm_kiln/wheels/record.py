@@ -24,6 +24,12 @@ def hash_for_record(blocks: Iterable[bytes], algorithm: str = "sha256") -> str:
     return f"{algorithm}={base64.urlsafe_b64encode(digest.digest()).decode().rstrip('=')}"
 
 
+def read_hashes(files: Files) -> dict[str, str]:
+    """Read what the RECORD says of each file."""
+    rows = csv.reader(files.text(f"{files.info}/RECORD").decode(errors="replace").splitlines())
+    return {row[0]: "".join(row[1:2]) for row in rows if row and not row[0].endswith("/")}
+
+
 def find_record_faults(files: Files) -> Iterator[Fault]:
     record = f"{files.info}/RECORD"
     if record not in files.names:
@@ -31,11 +37,10 @@ def find_record_faults(files: Files) -> Iterator[Fault]:
         yield from () if files.is_installed else [Fault("there is no RECORD")]
         return
     try:
-        rows = list(csv.reader(files.text(record).decode(errors="replace").splitlines()))
+        hashes = read_hashes(files)
     except csv.Error as error:
         yield Fault(f"the RECORD cannot be read ({error})")
         return
-    hashes = {row[0]: "".join(row[1:2]) for row in rows if row and not row[0].endswith("/")}
     if files.is_installed:
         # An installer also lists bytecode, with no hash, and scripts, which lie elsewhere.
         hashes = {name: text for name, text in hashes.items() if text and name.split("/")[0] in ("vllm", files.info)}

@@ -16,6 +16,8 @@ from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.records.plan import Plan
 from vllm_kiln.records.report import Report
 from vllm_kiln.wheels.archive import open_wheel
+from vllm_kiln.wheels.contents import Files, read_blocks
+from vllm_kiln.wheels.record import hash_for_record, read_hashes
 
 
 @dataclass(frozen=True)
@@ -27,16 +29,17 @@ class SourceFiles:
 
 
 def check_source_files(wheel: Path, files: SourceFiles) -> Iterator[Finding]:
+    """Go by the hashes in the RECORD, which `verify` holds the members to."""
     with open_wheel(wheel) as archive:
-        packed = set(archive.namelist())
-        shared = packed & files.present.keys()
-        faults = {
-            "lacks files of the source": files.present.keys() - packed,
-            "has files that the source has deleted": packed & files.deleted,
-            "has files with other content than the source's": {
-                name for name in shared if archive.read(name) != files.present[name].read_bytes()
-            },
-        }
+        packed = read_hashes(Files.packed(archive))
+    shared = packed.keys() & files.present.keys()
+    faults = {
+        "lacks files of the source": files.present.keys() - packed.keys(),
+        "has files that the source has deleted": packed.keys() & files.deleted,
+        "has files with other content than the source's": {
+            name for name in shared if packed[name] != hash_for_record(read_blocks(files.present[name]))
+        },
+    }
     for fault, names in faults.items():
         if names:
             remedy = "If a patch or the source's setup.py does that, correct it. Otherwise, please report it."

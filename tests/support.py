@@ -218,8 +218,7 @@ def official_wheel(compiler, folder):
     compiler.run(compiler.toolchain.gnu("g++"), unit("int main() {}", "", "-x", "c++"), "-o", folder / "vllm-rs")
     files |= {
         "vllm/vllm-rs": folder / "vllm-rs",
-        "vllm/__init__.py": TOY / "vllm/__init__.py",
-        "vllm/engine.py": TOY / "vllm/engine.py",
+        **{f"vllm/{module.name}": module for module in sorted(TOY.glob("vllm/*.py"))},
         "vllm/_version.py": "__version__ = version = '0.35.0'\n",
         "vllm/tuning.json": TOY / "vllm/tuning.json",
         "vllm/third_party/triton_kernels/__init__.py": "",

@@ -28,6 +28,7 @@ from vllm_kiln.pipeline.plan.cmake import configure
 from vllm_kiln.pipeline.planned import Planned
 from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.pipeline.workspace.journal import read_journal
+from vllm_kiln.pipeline.workspace.tree import read_tree
 from vllm_kiln.records.plan import Plan
 from vllm_kiln.sources.externals import DECLARATIONS, External
 
@@ -84,7 +85,8 @@ def configure_stock(ready: Planned, root: Path, *projects: External) -> tuple[St
     externals = FromSource(projects=projects) if projects else Place()
     stock = Stock(root, ours.cache, ours.target, ours.toolchain, ours.cutlass, externals=externals)
     # These change no command: they let setup.py stop after configuring.
-    stock.prepare(ready.inputs.source, [patch for patch in ready.inputs.our_patches if patch.stated.packaging], "stock")
+    packaging = [patch for patch in ready.inputs.our_patches if patch.stated.packaging]
+    stock.prepare(read_tree(ready.inputs.source, packaging))
     wanted = [project.pin.name for project in projects]
     stock.empty(str(path) for path in stock.source.glob(f"{DECLARATIONS}/*.cmake") if path.stem not in wanted)
     return stock, configure(stock)

@@ -36,7 +36,7 @@ _GROUPS = {
 # Each command's module in this package.
 _MODULES = {name: name for names in _GROUPS.values() for name in names} | {
     **dict.fromkeys(("profiles", "resolve"), "targets"),
-    **dict.fromkeys(("install", "env"), "serve"),
+    "env": "serve",
     "plan": "build",
     "retarget": "verify",
 }

@@ -34,6 +34,8 @@ from vllm_kiln.wheels.record import Fault, find_record_faults
 from vllm_kiln.wheels.tags import Labels, read_labels
 
 _LOCK = f"vllm-*.dist-info/{LOCK}"
+# In site-packages. Its second line puts the checkout of `install --editable` on Python's path.
+CHECKOUT_LINK = "vllm-checkout.pth"
 # A release has about 70 MB of Python.
 _MAX_KEPT_BYTES = 256 * MIB
 
@@ -154,6 +156,18 @@ def find_site_packages(path: Path, project: str) -> Path | None:
     return next((site for site in (prefix, *nested) if any(site.glob(f"{project}-*.dist-info"))), None)
 
 
+def find_checkout(site: Path) -> Path | None:
+    """Find the checkout of an editable install, ours or vLLM's own. Its libraries lie there too."""
+    if (site / "vllm").is_dir():
+        return None
+    with suppress(OSError, ValueError, LookupError):
+        return Path((site / CHECKOUT_LINK).read_text(encoding="utf-8").split("\n")[1])
+    for origin in site.glob("vllm-*.dist-info/direct_url.json"):
+        with suppress(ValueError, LookupError, TypeError):
+            return Path(unquote(urlparse(json.loads(origin.read_bytes())["url"]).path))
+    return None
+
+
 def require_sound_files(wheel: Distribution) -> None:
     """Refuse damaged files before they go into another wheel, whose new RECORD would vouch for them."""
     if wheel.contents.record:
@@ -167,11 +181,7 @@ def read_environment(path: Path) -> Distribution:
             f"vLLM is not installed in {path}.", "Give a wheel, a library, or the folder or python of an environment."
         )
     info = next(site.glob("vllm-*.dist-info"))
-    root = site
-    if not (site / "vllm").is_dir() and (info / "direct_url.json").is_file():
-        # An editable install keeps its libraries in the checkout.
-        with suppress(ValueError, LookupError, TypeError):
-            root = Path(unquote(urlparse(json.loads((info / "direct_url.json").read_bytes())["url"]).path))
+    root = find_checkout(site) or site
     if not os.access(root / "vllm", os.R_OK | os.X_OK):
         raise InputError(f"vLLM's folder {root / 'vllm'} is missing or cannot be read.", "Install vLLM there again.")
     metadata = BytesHeaderParser().parsebytes((info / "METADATA").read_bytes().removeprefix(BOM_UTF8))

@@ -159,6 +159,9 @@ class Request:
     commit_wheels: Annotated[
         Text, Option("--commit-wheels URL", "Where vLLM's wheels for each commit are.", _LOCATION)
     ] = commits.UPSTREAM
+    line_info: Annotated[
+        bool, Option("--line-info", "Add the kernels' source lines, for a profiler.", _COMPILE_RULE & ~Trait.MATRIX)
+    ] = False
 
     @model_validator(mode="wrap")
     @classmethod
@@ -171,6 +174,11 @@ class Request:
             flags = {name: option.flags[0] for name, option in OPTIONS.items()}
             problems = describe_problems(error, lambda place: flags.get(place.partition(".")[0], place))
             raise InputError(f"{problems}.", "`vllm-kiln build --help` shows what each option takes.") from None
+
+    @property
+    def is_editable(self) -> bool:
+        """Say whether the libraries are for a checkout, and not for a wheel."""
+        return False
 
     @property
     def python_version(self) -> Minor | None:

@@ -104,6 +104,12 @@ def _fetch_cutlass(request: Request, cache: Cache, source: Source, target: Targe
     return fetch_cutlass(cache, source, wheel, route, request.cutlass_url, has_machete, is_moved)
 
 
+def _choose_flags(request: Request) -> dict[str, str]:
+    flags = DEBUG_FLAGS if request.debug_info else FLAGS
+    with_lines = {"compile_cuda": f"{flags.get('compile_cuda', flags['compile'])} -lineinfo"}
+    return flags | with_lines if request.line_info else flags
+
+
 def _require_disk(request: Request, cache: Cache, pins: ToolchainPins) -> None:
     has_toolchain = cache.has(provision.name_toolchain_entry(pins, request.own))
     require_disk(cache.root, DISK_GIB + (0 if has_toolchain else provision.DISK_GIB))
@@ -144,7 +150,7 @@ def _pin_inputs(
         cutlass=cutlass.pin,
         toolchain=pins,
         environment=target.environment() | {_VERSION: version},
-        flags=DEBUG_FLAGS if request.debug_info else FLAGS,
+        flags=_choose_flags(request),
         externals=compiled,
         taken=tuple(taken.values()),
         left_out=left_out,

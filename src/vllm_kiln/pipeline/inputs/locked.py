@@ -76,6 +76,7 @@ def fill_request(request: Request, lock: BuildLock) -> Request:
         torch=pinned.torch or None,
         external=(*(f"{pin.name}={pin.origin.rpartition('@')[0]}@{pin.revision}" for pin in cloned), *request.external),
         debug_info="-g" in pinned.flags.get("compile", "").split(),
+        line_info="-lineinfo" in pinned.flags.get("compile_cuda", "").split(),
         reuse_release=pinned.reuse_release,
     )
 

@@ -39,10 +39,13 @@ def name_version(
     """Name it. `replaced` are the projects that the user has given in place of the pinned ones."""
     chosen = (patch for patch in patches if isinstance(patch, Patch) or patch.stated.opt_in)
     changes = [*(patch.sha256 for patch in chosen), *(pin.revision for pin in replaced)]
+    commit = find_commit(source)
+    origin = (commit and f"g{commit[:9]}", _is_unnamed(request, source) and f"s{source.sha256[:7]}")
     labels = (
         request.torch and f"torch{Version(request.torch).base_version}",
-        (commit := find_commit(source)) and f"g{commit[:9]}",
-        _is_unnamed(request, source) and f"s{source.sha256[:7]}",
+        # A checkout's Python is whatever it is when it runs.
+        *(["editable"] if request.is_editable else origin),
+        request.line_info and "lineinfo",
         changes and f"p{hash_text(repr(changes))[:7]}",
         # A partial wheel, or one of official libraries, must never pass for a whole one.
         f"partial{left_out.label}" if left_out else request.reuse_release and "retargeted",

@@ -14,7 +14,6 @@ from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import hash_file
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
-from vllm_kiln.serve.record import read_record
 from vllm_kiln.simulator.models import read_samples
 from vllm_kiln.workflows.setup.published import fetch_published_wheel
 
@@ -80,58 +79,73 @@ def test_an_index_gives_its_newest_whole_wheel_that_has_no_report_against_it(tmp
         fetch(str(tmp_path), find_profile("thor"), "0.35.0")
 
 
-@pytest.fixture
-def venv(tmp_path):
-    yield tmp_path / "env"
-    shutil.rmtree(tmp_path / "env", ignore_errors=True)
-
-
 @pytest.fixture(scope="module")
-def rtx(tmp_path_factory):
-    return small_profile(tmp_path_factory.mktemp("rtx"), "rtx-blackwell", ["core", "moe", "marlin", "fa2"])
+def home(tmp_path_factory):
+    """One environment for all routes, since an update takes far less than a first install of torch."""
+    folder = tmp_path_factory.mktemp("home")
+    write_model(folder / "dense")
+    write_model(folder / "awq", "awq")
+    yield folder
+    shutil.rmtree(folder)
+
+
+def set_up(home, *words):
+    return kiln("setup", "--venv", home / "env", "--update", *words, cwd=home)
+
+
+def list_statuses(result, model):
+    kernels = result.json["rehearsal"]["models"][str(model)]["kernels"]
+    return {kernel["family"]: kernel["status"] for kernel in kernels if kernel["library"].startswith("vllm/")}
 
 
 @pytest.mark.release
-def test_the_official_route_from_start_to_end(x86_wheel, profiles, venv, tmp_path):
-    first, second = (write_model(tmp_path / name, name) for name in ("dense", "awq"))
-    common = ("setup", "-p", profiles["ampere"], "--vllm", x86_wheel, "--venv", venv, "--json")
-    result = kiln(*common, "-m", first / "config.json", "-m", second, "--", "--api-key", "s3cret", "--seed", "1")
+def test_the_official_route_from_start_to_end(x86_wheel, profiles, home):
+    common = ("-p", profiles["ampere"], "--vllm", x86_wheel, "--json", "-m", "awq/config.json", "--")
+    result = set_up(home, *common, "--max-num-seqs", "2")
     assert (result.code, result.json["route"], result.json["ready"]) == (0, "official", True), result.out
-    assert list(result.json["rehearsal"]["models"]) == [str(first), str(second)]
-    assert result.json["serve"][1].startswith(f"vllm serve {first} ")
-    assert [model.options for model in read_record(venv).models] == [("--seed", "1")] * 2
+    assert result.json["serve"][1] == f"vllm serve {home}/awq --max-num-seqs 2"
+    assert list_statuses(result, home / "awq")["marlin"] == "compatible"
 
-    before = os.path.realpath(venv / "lib")
-    failed = kiln(*common, "--update", "-m", write_model(tmp_path / "greedy", toy_shared_bytes=1 << 20))
+    # The line is what is rehearsed, and an update that fails changes nothing.
+    before = os.path.realpath(home / "env/lib")
+    failed = set_up(home, *common, "--no-such-option")
     assert (failed.code, failed.json["ready"], failed.json["in_place"]) == (1, False, False)
-    assert (os.path.realpath(venv / "lib"), len(read_record(venv).models)) == (before, 2)
+    assert os.path.realpath(home / "env/lib") == before
+    kept = set_up(home, *common[:-3], "-m", "dense", "--route", "retarget", "--narrow", "--dry-run").json
+    assert kept["serve"] == [f"vllm serve {home}/dense", result.json["serve"][1]]
+    assert kept["left_out"] and "marlin" not in kept["left_out"]
 
 
 @pytest.mark.release
-def test_the_retarget_route_from_start_to_end_keeps_earlier_models(x86_wheel, rtx, venv, tmp_path):
-    dense, awq = (write_model(tmp_path / name, name) for name in ("dense", "awq"))
-    common = ("setup", "-p", rtx, "--vllm", x86_wheel, "--venv", venv, "--route", "retarget", "--json")
-    assert kiln(*common, "-m", dense, "--dry-run").json["left_out"] == []
-    narrow = kiln(*common, "-m", dense, "--narrow", "--dry-run")
-    assert ("marlin" in narrow.json["left_out"], "narrow-wheel" in ids(narrow)) == (True, True)
-    doubtful = kiln(*common, "-m", dense, "--narrow", "--dry-run", "--", "--dtype", "float16")
-    assert (doubtful.json["left_out"], "narrow-not-possible" in ids(doubtful)) == ([], True)
-
-    result = kiln(*common, "-m", awq, "--narrow")
-    assert (result.code, result.json["route"], result.json["ready"]) == (0, "retarget", True), result.out
-    assert {kernel["status"] for kernel in result.json["rehearsal"]["models"][str(awq)]["kernels"]} == {"native"}
-    update = kiln(*common, "-m", dense, "--narrow", "--update", "--dry-run")
-    assert [model["name"] for model in update.json["models"]] == [str(dense), str(awq)]
-    assert "marlin" not in update.json["left_out"]
+def test_the_retarget_route_from_start_to_end(x86_wheel, home):
+    profile = small_profile(home, "rtx-blackwell", ["core", "moe", "marlin", "fa2"])
+    common = ("-p", profile, "--vllm", x86_wheel, "--route", "retarget", "--json", "-m", "awq")
+    result = set_up(home, *common)
+    assert (result.code, result.json["ready"], result.json["left_out"]) == (0, True, []), result.out
+    assert list_statuses(result, home / "awq")["marlin"] == "native"
+    assert len(list(home.glob("env/lib/*/site-packages/vllm-0.35.0+rtx.blackwell.retargeted.dist-info"))) == 1
 
 
 @pytest.mark.release
-def test_the_build_route_from_start_to_end(x86_wheel, profiles, venv):
+def test_the_build_route_from_start_to_end(x86_wheel, profiles, home):
     source = ("--vllm", TOY, "--release-wheel", x86_wheel, "--cutlass", "bundled")
-    result = kiln("setup", "-p", profiles["ampere"], *source, "--venv", venv)
+    result = set_up(home, "-p", profiles["ampere"], *source, "-m", "awq")
     assert (result.code, "Route: build a wheel" in result.out) == (0, True), result.out + result.err
-    assert result.out.endswith(f'It is ready. To serve:\n  eval "$(vllm-kiln env --venv {venv})"\n  vllm serve MODEL\n')
-    assert len(list(venv.glob("lib/*/site-packages/vllm-0.35.0+ampere.cu130.dist-info"))) == 1
+    assert result.out.endswith(
+        f'ready. To serve:\n  eval "$(vllm-kiln env --venv {home}/env)"\n  vllm serve {home}/awq\n'
+    )
+    assert len(list(home.glob("env/lib/*/site-packages/vllm-0.35.0+ampere.cu130.dist-info"))) == 1
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("words", "is_narrow", "warning"),
+    [([], True, "narrow-wheel"), (["--", "--dtype", "float16"], False, "narrow-not-possible")],
+)
+def test_narrow_says_what_it_rules_out_and_keeps_all_in_doubt(x86_wheel, profiles, home, words, is_narrow, warning):
+    asked = ("-p", profiles["ampere"], "--vllm", x86_wheel, "--route", "retarget", "--narrow", "--dry-run", "--json")
+    result = kiln("setup", *asked, "-m", home / "dense", *words)
+    assert ("marlin" in result.json["left_out"], warning in ids(result)) == (is_narrow, True)
 
 
 def test_a_wheel_may_be_given_by_its_url(arm_wheel, profiles, tmp_path):

@@ -91,7 +91,7 @@ def _describe_plan(goal: Goal, plan: Plan) -> dict[str, object]:
 @taking_build_options(names=BUILD_OPTIONS)
 def setup(
     serve_options: Annotated[
-        list[str] | None, Argument(metavar="[-- OPTIONS]", help="Options of `vllm serve`. They win over ours.")
+        list[str] | None, Argument(metavar="-- OPTIONS", help="Options of `vllm serve`. They win over ours.")
     ] = None,
     model: Annotated[
         list[str] | None,

@@ -79,11 +79,6 @@ def list_visible_gpus(profile: Profile, hardware: Hardware) -> tuple[Gpu, ...]:
     return tuple(gpu if hardware.wsl and gpu.memory_gib else gpu.model_copy(update=total) for gpu in gpus)
 
 
-def measure_gpu_memory(profile: Profile, hardware: Hardware) -> float | None:
-    """Add up the GiB of this profile's visible GPUs."""
-    return sum(gpu.memory_gib for gpu in list_visible_gpus(profile, hardware)) or None
-
-
 def choose_driver(profile: Profile, asked: str | None = None, hardware: Hardware | None = None) -> Minor:
     """Take the CUDA that the user gave, or that of the `hardware` if it has this GPU, or else the platform's."""
     if given := parse_minor("--driver-cuda", asked):

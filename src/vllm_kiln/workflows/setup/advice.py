@@ -126,7 +126,7 @@ class Adviser:
         if asked is None and unfit and not offer.works:
             return self._advise_build(unfit, offer.faults)
         if asked is None and reports:
-            return self._advise_build(f"{name} has {reports[0].family} only as PTX, and {reports[0]}.")
+            return self._advise_build(f"{name} has some kernels only as PTX, and {reports[0]}.")
         if asked is Route.RETARGET and unfit:
             raise GateError(unfit, "Leave --route out.", offer.faults)
         findings = [Finding.warning("reported-wrong", f"{report}.", "Leave --route out.") for report in reports]

@@ -21,9 +21,11 @@ from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.progress import Reporter, reporting_to
 from vllm_kiln.cli.serve import describe_outcome
+from vllm_kiln.records.rehearsal import ModelResult, Rehearsal
 from vllm_kiln.serve.generations import Generations
 from vllm_kiln.serve.install import require_room_for, staging
 from vllm_kiln.serve.record import ServedModel, read_record
+from vllm_kiln.simulator.models import open_models
 from vllm_kiln.toolchain.pypi import DiskFullError
 from vllm_kiln.workflows.install import make_ready
 
@@ -80,6 +82,7 @@ def run_killed(work, moment, delay=0.0):
     return events
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("kind", ["plain", "ours"])
 def test_sigkill_at_ten_seeded_moments_leaves_the_old_or_the_new(site, kind):
     if kind == "plain":
@@ -267,6 +270,38 @@ def test_the_command_goes_back_and_forth_and_activate_follows(site):
     script = '. "$0/bin/activate"; echo "$VIRTUAL_ENV"; command -v vllm'
     said = subprocess.run(["bash", "-c", script, site.venv], capture_output=True, text=True).stdout
     assert said.split() == [str(site.venv), str(site.venv / "bin/vllm")]
+
+
+def test_earlier_models_are_rehearsed_again_and_their_verdicts_decide(site, monkeypatch):
+    verdicts = {}
+
+    def rehearse(_cache, _python, setting, models, _compile_ahead):
+        said = {model.name: verdicts.get((model.name, *model.serve_options), "starts") for model in models}
+        empty = {"layers": 1, "kernels": (), "flashinfer": {}, "error": ""}
+        results = {
+            name: ModelResult(started=verdict == "starts", verdict=verdict, **empty) for name, verdict in said.items()
+        }
+        facts = {"subject": "vllm", "profile": "ampere", "driver_cuda": setting.driver, "eager": False, "findings": ()}
+        return Rehearsal(ok="fails" not in said.values(), models=results, **facts)
+
+    def update(wheel, name, *options):
+        models = open_models([site.folder / name], options)
+        outcome = make_ready(site.cache, site.order(wheel), None, passed_over=EVERY_FINDING, models=models)
+        return describe_outcome(outcome, site.venv, []), read_state(site.venv)
+
+    monkeypatch.setattr("vllm_kiln.workflows.install.rehearse", rehearse)
+    for name in ("broken", "first", "second"):
+        write_files(site.folder / name, {"config.json": '{"model_type": "toy"}', "model.safetensors": ""})
+    verdicts[(str(site.folder / "broken"),)] = "fails"
+    assert update(site.old, "broken") == ("It is installed. Mend the errors above, then serve:", "old")
+    assert update(site.old, "first", "--dtype", "half") == ("It is ready. To serve:", "old")
+    verdicts[first := (str(site.folder / "first"), "--dtype", "half")] = "fails"
+    assert update(site.new, "second")[1] == "old"
+    verdicts[first] = "not-shown"
+    assert update(site.new, "second") == (
+        "It is installed, but a rehearsal could not show that it starts. To try it:",
+        "new",
+    )
 
 
 def test_earlier_models_are_recorded_without_their_keys(site):

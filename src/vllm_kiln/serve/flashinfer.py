@@ -26,7 +26,8 @@ PACKAGE = "flashinfer-python"
 INTERFACES = ("torch", "apache-tvm-ffi")
 _PREBUILT = "flashinfer-jit-cache"
 _CUBINS = "flashinfer-cubin"
-_MODULES = "flashinfer/data/aot/"
+# Where FlashInfer looks for built modules. Older releases look only in the second, if it exists.
+_MODULES = ("flashinfer/data/aot/", "flashinfer_jit_cache/")
 
 
 def is_prebuilt(name: str) -> bool:

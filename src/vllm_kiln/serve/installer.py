@@ -52,13 +52,13 @@ class Installer:
         staying = {row[0] for package in packages.values() if package.name not in leaving for row in package.rows}
         for name in leaving:
             write_rows(packages[name], (row for row in packages[name].rows if row[0] not in staying))
-        arguments = ("pip", "uninstall", "--python", self.environment.python, *leaving)
+        arguments = ("pip", "uninstall", f"--python={self.environment.python}", *leaving)
         pypi.run_uv(self.cache, *arguments, failure=f"Removing {', '.join(leaving)} failed")
 
     def resolve(self, requirements: Sequence[str], *options: str, failure: str) -> str:
         """Have uv pin these requirements alone, without what they need."""
         with pypi.writing_list(requirements) as listing:
-            arguments = ("--python", self.environment.python, "--no-deps", "--no-header", "--no-annotate", *options)
+            arguments = (f"--python={self.environment.python}", "--no-deps", "--no-header", "--no-annotate", *options)
             return pypi.run_uv(self.cache, "pip", "compile", *arguments, listing, failure=failure)
 
     def look_up(self, requirements: Sequence[str], *options: str, failure: str) -> list[Entry]:

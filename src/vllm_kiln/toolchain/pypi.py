@@ -3,17 +3,20 @@
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from uv import find_uv_bin
 
 from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.files import hash_text
 from vllm_kiln.base.network import get_index_url, require_network
 from vllm_kiln.base.process import make_environment, run
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
+from vllm_kiln.cache.checksums import fingerprint_tree
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.policy.manylinux import GLIBC
 from vllm_kiln.toolchain.edits import find_edited_packages, find_installed_records
@@ -62,11 +65,41 @@ def run_uv(cache: Cache, *arguments: str | Path, failure: str) -> str:
         raise
 
 
+def _name_stamps(cache: Cache, records: Iterable[Path]) -> dict[Path, Path]:
+    """Name a stamp for each package, by its hashes and by the sizes and times of the copy that uv unpacked."""
+    unpacked = defaultdict(list)
+    for info in sorted(cache.root.glob("uv/archive-*/*/*.dist-info")):
+        unpacked[info.name].append(info.parent)
+    stamps = {}
+    for record in (record for record in records if record.parent.name in unpacked):
+        # A script holds the path of its environment.
+        rows = [
+            row for row in record.read_text("utf-8").splitlines() if not row.startswith(("../", record.parent.name))
+        ]
+        with suppress(FileNotFoundError):
+            copies = [fingerprint_tree(folder, read=False) for folder in unpacked[record.parent.name]]
+            stamps[record] = cache.root / "uv/kiln-sound" / hash_text(ascii([rows, copies]))
+    return stamps
+
+
+def _find_edited(cache: Cache, records: Collection[Path]) -> list[str]:
+    """Hash only what has changed in the cache since it was last found sound. All of vLLM's would take 12 seconds."""
+    stamps = _name_stamps(cache, records)
+    unknown = [record for record in records if not (record in stamps and stamps[record].exists())]
+    # Once more with all, since a file may be that of another package which has it too.
+    if find_edited_packages(unknown) and (edited := find_edited_packages(records)):
+        return edited
+    for stamp in stamps.values():
+        stamp.parent.mkdir(exist_ok=True)
+        stamp.touch()
+    return []
+
+
 def pip_install(cache: Cache, folder: Path, *arguments: str | Path, failure: str) -> None:
     """Run `uv pip install` into `folder`, and once more if what it took from its cache had been edited there."""
     before = find_installed_records(folder).items()
     run_uv(cache, "pip", "install", *arguments, failure=failure)
-    if edited := find_edited_packages([record for record, _ in find_installed_records(folder).items() - before]):
+    if edited := _find_edited(cache, [record for record, _ in find_installed_records(folder).items() - before]):
         get_reporter().warn(f"Files of {', '.join(edited)} were edited in the cache, so they are fetched again.")
         run_uv(cache, "cache", "clean", "--force", *edited, failure=failure)
         run_uv(

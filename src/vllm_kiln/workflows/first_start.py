@@ -20,6 +20,7 @@ from vllm_kiln.pipeline.compile.turn_keeper import keeping_turns
 from vllm_kiln.records.rehearsal import Recipe
 from vllm_kiln.serve.modules import KIND, Module, ModuleCompiler, Unit
 
+# The first is as `sampling` was measured, and the second a guess from vLLM's own CUTLASS units.
 _LIGHT = Cost(40, LIGHT_JOB_MIB)
 _HEAVY = Cost(100, HEAVY_JOB_MIB)
 # Modules made of CUTLASS's templates.
@@ -104,6 +105,10 @@ def compile_ahead(
     jobs: int | None = None,
 ) -> None:
     compiler = ModuleCompiler(cache, environment, variables, _name_gpus(profile))
+    # An editable FlashInfer would have its modules in the user's checkout.
+    recipes = [
+        recipe for recipe in recipes if recipe.destination.resolve().is_relative_to(environment.prefix.resolve())
+    ]
     with cache.scratch() as scratch:
         modules = [compiler.read(recipe, scratch / str(number)) for number, recipe in enumerate(recipes)]
         if pending := [(module, unit) for module in modules for unit in module.units if not cache.has(unit.entry)]:

@@ -21,6 +21,7 @@ from vllm_kiln.records.rehearsal import Recipe, Rehearsal
 from vllm_kiln.serve import flashinfer
 from vllm_kiln.serve.generations import Generations
 from vllm_kiln.serve.install import InstallOptions, Staged, staging
+from vllm_kiln.serve.packages import read_packages
 from vllm_kiln.serve.record import ServedModel, merge_models
 from vllm_kiln.simulator.models import SAMPLE, Model, open_models, read_samples
 from vllm_kiln.simulator.run import Setting, rehearse
@@ -97,7 +98,7 @@ def _rehearse(
         serving = make_serving_variables(environment, system.best, setting.profile)
         variables = make_environment() | serving.prepend_to(make_environment())
         try:
-            compile_ahead(cache, environment, setting.profile, recipes, variables, kernels and kernels.jobs)
+            compile_ahead(cache, environment, setting.profile, recipes, variables, kernels.jobs if kernels else None)
         except BuildError as error:
             if is_disk_full(error.message):
                 raise
@@ -146,7 +147,7 @@ def make_ready(
         rehearsal = None
         if (models or kernels) and not has_errors(findings):
             models = [*models, *_open_earlier(staged, order, findings)]
-            kernels = kernels if flashinfer.PACKAGE in environment.packages else None
+            kernels = kernels if flashinfer.PACKAGE in read_packages(environment) else None
             # A wheel for some models need not start the sample.
             if models or (kernels and not (order.wheel.lock and order.wheel.lock.left_out)):
                 setting = Setting(order.profile, choose_driver(order.profile, driver, system.hardware))

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from vllm_kiln.base.process import make_environment
 from vllm_kiln.base.progress import Reporter
+from vllm_kiln.sources.urls import VLLM_REPOSITORY
 from vllm_kiln.wheels.pack import write_wheel
 
 ROOT = Path(__file__).parent.parent
@@ -110,6 +111,12 @@ def git(folder, *arguments):
     return subprocess.run(
         ["git", *identity, *arguments], cwd=folder, check=True, capture_output=True, text=True
     ).stdout.strip()
+
+
+def name_upstream(repository):
+    """The variables with which git takes this repository for vLLM's own."""
+    key = f"url.{repository.as_uri()}.insteadOf"
+    return {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": key, "GIT_CONFIG_VALUE_0": VLLM_REPOSITORY}
 
 
 def write_files(folder, files):
@@ -211,8 +218,7 @@ def official_wheel(compiler, folder):
     compiler.run(compiler.toolchain.gnu("g++"), unit("int main() {}", "", "-x", "c++"), "-o", folder / "vllm-rs")
     files |= {
         "vllm/vllm-rs": folder / "vllm-rs",
-        "vllm/__init__.py": TOY / "vllm/__init__.py",
-        "vllm/engine.py": TOY / "vllm/engine.py",
+        **{f"vllm/{module.name}": module for module in sorted(TOY.glob("vllm/*.py"))},
         "vllm/_version.py": "__version__ = version = '0.35.0'\n",
         "vllm/tuning.json": TOY / "vllm/tuning.json",
         "vllm/third_party/triton_kernels/__init__.py": "",

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from vllm_kiln.api.arguments import Models, PathLike, ProfileLike, working
-from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.base.values import ensure_list
@@ -11,6 +10,7 @@ from vllm_kiln.host.gpu import choose_driver, find_target
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.simulator import run
 from vllm_kiln.simulator.models import open_models
+from vllm_kiln.sources.official import fetch_named_wheel
 
 
 def rehearse(
@@ -40,4 +40,4 @@ def rehearse(
     setting = run.Setting(target, choose_driver(target, driver_cuda), eager, timeout, memory_mib)
     with working(cache_dir, reporter) as cache:
         opened = open_models(ensure_list(models), list(map(str, serve_options)))
-        return run.rehearse(cache, locate(subject, target.cpu, cache), setting, opened)
+        return run.rehearse(cache, fetch_named_wheel(cache, subject, target.cpu), setting, opened)

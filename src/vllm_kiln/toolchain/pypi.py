@@ -3,24 +3,41 @@
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from uv import find_uv_bin
 
+from vllm_kiln.base.errors import BuildError
+from vllm_kiln.base.files import hash_text
 from vllm_kiln.base.network import get_index_url, require_network
 from vllm_kiln.base.process import make_environment, run
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Minor
+from vllm_kiln.cache.checksums import fingerprint_tree
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.policy.manylinux import GLIBC
 from vllm_kiln.toolchain.edits import find_edited_packages, find_installed_records
 from vllm_kiln.wheels.package import PythonPackage
 
 _REMEDY = "Check the network, the index settings and the versions asked for, then run the same command again."
+_DISK_FULL = re.compile("No space left on device|Disk quota exceeded|File too large|SIGXFSZ")
 # For our own folders in the cache, which nobody is meant to edit. A toolchain then takes almost no disk.
 _LINKED = "--link-mode=hardlink"
+
+
+class DiskFullError(BuildError):
+    """A file could not be written for lack of room."""
+
+
+class UnsatisfiableError(BuildError):
+    """The index answered, and has no such packages, or none that fit together."""
+
+
+def is_disk_full(message: str) -> bool:
+    return _DISK_FULL.search(message) is not None
 
 
 def make_uv_environment(cache: Cache) -> dict[str, str]:
@@ -37,14 +54,52 @@ def make_uv_environment(cache: Cache) -> dict[str, str]:
 def run_uv(cache: Cache, *arguments: str | Path, failure: str) -> str:
     env = make_uv_environment(cache)
     require_network("the Python packages")
-    return run([find_uv_bin(), *arguments], failure, _REMEDY, env)
+    try:
+        return run([find_uv_bin(), *arguments], failure, _REMEDY, env)
+    except BuildError as error:
+        if is_disk_full(error.message):
+            remedy = f"Free some space on that disk, or on that of {cache.root}, then run the same command again."
+            raise DiskFullError(error.message, remedy) from None
+        if "No solution found" in error.message:
+            raise UnsatisfiableError(error.message, _REMEDY) from None
+        raise
+
+
+def _name_stamps(cache: Cache, records: Iterable[Path]) -> dict[Path, Path]:
+    """Name a stamp for each package, by its hashes and by the sizes and times of the copy that uv unpacked."""
+    unpacked = defaultdict(list)
+    for info in sorted(cache.root.glob("uv/archive-*/*/*.dist-info")):
+        unpacked[info.name].append(info.parent)
+    stamps = {}
+    for record in (record for record in records if record.parent.name in unpacked):
+        # A script holds the path of its environment.
+        rows = [
+            row for row in record.read_text("utf-8").splitlines() if not row.startswith(("../", record.parent.name))
+        ]
+        with suppress(FileNotFoundError):
+            copies = [fingerprint_tree(folder, read=False) for folder in unpacked[record.parent.name]]
+            stamps[record] = cache.root / "uv/kiln-sound" / hash_text(ascii([rows, copies]))
+    return stamps
+
+
+def _find_edited(cache: Cache, records: Collection[Path]) -> list[str]:
+    """Hash only what has changed in the cache since it was last found sound. All of vLLM's would take 12 seconds."""
+    stamps = _name_stamps(cache, records)
+    unknown = [record for record in records if not (record in stamps and stamps[record].exists())]
+    # Once more with all, since a file may be that of another package which has it too.
+    if find_edited_packages(unknown) and (edited := find_edited_packages(records)):
+        return edited
+    for stamp in stamps.values():
+        stamp.parent.mkdir(exist_ok=True)
+        stamp.touch()
+    return []
 
 
 def pip_install(cache: Cache, folder: Path, *arguments: str | Path, failure: str) -> None:
     """Run `uv pip install` into `folder`, and once more if what it took from its cache had been edited there."""
     before = find_installed_records(folder).items()
     run_uv(cache, "pip", "install", *arguments, failure=failure)
-    if edited := find_edited_packages([record for record, _ in find_installed_records(folder).items() - before]):
+    if edited := _find_edited(cache, [record for record, _ in find_installed_records(folder).items() - before]):
         get_reporter().warn(f"Files of {', '.join(edited)} were edited in the cache, so they are fetched again.")
         run_uv(cache, "cache", "clean", "--force", *edited, failure=failure)
         run_uv(
@@ -53,11 +108,18 @@ def pip_install(cache: Cache, folder: Path, *arguments: str | Path, failure: str
 
 
 @contextmanager
-def _listing(lines: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    with tempfile.NamedTemporaryFile("w", suffix=".txt") as listing:
+def writing_list(lines: Iterable[str]) -> Iterator[str]:
+    """Give the name of a file with these requirements, which goes with the block."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".txt") as listing:
         listing.write("\n".join(lines))
         listing.flush()
-        yield listing.name, "--only-binary=:all:"
+        yield listing.name
+
+
+@contextmanager
+def _listing(lines: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    with writing_list(lines) as name:
+        yield name, "--only-binary=:all:"
 
 
 def _name_platform(python: Minor, cpu: str, glibc: Minor = GLIBC) -> list[str]:

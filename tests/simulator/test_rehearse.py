@@ -5,16 +5,21 @@ import os
 import runpy
 import sys
 import zipfile
+from dataclasses import replace
 
 import psutil
 import pytest
 from support import ROOT, TOY, kiln, small_profile
 
 from vllm_kiln.api import rehearsing
+from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.process import get_host_cpu
+from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.models.fit import choose_families, choose_parts
-from vllm_kiln.simulator.models import read_samples
+from vllm_kiln.policy.parts import LeftOut
+from vllm_kiln.simulator import run
+from vllm_kiln.simulator.models import open_models, read_samples
 
 pytestmark = pytest.mark.skipif(get_host_cpu() != "x86_64", reason="runs x86-64 wheels")
 
@@ -171,15 +176,58 @@ def test_bad_input_is_refused_before_anything_is_installed(x86_wheel, tmp_path, 
     assert not (tmp_path / "cache/rehearsals").exists()
 
 
+FAMILIES = {"fp8": "cutlass_fp8_sm120", "moe-gptq": "marlin_moe", "moe-nvfp4": "fp4_moe_sm120"}
+
+
+@pytest.fixture(scope="module")
+def real(cache, tmp_path_factory):
+    """One rehearsal on the official wheel. Each model has heads of a size that shows whose attention was launched."""
+    folder = tmp_path_factory.mktemp("real")
+    dense = read_samples().model("dense").files["config.json"]
+    text = {key: value for key, value in dense.items() if key not in ("architectures", "model_type")}
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [24, 20, 20]}
+    tower = {"depth": 2, "hidden_size": 384, "num_heads": 4, "out_hidden_size": 2048, "deepstack_visual_indexes": [0]}
+    configs = {
+        "vision": {
+            "architectures": ["Qwen3VLForConditionalGeneration"],
+            "model_type": "qwen3_vl",
+            "text_config": text | {"vocab_size": 152000, "head_dim": 128, "rope_parameters": rope},
+            "vision_config": tower,
+        },
+        "embedding": {"architectures": ["BertModel"], "model_type": "bert", "hidden_size": 384},
+        "draft": dense | {"head_dim": 64},
+    }
+    for name, config in configs.items():
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+    draft = json.dumps({"model": str(folder / "draft"), "num_speculative_tokens": 2})
+    models = [
+        *open_models([f"sample:{name}" for name in FAMILIES]),
+        *(replace(open_models([folder / name])[0], name=name) for name in ("vision", "embedding")),
+        *open_models(["sample:dense"], ["--dtype", "float16", "-tp", "2", "--speculative-config", draft]),
+    ]
+    setting = run.Setting(find_profile("rtx5090"), Minor(13, 2), eager=True)
+    report = run.rehearse(cache, locate("vllm==0.36.0", "x86_64", cache), setting, models)
+    assert report.all_start, report.findings
+    return report.model_dump()["models"]
+
+
 @pytest.mark.release
-def test_a_build_for_a_model_keeps_every_family_that_the_real_engine_launches(cache):
-    expected = {"fp8": "cutlass_fp8_sm120", "moe-gptq": "marlin_moe", "moe-nvfp4": "fp4_moe_sm120"}
-    models = (f"sample:{name}" for name in expected)
-    result = rehearse("vllm==0.36.0", "rtx5090", *models, options=["--driver-cuda", "13.2", "--eager"])
-    assert result.code == 0, result.json["findings"]
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [("vision", ["fa2_head_96"]), ("embedding", ["fa2_head_32"]), ("sample:dense", ["fa2_head_64", "fa2_float16"])],
+)
+def test_a_tower_an_encoder_a_draft_and_a_data_type_launch_their_own_attention(real, name, parts):
+    for part in parts:
+        left_out = LeftOut.parse([part])
+        assert any(left_out.narrow_to_kernel(kernel["family"], kernel["name"]) for kernel in real[name]["kernels"])
+
+
+@pytest.mark.release
+def test_a_build_for_a_model_keeps_every_family_that_the_real_engine_launches(real):
     profile = find_profile("rtx5090")
-    for name, family in expected.items():
-        launched = result.json["models"][f"sample:{name}"]["kernels"]
+    for name, family in FAMILIES.items():
+        launched = real[f"sample:{name}"]["kernels"]
         files = {name: read_samples().model(name).files}
         left_out = choose_parts(files, profile, choose_families(files, profile, vllm="0.36.0")[0])
         assert {"fa2_head_64", "hadacore", "fa2_bfloat16" if "gptq" in name else "fa2_float16"} <= {*left_out.names}

@@ -44,6 +44,8 @@ def report(cache, x86_wheel, rtx, tmp_path_factory):
         make("bad option", "--dtype", "float17"),
         make("secret", "--hf-tokn", "https://me:hunter2@example.com"),
         make("unknown", model_type="unheard_of"),
+        make("own code", auto_map={}),
+        make("trusted code", "--trust-remote-code", auto_map={}),
         make("too short when cut", toy_needs_layers=30),
         make("too short", toy_needs_layers=31),
         make("reads back", toy_reads_back=64),
@@ -63,8 +65,8 @@ def read_told(report, name):
     ("name", "verdict"),
     [
         ("two GPUs", "starts"),
-        *((name, "fails") for name in ("bad option", "unknown", "too short", "quantised draft")),
-        *((name, "not-shown") for name in ("crashes", "too short when cut", "reads back")),
+        *((name, "fails") for name in ("bad option", "unknown", "own code", "too short", "quantised draft")),
+        *((name, "not-shown") for name in ("crashes", "trusted code", "too short when cut", "reads back")),
     ],
 )
 def test_only_what_the_real_gpu_would_meet_too_is_a_failure(report, name, verdict):

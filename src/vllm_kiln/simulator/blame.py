@@ -6,7 +6,7 @@ from vllm_kiln.base.findings import Finding
 from vllm_kiln.diagnose.explain import explain_file
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.simulator.engine import Start
-from vllm_kiln.simulator.inside.options import SEVERAL_GPUS
+from vllm_kiln.simulator.inside.options import OWN_CODE, SEVERAL_GPUS
 
 # The causes known to `explain` that neither made-up values nor a shorter model can bring about.
 WHEEL_CAUSES = frozenset(
@@ -24,22 +24,27 @@ COMPILER_CAUSES = frozenset(
         *("jit-toolkit-missing", "toolkit-too-old-for-arch", "cuda-headers-missing", "host-compiler-too-new"),
     )
 )
-# What the engine was kept from: cuDNN, the network, and a model's own code and files.
-_WITHHELD = re.compile(r"(?i)cudnn|trust.remote.code|offline|tokenizer|processor|speculators")
+# What the engine was kept from: cuDNN, the network, and the model's other files.
+_WITHHELD = re.compile(r"(?i)cudnn|offline|tokenizer|processor|speculators")
+_NEEDS_OWN_CODE = "trust_remote_code"
 # The error with which vLLM, Transformers and pydantic turn something down on purpose.
 _REFUSALS = {"ValueError", "NotImplementedError"}
 
 
-def _is_our_doing(start: Start) -> bool:
-    return bool(start.observed.unmodelled or _WITHHELD.search(start.answer.get("error", "")))
+def _may_be_our_doing(start: Start) -> bool:
+    answer = start.answer
+    put_back = answer.get("put_back", ())
+    error = answer.get("error", "")
+    # Until the config is read, neither the count of GPUs nor the towers' processor matters.
+    is_steered = answer["stage"] != "reading" and (SEVERAL_GPUS in put_back or "made_up_processor" in answer)
+    lacks_code = OWN_CODE in put_back and _NEEDS_OWN_CODE in error
+    return bool(is_steered or lacks_code or start.observed.unmodelled or _WITHHELD.search(error))
 
 
 def is_refusal(start: Start) -> bool:
     """Say whether vLLM turned the model down before any weight was loaded, and so before any value could matter."""
-    answer = start.answer
-    is_early = answer.get("stage") in ("reading", "configuring", "building")
-    is_steered = answer.get("stage") != "reading" and SEVERAL_GPUS in answer.get("put_back", ())
-    return is_early and bool(_REFUSALS & {*answer.get("kinds", ())}) and not (is_steered or _is_our_doing(start))
+    is_early = start.answer.get("stage") in ("reading", "configuring", "building")
+    return is_early and bool(_REFUSALS & {*start.answer.get("kinds", ())}) and not _may_be_our_doing(start)
 
 
 def is_broken_import(start: Start) -> bool:

@@ -60,6 +60,11 @@ class Start:
     def finished(self) -> bool:
         return self.answer.get("stage") == "done"
 
+    @property
+    def lacks_towers(self) -> bool:
+        """The model has towers for images or sound, and none of them was run."""
+        return bool(self.answer.get("has_towers") and not self.answer.get("tower_ran"))
+
 
 class _Process:
     def __init__(self, listener: socket.socket, ending: Future[int], output: Path) -> None:

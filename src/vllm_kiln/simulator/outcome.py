@@ -156,7 +156,7 @@ def _judge_ending(trial: Trial, is_explained: bool) -> Iterator[Finding]:
         is_stub = StubModule.__name__ in start.answer.get("error", "")
         remedy = f"{_NEEDS_FLASHINFER if is_stub else _TRY_THE_GPU} {log}"
         yield Finding.warning(_NOT_SHOWN, message, remedy, _quote(start))
-    elif start.answer.get("has_towers") and not start.answer.get("tower_ran") and not is_explained:
+    elif start.lacks_towers and not is_explained:
         stopped = trial.with_towers
         message = f"It is not shown whether {trial.model} starts. Its language part does, but its towers were not run."
         remedy = f"Try the real GPU. The log is {(stopped or start).log}"
@@ -168,7 +168,7 @@ def _list_unchecked(trial: Trial) -> Iterator[str]:
     for topic, options in answer.get("put_back", {}).items():
         if topic != OWN_CODE or trial.has_own_code:
             yield f"{topic} ({', '.join(options)})"
-    if answer.get("has_towers") and not answer.get("tower_ran"):
+    if trial.start.lacks_towers:
         yield "its vision and audio towers"
     elif answer.get("made_up_processor"):
         yield "its own tokenizer and processor (made-up ones fed its towers)"
@@ -191,13 +191,14 @@ def judge(trial: Trial) -> tuple[ModelResult, list[Finding]]:
         Launch(library=kernel.library, name=kernel.name, family=_name_family(kernel), status=kernel.status)
         for kernel in trial.kernels
     )
+    stopped = trial.with_towers if start.finished and trial.with_towers else start
     result = ModelResult(
         started=verdict == "starts",
         verdict=verdict,
         layers=trial.layers,
         kernels=tuple(dict.fromkeys(launches)),
         flashinfer=start.answer.get("flashinfer", {}),
-        error=redact((trial.with_towers or start).answer.get("error", start.ending)),
+        error=redact(stopped.answer.get("error", stopped.ending)),
         unchecked=unchecked,
     )
     return result, findings

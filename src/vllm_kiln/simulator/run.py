@@ -106,13 +106,6 @@ def _prepare(cache: Cache, path: Path, profile: Profile) -> Runtime:
     return (prepare_environment if subject.site_packages else prepare_wheel)(cache, path, subject, profile)
 
 
-def find_flashinfer_recipes(cache: Cache, python: Path, setting: Setting, models: Sequence[Model]) -> list[Recipe]:
-    """Find a recipe for each module that these models would have FlashInfer compile in that environment."""
-    recipes: list[Recipe] = []
-    rehearse(cache, python, setting, models, recipes.extend)
-    return recipes
-
-
 def rehearse(
     cache: Cache,
     path: Path,

@@ -67,7 +67,7 @@ def provide_simulator(cache: Cache, tools: Tools, sites: Sequence[Path]) -> Path
             "-fPIC",
             f"-I{tools.include}",
             *units,
-            *("-Wl,--whole-archive", *cute, "-Wl,--no-whole-archive"),
+            *("-Wl,--whole-archive", *map(str, cute), "-Wl,--no-whole-archive"),
             *link,
             "-ldl",
         ]

@@ -51,7 +51,7 @@ class _Files:
         return {"model": folder, "draft": draft}
 
 
-def _start(stage: Stage, model: Model, name: str, *, towers: bool = True, as_given: bool = False) -> Trial:
+def _start(stage: Stage, model: Model, name: str, *, towers: bool, as_given: bool = False) -> Trial:
     """Start it cut down or, with `as_given`, whole and only as far as its weights."""
     suffix = ".whole" if as_given else "" if towers else ".text"
     log = stage.logs / (re.sub(r"[^\w.]+", "-", model.name).strip("-.")[-100:] + f"{suffix}.log")
@@ -77,14 +77,18 @@ def _is_settled(trial: Trial) -> bool:
     return trial.start.finished or has_errors(judge(trial)[1])
 
 
-def try_model(stage: Stage, model: Model, name: str) -> Trial:
-    trial = _start(stage, model, name)
-    if _is_settled(trial):
+def _start_and_confirm(stage: Stage, model: Model, name: str, towers: bool) -> Trial:
+    trial = _start(stage, model, name, towers=towers)
+    if _is_settled(trial) or not blame.is_refusal(trial.start):
         return trial
     # The refusal may be of the shorter model, or of the small batches that it was given.
-    if blame.is_refusal(trial.start) and (whole := _start(stage, model, name, as_given=True)).is_refused:
-        return whole
-    if trial.start.answer.get("has_towers") and not trial.start.answer.get("tower_ran"):
-        text = _start(stage, model, name, towers=False)
-        return replace(text, with_towers=trial.start) if _is_settled(text) else trial
-    return trial
+    whole = _start(stage, model, name, towers=towers, as_given=True)
+    return whole if whole.is_refused else trial
+
+
+def try_model(stage: Stage, model: Model, name: str) -> Trial:
+    trial = _start_and_confirm(stage, model, name, towers=True)
+    if _is_settled(trial) or not trial.start.lacks_towers:
+        return trial
+    text = _start_and_confirm(stage, model, name, towers=False)
+    return replace(text, with_towers=trial.start) if _is_settled(text) else trial

@@ -25,6 +25,8 @@ class EngineArgs(SimpleNamespace):
     def create_model_config(self):
         if read_config(self.model).get("model_type") == "unheard_of":
             raise ValueError("Model architectures ['UnheardOf'] are not supported for now.")
+        if "auto_map" in read_config(self.model) and not self.trust_remote_code:
+            raise ValueError("Please pass the argument `trust_remote_code=True` to allow custom code to be run.")
         flags = {"is_multimodal_model": False, "is_encoder_decoder": False}
         return SimpleNamespace(max_model_len=4096, runner_type="generate", hf_text_config=None, **flags)
 

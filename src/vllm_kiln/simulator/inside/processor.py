@@ -59,8 +59,8 @@ def _write_tokenizer(folder: Path, model_config: Any) -> None:
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(special)
     tokenizer.save(str(folder / "tokenizer.json"))
-    usual = {role: roles.pop(role) for role in ("bos_token", "eos_token", "pad_token") if role in roles}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "extra_special_tokens": roles, **usual}
+    usual: dict[str, str] = {role: roles.pop(role) for role in ("bos_token", "eos_token", "pad_token") if role in roles}
+    settings: dict[str, object] = {"tokenizer_class": "PreTrainedTokenizerFast", "extra_special_tokens": roles, **usual}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

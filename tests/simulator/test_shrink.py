@@ -19,9 +19,11 @@ from vllm_kiln.simulator.shrink import count_fewest_layers, shrink
         ({"quantization_config": {"ignore": ["lm_head", "model.layers.9.mlp.down_proj"]}}, 10),
         ({"quantization_config": {"ignore": [f"model.layers.{layer}.mlp.gate" for layer in range(32)]}}, 2),
         ({"num_kv_shared_layers": 10}, 32),
+        ({"linear_attn_config": {"full_attn_layers": [*range(4, 29, 4), 31, 32]}}, 5),
+        ({"rope_scaling": {"long_factor": list(range(32))}}, 2),
         ({"num_hash_layers": 3}, 4),
         ({"attn_type_list": [0] * 7 + [1] * 25}, 8),
-        ({"moe_layers_enum": "4,5,6"}, 7),
+        ({"moe_layers_enum": "4,5,6"}, 5),
         ({"use_sliding_window": True, "max_window_layers": 20}, 21),
         ({"use_sliding_window": False, "max_window_layers": 20}, 2),
     ],
@@ -54,6 +56,12 @@ KEYS = st.sampled_from(["num_hidden_layers", "layer_types", "moe_layer_freq", "t
 @given(st.dictionaries(KEYS, JSON | st.dictionaries(KEYS, JSON)))
 def test_any_config_is_shrunk_or_left_for_vllm_to_refuse(config):
     assert shrink(config)[0].keys() == config.keys()
+
+
+def test_a_list_inside_a_table_is_cut_too_unless_that_table_has_layers_of_its_own():
+    tower = {"depth": 12, "layer_types": ["full"] * 12}
+    config, _ = shrink({"num_hidden_layers": 12, "sparse": {"freq": [0, 0, *[1] * 10]}, "vision_config": tower})
+    assert (config["sparse"], config["vision_config"]) == ({"freq": [0, 0, 1]}, tower)
 
 
 def test_a_list_that_goes_on_over_the_layers_of_token_prediction_keeps_their_entries():

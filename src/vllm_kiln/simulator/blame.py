@@ -47,6 +47,11 @@ def is_refusal(start: Start) -> bool:
     return is_early and bool(_REFUSALS & {*start.answer.get("kinds", ())}) and not _may_be_our_doing(start)
 
 
+def is_too_large_for_gpu(start: Start) -> bool:
+    """Say whether Triton refused a kernel for its shared memory, which follows from the layers' shapes alone."""
+    return "OutOfResources" in start.answer.get("kinds", ()) and SEVERAL_GPUS not in start.answer["put_back"]
+
+
 def is_broken_import(start: Start) -> bool:
     is_import = start.answer.get("stage") == "importing" or "ImportError" in start.answer.get("kinds", ())
     return is_import and not start.observed.unmodelled and "cudnn" not in start.answer["error"]

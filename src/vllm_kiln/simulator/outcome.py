@@ -24,6 +24,7 @@ from vllm_kiln.simulator.inside.stand_ins import StubModule
 _BUILT_WITHOUT = "wheel was built without"
 _NO_SHARED_MEMORY = re.compile(r"(?i)invalid argument|shared memory|out of resource|cutlass|error internal")
 _NOT_SHOWN = "not-shown"
+_VLLMS_CHOICE = "This is vLLM's choice of kernel for this GPU. Try other options or another release, or report it."
 _TRY_THE_GPU = "That may be the simulation's doing, so try the real GPU."
 _NEEDS_FLASHINFER = (
     "It needs an answer from a module of FlashInfer that is not compiled yet. `vllm-kiln install --model MODEL` "
@@ -113,8 +114,7 @@ def _judge_launches(trial: Trial) -> Iterator[Finding]:
             yield Finding.warning("ptx-jit", message, retarget if ours else other, _sample_kernels(slow))
     for kernel, asked in trial.overdrawn.items():
         message = f"{trial.model} needs a kernel with {asked} bytes of shared memory, which it is not allowed."
-        remedy = "This is vLLM's choice of kernel for this GPU. Try another release, or report it."
-        yield Finding.error("shared-memory", message, remedy, _sample_kernels([kernel]))
+        yield Finding.error("shared-memory", message, _VLLMS_CHOICE, _sample_kernels([kernel]))
 
 
 def _quote(start: Start) -> tuple[str, ...]:
@@ -137,6 +137,9 @@ def _list_proofs(trial: Trial) -> list[Finding] | None:
         message = f"{trial.model} needs {' or '.join(trial.left_out) or 'kernels'}, which this wheel was built without."
         remedy = f"Build it: {suggest_build(profile, subject.vllm)} --for-model MODEL"
         return [Finding.error("left-out", message, remedy)]
+    if blame.is_too_large_for_gpu(start):
+        message = f"{trial.model} needs a Triton kernel with more shared memory than this GPU has."
+        return [Finding.error("shared-memory", message, _VLLMS_CHOICE, _quote(start))]
     causes = blame.list_causes(start, profile)
     is_certain = blame.has_certain_cause(causes, has_own_compilers=bool(subject.site_packages))
     return causes if is_certain or trial.is_refused or blame.is_broken_import(start) else None

@@ -33,9 +33,13 @@ def _walk(value: object) -> Iterator[tuple[str, Any]]:
 def _is_per_layer(key: str, value: Any, count: int) -> bool:
     if isinstance(value, str):
         return "pattern" in key and len(value) == count
-    if not isinstance(value, list) or not re.search("layer|pattern|block|ratios|_list$|limits", key):
+    if not isinstance(value, list):
         return False
-    return count <= len(value) <= count + (_MOST_EXTRA_LAYERS if count > 2 * _MOST_EXTRA_LAYERS else 0)
+    # With many layers, a list of just that length is no accident, whatever it is called.
+    is_long = count > 2 * _MOST_EXTRA_LAYERS
+    if re.search("layer|pattern|block|ratios", key):
+        return count <= len(value) <= count + is_long * _MOST_EXTRA_LAYERS
+    return is_long and len(value) == count and not re.search("token|factor|ignore|modules|targets", key)
 
 
 def _list_named_layers(key: str, value: Any) -> list[int]:
@@ -46,7 +50,7 @@ def _list_named_layers(key: str, value: Any) -> list[int]:
     return value if is_named else []
 
 
-def _classify_layers(config: Config, count: int, quantisation: object) -> list[list[object]]:
+def _classify_layers(config: Config, count: int, quantisation: object, first: int) -> list[list[object]]:
     kinds: list[list[object]] = [[] for _ in range(count)]
     for key, value in _walk(config):
         named = _list_named_layers(key, value)
@@ -54,8 +58,7 @@ def _classify_layers(config: Config, count: int, quantisation: object) -> list[l
             if _is_per_layer(key, value, count):
                 kind.append(value[layer])
             elif named:
-                # Some models count their layers from 1.
-                kind.append((layer in named, layer + 1 in named))
+                kind.append(layer + first in named)
             elif isinstance(value, int) and _THRESHOLD.fullmatch(key):
                 kind.append(layer < value)
             elif isinstance(value, int) and _PERIOD.fullmatch(key) and 0 < value <= count:
@@ -83,6 +86,16 @@ def count_fewest_layers(layer_types: Sequence[object] | None, speculation: str |
     return max(fewest, _count_to_last_new_kind(layer_types or ()), *(number + 2 for number in read))
 
 
+def _cut_lists(config: Config, count: int, kept: int) -> Config:
+    cut = dict(config)
+    for key, value in config.items():
+        if _is_per_layer(key, value, count):
+            cut[key] = value[:kept] + value[count:]
+        elif isinstance(value, dict) and not (key == "quantization_config" or value.keys() & {*_COUNTS, "depth"}):
+            cut[key] = _cut_lists(value, count, kept)
+    return cut
+
+
 def shrink(config: Config, quantisation: object = None, fewest: int = _FEWEST) -> tuple[Config, int | None]:
     """Cut it down, and say how many layers are left. No layer changes its number, so what names one stays true."""
     quantisation = [config.get("quantization_config"), quantisation]
@@ -96,6 +109,7 @@ def shrink(config: Config, quantisation: object = None, fewest: int = _FEWEST) -
     # Layers that borrow another's KV cache are counted from the end.
     if config.get("num_kv_shared_layers"):
         return config, count
-    kept = min(count, max(_FEWEST, fewest, _count_to_last_new_kind(_classify_layers(config, count, quantisation))))
-    cut = {name: value[:kept] + value[count:] for name, value in config.items() if _is_per_layer(name, value, count)}
-    return config | cut | {key: kept}, kept
+    # Some models count their layers from 1.
+    needed = (_count_to_last_new_kind(_classify_layers(config, count, quantisation, first)) for first in (0, 1))
+    kept = min(count, max(_FEWEST, fewest, *needed))
+    return _cut_lists(config, count, kept) | {key: kept}, kept

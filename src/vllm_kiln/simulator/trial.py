@@ -12,6 +12,8 @@ from vllm_kiln.simulator.models import Model, find_draft
 from vllm_kiln.simulator.outcome import Circumstances, Trial, judge
 from vllm_kiln.simulator.shrink import count_fewest_layers
 
+_TOWER_KEY = re.compile(r"vision|visual|audio|image|num_mel_bins|thinker")
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -34,7 +36,7 @@ class _Files:
         self.layers: int | None = None
         self.draft: Model | None = None
 
-    def _write(self, model: Model, name: str, fewest: int) -> tuple[Path, int | None]:
+    def _write(self, model: Model, name: str, fewest: int | None) -> tuple[Path, int | None]:
         folder = self._folder / name
         return folder, model.write(folder, None if self._as_given else fewest)
 
@@ -47,7 +49,7 @@ class _Files:
             self._model.link_processor_files(folder)
         # A draft that reads its target's layers counts on all of its own.
         is_tied = count_fewest_layers(None, None, draft_config) > count_fewest_layers(None, None, {})
-        draft = self._write(self.draft, "draft", 1000 if is_tied else 0)[0] if self.draft else None
+        draft = self._write(self.draft, "draft", None if is_tied else 0)[0] if self.draft else None
         return {"model": folder, "draft": draft}
 
 
@@ -58,6 +60,9 @@ def _start(stage: Stage, model: Model, name: str, *, towers: bool, as_given: boo
     with tempfile.TemporaryDirectory() as scratch:
         whole = Path(scratch, "whole")
         model.write(whole, None)
+        # For some models, vLLM asks the processor as soon as it reads the config.
+        if any(map(_TOWER_KEY.search, model.files["config.json"])):
+            model.link_processor_files(whole)
         files = _Files(model, Path(scratch), as_given)
         job = {"model": whole, "options": model.serve_options, "quantization": model.quantization, "cwd": Path.cwd()}
         job |= {"eager": stage.eager, "recipes": stage.wants_recipes, "towers": towers, "as_given": as_given}

@@ -1,6 +1,7 @@
 // Device memory is address space. Pages that nothing writes to take no RAM.
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 
@@ -11,6 +12,8 @@ namespace {
 // Hosts read back indices and flags, which are small. Copying weights and caches would only fill RAM.
 constexpr size_t kLargestWrite = 4 << 20;
 constexpr size_t kGranule = 2 << 20;
+// A few layers of a model that is meant for many GPUs can outgrow one. Whether a model fits is not judged here.
+constexpr size_t kMostGpusWorth = 16;
 
 struct Block {
   size_t bytes;
@@ -21,9 +24,11 @@ struct Block {
 auto& blocks() { return forever<std::map<const char*, Block>>(); }
 size_t used;
 
+bool has_room(size_t bytes) { return bytes <= total_bytes() * kMostGpusWorth - used; }
+
 int allocate(void** pointer, size_t bytes, cudaMemoryType type, bool counts) {
   Turn turn;
-  if (counts && bytes > free_bytes()) return cudaErrorMemoryAllocation;
+  if (counts && !has_room(bytes)) return cudaErrorMemoryAllocation;
   size_t padded = bytes + kGranule;
   void* pages = mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (pages == MAP_FAILED) return cudaErrorMemoryAllocation;
@@ -59,7 +64,7 @@ size_t total_bytes() {
   return total;
 }
 
-size_t free_bytes() { return total_bytes() - used; }
+size_t free_bytes() { return total_bytes() - std::min(used, total_bytes() / 4 * 3); }
 
 // The runtime
 
@@ -132,7 +137,7 @@ ENTRY CUresult cuMemAddressFree(CUdeviceptr pointer, size_t) { return CUresult(r
 // A handle is just its size.
 ENTRY CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*, unsigned long long) {
   Turn turn;
-  if (bytes > free_bytes()) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!has_room(bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
   return used += *handle = bytes, CUDA_SUCCESS;
 }
 

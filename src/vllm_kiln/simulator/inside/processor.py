@@ -64,14 +64,25 @@ def _write_tokenizer(folder: Path, model_config: Any) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def _borrow_image_processor(model_type: str) -> dict[str, str]:
+    """Name the image processor of a kindred model, where Transformers has none for this one's type."""
+    processors = importlib.import_module("transformers.models.auto.processing_auto").PROCESSOR_MAPPING_NAMES
+    for_images = importlib.import_module("transformers.models.auto.image_processing_auto").IMAGE_PROCESSOR_MAPPING_NAMES
+    kin = [other for other, name in processors.items() if name == processors.get(model_type) and other in for_images]
+    if model_type in for_images or not kin:
+        return {}
+    names = for_images[kin[0]]
+    return {"image_processor_type": next(filter(None, names.values() if isinstance(names, dict) else names))}
+
+
 def _write_processor(folder: Path, config: Any) -> None:
     towers = (getattr(config, name, None) for name in ("vision_config", "audio_config"))
     stated = {key: value for part in (config, *filter(None, towers)) for key, value in part.to_dict().items()}
     settings = {setting: stated[key] for key, setting in _SETTINGS.items() if type(stated.get(key)) is int}
     if type(side := stated.get("image_size")) is int:
         settings |= dict.fromkeys(("size", "crop_size"), {"height": side, "width": side})  # noqa: RUF024
-    for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
-        (folder / name).write_text(json.dumps(settings))
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(settings))
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings | _borrow_image_processor(config.model_type)))
 
 
 def make_up_missing_files(folder: Path, model_config: Any) -> bool:

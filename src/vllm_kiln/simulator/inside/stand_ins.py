@@ -1,11 +1,13 @@
 """What stands in for the parts of vLLM's libraries that cannot run here, or would take minutes."""
 
 import ctypes
+import functools
 import importlib
 import importlib.util
 import math
 import sys
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 # torch gives no tensor less. It holds the sizes and counts that a host reads back.
@@ -27,6 +29,21 @@ class StubModule(int):
         return self
 
 
+def _pass_over_stubs(attend: Any) -> Any:
+    """Some modules plan their own launch, which a stub cannot. The call then counts as made, and leaves its output."""
+
+    @functools.wraps(attend)
+    def attend_if_built(*arguments: object, **options: object) -> object:
+        try:
+            return attend(*arguments, **options)
+        except TypeError as error:
+            if StubModule.__name__ not in str(error) or options.get("out") is None or options.get("return_lse"):
+                raise
+            return options["out"]
+
+    return attend_if_built
+
+
 def note_flashinfer_builds(modules: dict[str, int], recipes: dict[str, Any] | None) -> None:
     if not importlib.util.find_spec("flashinfer"):
         return
@@ -44,6 +61,10 @@ def note_flashinfer_builds(modules: dict[str, int], recipes: dict[str, Any] | No
         return StubModule(1)
 
     spec.build_and_load = load_if_built
+    for module in filter(None, map(sys.modules.get, ("flashinfer.decode", "flashinfer.mla"))):
+        for name, function in list(vars(module).items()):
+            if "mla" in name and isinstance(function, FunctionType):
+                setattr(module, name, _pass_over_stubs(function))
 
 
 def clear_new_tensors() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -11,9 +12,11 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.process import get_host_cpu, make_environment
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.subject import Subject, read_wheel
 from vllm_kiln.models.config import find_needs, read_model_files
 from vllm_kiln.models.selection import find_unused_families
+from vllm_kiln.pipeline.workspace import stub_linker
 from vllm_kiln.policy.parts import LeftOut
 from vllm_kiln.smoke.host import Host, TorchGpu
 from vllm_kiln.smoke.suite import Suite
@@ -144,3 +147,12 @@ def test_smoke_does_not_fail_a_family_that_was_left_out(tmp_path):
     suite = Suite(Subject("partial", (), "0.35.0", left_out=LeftOut(("marlin",))), host, find_profile("thor"), False, 1)
     outcome = suite.run(["marlin"], Reporter()).families["marlin"]
     assert (outcome.status, outcome.unused) == ("not-run", True)
+
+
+def test_every_missing_kernel_gets_a_stub_where_the_linker_stops_at_the_first(x86, tmp_path):
+    declared = '[[gnu::visibility("hidden")]] void first(), second(), here();\nvoid plain();\n'
+    caller = "using F = void (*)();\nF pick(int n) { return n > 2 ? first : n > 1 ? second : n ? here : plain; }\n"
+    objects = [x86.unit(text, "", "-x", "c++") for text in (declared + caller, declared + "void here() {}\n")]
+    link = [x86.toolchain.gnu("g++"), "-shared", *objects, "-o", library := tmp_path / "a.so"]
+    x86.run(sys.executable, "-I", stub_linker.__file__, "marlin", *link)
+    assert "_Z5plainv" not in {symbol.name for symbol in read_library("a.so", library).imports}

@@ -105,3 +105,12 @@ def test_the_bytes_follow_the_lock_and_the_version_alone(lock, tmp_path):
     assert "timestamp" not in text
     others = [sbom_text(lock | {"driver_cuda": "13.2"}, tmp_path / "two"), sbom_text(lock, tmp_path, "0.35.0+x")]
     assert len({json.loads(document)["serialNumber"] for document in (text, *others)}) == 3
+
+
+def test_every_official_wheel_that_gives_a_project_is_listed_once(lock, tmp_path):
+    other = {"name": "vllm-0.36.1.dev3+g123456789-cp38-abi3-linux_aarch64.whl", "sha256": "a" * 64}
+    lock["compilation"]["taken"] = [wheel | {"projects": ["fa"]} for wheel in (lock["release_wheel"], other)]
+    inside, _ = components(lock, tmp_path)
+    [added] = (component for name, component in inside.items() if name.startswith("official-wheel"))
+    assert (added["version"], digests(added)) == ("0.36.1.dev3+g123456789", {other["sha256"]})
+    assert added["purl"].startswith("pkg:generic/")

@@ -58,9 +58,10 @@ class Planned:
         return Rewrite() if self.is_supply_kept else self.supply.rewrite
 
     def hash_inputs(self) -> str:
-        """Hash all that decides the wheel. The lock lacks the files' modes, and whether --release-wheel was given."""
-        is_named = self.inputs.request.release_wheel is not None
-        return hash_text(repr((self.inputs.digest(), self.lock.text(), self.tree.fingerprints, is_named)))
+        """Hash all that decides the wheel. The lock lacks the files' modes, and how much the official wheel gives."""
+        changes = self.inputs.externals.changes
+        baseline = changes and (changes.release.sha256, changes.knows_release)
+        return hash_text(repr((self.inputs.digest(), self.lock.text(), self.tree.fingerprints, baseline)))
 
     def schedule(self) -> Schedule:
         if self.reused:

@@ -70,7 +70,11 @@ def _hash_supply_inputs(inputs: Inputs, plan: Plan, check: Check) -> str:
     """Hash what decides the supplied libraries, beyond the setting of the work folder that keeps them."""
     locked = inputs.request.locked
     libraries = sorted({unit.library for unit in plan.units})
-    return hash_text(repr((inputs.release_wheel, libraries, check.driver, locked and locked.assembler)))
+    changes = inputs.externals.changes
+    offer = (inputs.compilation.taken, inputs.release_wheel, inputs.externals.declared)
+    # It decides whether a library that the plan lacks is taken from the wheel.
+    has_other_cmake = bool(changes and "CMakeLists.txt" in changes.files)
+    return hash_text(repr((offer, has_other_cmake, libraries, check.driver, locked and locked.assembler)))
 
 
 def _stage_supply(space: Workspace, inputs: Inputs, plan: Plan, check: Check) -> Supply:

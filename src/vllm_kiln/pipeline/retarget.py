@@ -29,7 +29,7 @@ from vllm_kiln.native.survey import survey_wheel
 from vllm_kiln.pipeline.finish.deliver import require_writable
 from vllm_kiln.pipeline.finish.stage import Built, Published, finish
 from vllm_kiln.pipeline.libraries.place import Supply
-from vllm_kiln.records.lock import Pinned, RetargetLock
+from vllm_kiln.records.lock import Pinned, RetargetLock, read_commit_label
 from vllm_kiln.simulator.gate3 import prepare_gate_3
 from vllm_kiln.simulator.run import Setting
 from vllm_kiln.wheels.pack import relabel
@@ -85,7 +85,8 @@ def retarget_wheel(
         # What the wheel lacked before, it lacks still.
         lacking = subject.left_out | rewrite.left_out
         ending = f".partial{lacking.label}" if lacking else ""
-        version = str(Version(f"{subject.vllm}+{profile.version_label}.retargeted{ending}"))
+        commit = f".g{label}" if (label := read_commit_label(wheel.name)) else ""
+        version = str(Version(f"{subject.vllm}+{profile.version_label}{commit}.retargeted{ending}"))
         relabel(tree, version, tags)
         lock = locked or RetargetLock(
             profile=profile,

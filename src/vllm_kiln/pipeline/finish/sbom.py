@@ -11,7 +11,7 @@ from urllib.parse import quote
 from packaging.utils import canonicalize_name
 
 from vllm_kiln.base.files import hash_text
-from vllm_kiln.records.lock import Compilation, Lock, Pinned
+from vllm_kiln.records.lock import Compilation, Lock, Pinned, read_commit_label
 from vllm_kiln.records.pins import CondaPackage, OwnPin
 from vllm_kiln.wheels.package import PythonPackage
 
@@ -40,8 +40,8 @@ def _describe_content(reference: str, name: str, version: str, purl: str, origin
 
 
 def _describe_vllm(reference: str, pin: Pinned, version: str) -> _Json:
-    """Describe a release's file, or else a checkout, which only its hash identifies."""
-    if pin.name.endswith((".whl", ".tar.gz")):
+    """Describe a release's file, or else a checkout or a commit's wheel, which only its hash identifies."""
+    if pin.name.endswith((".whl", ".tar.gz")) and not read_commit_label(pin.name):
         purl = _make_purl("pypi/vllm", version, file_name=pin.name)
     else:
         purl = _make_purl("generic/vllm", version, checksum=f"sha256:{pin.sha256}")
@@ -73,6 +73,9 @@ def _list_contents(lock: Lock) -> Iterator[_Json]:
             yield _describe_project(f"external:{external.name}", external.name, external.origin, external.revision)
     if lock.release_wheel:
         yield _describe_vllm("release-wheel", lock.release_wheel, lock.vllm)
+    for wheel in compilation.taken if compilation else ():
+        if not lock.release_wheel or wheel.sha256 != lock.release_wheel.sha256:
+            yield _describe_vllm(f"official-wheel:{wheel.sha256[:12]}", wheel, wheel.name.split("-")[1])
 
 
 def _describe_tool(package: _Package) -> _Json:

@@ -59,7 +59,7 @@ def complete_staging(ready: Planned) -> Staged:
         unpack(wheel, packed := wheel.namelist(), space.staging)
     installed = _stage_installed(ready)
     externals.stage_files(space, {*packed, *installed, *own, *deleted, *supplied})
-    if ready.inputs.request.own.python:
+    if ready.inputs.request.own.python or ready.inputs.request.torch:
         # vLLM's own pin would make an installer replace the torch that the wheel was built against.
         require_torch(space.staging, Version(space.toolchain.pins.versions()["torch"]).public)
     return Staged(space.staging, bare.name, installed, SourceFiles(own, deleted))

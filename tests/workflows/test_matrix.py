@@ -5,18 +5,23 @@ import hashlib
 import http.server
 import io
 import json
+import re
 import shutil
 import threading
+import zipfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import quote
 from xml.etree import ElementTree
 
 import pytest
 from conftest import private_cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, TOY, Result, git, kiln, write_files
+from support import ROOT, TOY, Result, commit, git, kiln, write_files
+from test_index import serving
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import hash_file
@@ -26,10 +31,14 @@ from vllm_kiln.cli.main import Stopped, make_application
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.pipeline.build import build_wheel
+from vllm_kiln.pipeline.inputs.gathering import gather_inputs
 from vllm_kiln.pipeline.options import Trait
 from vllm_kiln.pipeline.request import OPTIONS, Request
 from vllm_kiln.pipeline.workspace import folder as workspace
 from vllm_kiln.records import code
+from vllm_kiln.sources import index
+from vllm_kiln.wheels.pack import relabel, write_wheel
+from vllm_kiln.workflows.index.catalogue import read_catalogue
 from vllm_kiln.workflows.matrix import run
 from vllm_kiln.workflows.matrix.cells import choose_cells, read_cells
 from vllm_kiln.workflows.matrix.file import MatrixFile, Override
@@ -78,7 +87,17 @@ def test_lists_with_no_cache_and_no_password(tmp_path):
 
 
 def test_the_example_is_sound():
-    assert "thor@latest" in by_name(matrix(ROOT / "matrix.toml", "--list", "--json"), "vllm")
+    assert {"thor@latest", "thor@vllm-main"} < by_name(matrix(ROOT / "matrix.toml", "--list", "--json"), "vllm").keys()
+
+
+def test_the_manuals_files_are_sound(tmp_path):
+    files = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/matrix.md").read_text(), re.DOTALL)
+    _, pulls, retargeted = (cells_of(tmp_path, text) for text in files)
+    assert {cell.name: cell.request.external for cell in pulls} == {
+        "spark@vllm-pr-12345": (),
+        "spark@vllm-main": (f"flash_attention={tmp_path}/flash-attention",),
+    }
+    assert [cell.name for cell in retargeted if not cell.retarget] == ["spark@latest"]
 
 
 def test_options_overrides_and_exclusions(tmp_path):
@@ -120,11 +139,18 @@ def test_every_key_is_an_option_of_the_request_and_means_the_same(tmp_path):
         "externals": "source",
         "families": ["fp8", "awq"],
         "for_model": "Qwen/Qwen3-8B",
+        "pr": [1, "https://github.com/vllm-project/vllm/pull/2"],
+        "pr_repo": "https://example.org/vllm.git",
+        "external": ["flashmla=https://example.org/FlashMLA.git@fix", "qutlass=git@example.org:me/q.git", "a=/b"],
+        "reuse_release": True,
+        "torch": "2.14.1",
+        "vllm_version": "0.35.1.dev3",
+        "commit_wheels": "https://example.org/wheels",
         "rehearse": True,
         "compare": True,
     }
     assert {name for name, option in OPTIONS.items() if Trait.MATRIX in option.traits} == written.keys()
-    assert Override.model_fields.keys() - written.keys() == {"profiles", "vllm"}
+    assert Override.model_fields.keys() - written.keys() == {"profiles", "vllm", "retarget"}
     assert MatrixFile.model_fields.keys() - Override.model_fields.keys() == {"format", "exclude", "override"}
     keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in written.items())
     for text in (keys, f'[[override]]\nprofiles = "thor"\n{keys}'):
@@ -167,6 +193,12 @@ def test_namesakes_get_the_same_distinct_names_anywhere(tmp_path):
         (SIMPLE + 'python = "./venv"', "is not a version"),
         (SIMPLE + 'externals = "none"', "'release' or 'source'"),
         (SIMPLE + 'release_wheel = " "', "it is empty"),
+        (SIMPLE + 'external = "https://me:secret@example.org/a.git"', "write NAME=URL or NAME=FOLDER"),
+        (SIMPLE + "external = { flashmla = 1 }", "in quotes"),
+        (SIMPLE + "retarget = true\npr = 1", "thor@0.35.0 is retargeted, so it cannot take pr"),
+        ('profiles = "thor"\nvllm = "vllm@nightly"\npatches = "fix.patch"', "so it cannot take patches"),
+        ('profiles = "thor"\nvllm = "./vllm"\nretarget = true', "has no official wheel"),
+        ('profiles = "thor"\nvllm = "vllm@nighly"', "Did you mean 'vllm@nightly'?"),
         (SIMPLE + "jobs = 2", "'jobs' is unknown"),
         (SIMPLE + 'patches = ["https://me:secret@example.org/fix.patch"]', "give a path, not a URL"),
         (SIMPLE + 'with_patches = ["thor-cutlas-moe"]', "Did you mean 'thor-cutlass-moe'?"),
@@ -183,6 +215,19 @@ def test_a_typo_is_refused_with_a_hint(tmp_path, text, said):
     told = f"{raised.value.message} {raised.value.remedy}"
     assert said in told
     assert "secret" not in told
+
+
+def test_an_entry_that_names_a_wheel_is_retargeted(tmp_path):
+    url = "https://me:secret@example.org/vllm-0.34.0%2Bcu129-cp38-abi3-linux_aarch64.whl#sha256=00"
+    entries = ["vLLM @ Nightly", "vllm@" + "1A" * 20, "dist/vllm-0.35.0-cp38-abi3-linux_aarch64.whl", url]
+    cells = cells_of(tmp_path, f'profiles = "thor"\ncutlass = "pinned"\nvllm = {entries}')
+    assert {cell.name: cell.wanted.value for cell in cells if cell.retarget} == {
+        "thor@vllm-nightly": "vllm@nightly",
+        "thor@vllm-1a1a1a1a1a1a": "vllm@" + "1a" * 20,
+        "thor@vllm-0.35.0": str(tmp_path / entries[2]),
+        "thor@vllm-0.34.0-cu129": url,
+    }
+    assert "secret" not in repr(cells) + matrix(tmp_path / "matrix.toml", "--list").out
 
 
 def test_only_takes_known_names(tmp_path):
@@ -288,6 +333,14 @@ def test_a_ref_stays_on_one_commit_for_a_whole_run(tmp_path):
     assert Resolver(cache).resolve(wanted).commit == git(repository, "rev-parse", "HEAD") != first.commit
 
 
+def test_a_source_with_no_version_takes_the_files(tmp_path):
+    repository = repository_of_toy(tmp_path / "vllm")
+    git(repository, "rm", "PKG-INFO")
+    commit(repository)
+    text = f'profiles = "orin-jp6"\nvllm = ["./vllm", "{repository.as_uri()}@main"]\nvllm_version = "0.35.1.dev4"'
+    assert list(by_name(run_in(tmp_path, text, "--json"), "version").values()) == ["0.35.1.dev4"] * 2
+
+
 def test_the_folder_of_a_stopped_build_is_kept_and_a_log_loses_its_password(tmp_path):
     cache = Cache(tmp_path)
     target = resolve(find_profile("thor"))
@@ -349,7 +402,9 @@ def test_a_failing_cell_does_not_stop_the_next(night):
     assert (good["units_planned"], good["units_compiled"]) == (6, 6)
     (listed,) = (night.folder / "index").rglob("*.whl")
     assert hash_file(listed) == hash_file(night.folder / "out" / GOOD / listed.name) == good["sha256"]
-    assert good["sha256"] in (night.folder / "index/simple/thor/vllm/index.html").read_text()
+    page = (night.folder / "index/simple/thor/nightly/vllm/index.html").read_text()
+    assert (good["sha256"] in page, good["commit"] in page) == (True, True)
+    assert ".whl" not in (night.folder / "index/simple/thor/vllm/index.html").read_text()
 
 
 def test_work_folders_go_and_logs_stay(night):
@@ -456,3 +511,102 @@ def test_plan_only_plans_a_built_cell_and_records_nothing(again, tmp_path):
     assert (cell["status"], cell["units_planned"], cell["wheel"]) == ("planned", 6, None)
     (tmp_path / "out" / GOOD / "plan.log").unlink()
     assert contents(tmp_path) == before
+
+
+def test_a_cell_follows_its_pull_request_and_nothing_else(cache, profiles, arm_wheel, tmp_path):
+    repository = repository_of_toy(tmp_path / "vllm")
+
+    def push(text):
+        git(repository, "checkout", "--detach", "main")
+        git(repository, "update-ref", "refs/pull/7/head", commit(repository, {"vllm/fix.py": text}))
+        git(repository, "checkout", "main")
+
+    def run_cell():
+        (cell,) = run_in(tmp_path, text, "--json", "--cache-dir", cache.root).json["cells"]
+        assert cell["wheel"], cell["reason"]
+        return cell["status"], zipfile.ZipFile(cell["wheel"]).read("vllm/fix.py")
+
+    text = f"""
+        profiles = "{profiles["thor"]}"
+        vllm = "{TOY}"
+        release_wheel = "{arm_wheel}"
+        reuse_release = true
+        pr = 7
+        pr_repo = "{repository.as_uri()}"
+    """
+    push("FIX = 1")
+    assert run_cell() == ("built", b"FIX = 1")
+    commit(repository, {"vllm/other.py": ""})
+    assert run_cell() == ("unchanged", b"FIX = 1")
+    push("FIX = 2")
+    assert run_cell() == ("built", b"FIX = 2")
+    assert len(list(tmp_path.glob("out/*/*.whl"))) == 1
+
+
+@pytest.mark.parametrize("where", ["./attention", "{url}@main"])
+def test_a_cells_inputs_move_with_its_external_project(cache, profiles, arm_wheel, toy, tmp_path, where):
+    write_files(toy, {"cmake/external_projects/flash_attn.cmake": "FetchContent_Declare(p GIT_TAG v1.0)"})
+    git(tmp_path, "init", "--initial-branch=main", project := tmp_path / "attention")
+    commit(project, {"fa2.cu": "// One"})
+    text = f"""
+        profiles = "{profiles["thor"]}"
+        vllm = "./toy"
+        release_wheel = "{arm_wheel}"
+        cutlass = "bundled"
+        external.flash_attn = "{where.format(url=project.as_uri())}"
+    """
+    (cell,) = cells_of(tmp_path, text)
+    gather = partial(gather_inputs, replace(cell.request, vllm=cell.wanted.value), cache)
+    before = gather().digest()
+    assert gather().digest() == before
+    commit(project, {"fa2.cu": "// Two"})
+    assert gather().digest() != before
+
+
+def test_retargeted_cells_follow_the_official_wheels(cache, profiles, arm_wheel, tmp_path, monkeypatch):
+    repository = repository_of_toy(tmp_path / "vllm")
+    site = tmp_path / "site"
+    link = f'<a href="{arm_wheel.name}#sha256={hash_file(arm_wheel)}">{arm_wheel.name}</a>'
+    write_files(site / "simple/vllm", {"index.html": link, arm_wheel.name: arm_wheel})
+
+    def publish_head():
+        head = git(repository, "rev-parse", "HEAD")
+        shutil.unpack_archive(arm_wheel, tree := tmp_path / head, "zip")
+        relabel(tree, version := f"0.35.1.dev1+g{head[:9]}", ["cp38-abi3-manylinux_2_28_aarch64"])
+        name = arm_wheel.name.replace("0.35.0", version)
+        listed = [{"package_name": "vllm", "platform_tag": "linux_aarch64", "path": f"../../{head}/{quote(name)}"}]
+        write_files(site, {f"{folder}/vllm/metadata.json": json.dumps(listed) for folder in (head, "nightly")})
+        write_wheel(tree, site / head / name)
+        return head[:9]
+
+    # With downloads of its own, or this wheel would stand in for the real 0.35.0.
+    (tmp_path / "cache").mkdir()
+    (private_cache(tmp_path / "cache") / "downloads").unlink()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(site) as url:
+        monkeypatch.setattr(index, "get_index_url", lambda: f"{url}simple/")
+        text = f"""
+            profiles = "{profiles["thor"]}"
+            vllm = ["latest", "vllm@nightly", "{repository.as_uri()}@main"]
+            retarget = true
+            commit_wheels = "{url}"
+        """
+        run_cells = partial(run_in, tmp_path, text, "--json")
+        first = publish_head()
+        assert set(by_name(run_cells("--plan-only")).values()) == {"skipped"}
+        result = run_cells("--index", tmp_path / "index")
+        assert set(by_name(result).values()) == {"built"}, result.out
+        assert list(by_name(result, "commit").values()) == [None, first, first]
+        listed = read_catalogue(tmp_path / "index").group_by_profile()["thor"]
+        assert [(build.index, facts.commit) for build, facts in listed] == [("thor", ""), ("thor/nightly", first)]
+
+        commit(repository, {"vllm/later.py": ""})
+        result = run_cells()
+        assert list(by_name(result).values()) == ["unchanged", "unchanged", "failed"]
+        assert "has no aarch64 wheel of" in by_name(result, "reason")[GOOD]
+        second = publish_head()
+        result = run_cells("--only", "thor@vllm-nightly")
+        assert (by_name(result), by_name(result, "commit")) == (
+            {"thor@vllm-nightly": "built"},
+            {"thor@vllm-nightly": second},
+        )

@@ -1,44 +1,151 @@
-"""`setup`'s advice on the official wheel, and wheels by their URL."""
+"""`setup`'s routes from start to end, and wheels by their URL."""
 
 import json
+import os
+import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import kiln
+from support import TOY, kiln, make_wheel, small_profile, write_files
 
+from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import hash_file
+from vllm_kiln.cache.store import Cache
+from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.simulator.models import read_samples
+from vllm_kiln.workflows.setup.published import fetch_published_wheel
 
 
-def advice(folder, sample, *options, **changes):
-    (folder / "config.json").write_text(json.dumps(read_samples().model(sample).files["config.json"] | changes))
-    return kiln("setup", "--model", folder, *options, "--json")
+def write_model(folder, sample="dense", **changes):
+    config = read_samples().model(sample).files["config.json"] | changes
+    write_files(folder, {"config.json": json.dumps(config), "model.safetensors": "0" * 2000})
+    return folder
+
+
+def ids(result):
+    return {finding["id"] for finding in result.json["findings"]}
 
 
 @pytest.mark.release
 @pytest.mark.parametrize(
-    ("profile", "driver", "route"),
-    [("rtx5090", "13.0", "retarget"), ("rtx5090", "13.2", "official"), ("ampere", "13.0", "official")],
+    ("profile", "driver", "route", "why"),
+    [
+        ("rtx5090", "13.0", "retarget", "fa2 only as PTX"),
+        ("ampere", "13.0", "official", "every kernel"),
+        ("spark", "13.2", "build", "marlin_moe from PTX was reported to give wrong text"),
+    ],
 )
-def test_the_cheapest_route_that_works(cache, tmp_path, profile, driver, route):
-    result = advice(tmp_path, "awq", "-p", profile, "--driver-cuda", driver, "--dry-run")
+def test_the_cheapest_route_that_is_right(cache, profile, driver, route, why):
+    result = kiln("setup", "-p", profile, "--driver-cuda", driver, "--dry-run", "--no-kernels", "--json")
     assert (result.code, result.json["route"], result.json["expected_seconds"] > 0) == (0, route, route != "official")
-    assert ("marlin, fa2" in result.json["reason"]) == (profile == "rtx5090")
+    assert (why in result.json["reason"], result.json["left_out"]) == (True, [])
 
 
-@pytest.mark.parametrize(("sample", "cause"), [("int8", "model-unsupported"), ("dense", "model-too-large")])
-def test_a_model_that_cannot_run_is_refused_before_any_download(tmp_path, sample, cause):
-    options = ("-p", "rtx5090", "--gpu-memory", "1", "--dry-run", "--cache-dir", tmp_path / "cache")
-    result = advice(tmp_path, sample, *options, num_hidden_layers=160)
-    assert (result.code, result.errors()[0]["id"]) == (1, cause)
-    assert not (tmp_path / "cache").exists()
+@pytest.mark.parametrize(
+    ("words", "code", "cause"),
+    [
+        (["--dry-run", "--driver-cuda", "12.8"], 1, "0.32.0 is the last release"),
+        (["--dry-run", "--narrow"], 2, "none is named"),
+        (["--dry-run", "Qwen/Qwen3-0.6B"], 2, "Give a model with --model"),
+        (["--dry-run", "--index", "site", "--pr", "1"], 2, "--pr needs a source"),
+        (["--venv", "."], 2, "is not a virtual environment"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_download(tmp_path, words, code, cause):
+    (tmp_path / "mine").touch()
+    result = kiln("setup", "-p", "rtx5090", "--cache-dir", tmp_path / "cache", *words, cwd=tmp_path)
+    assert (result.code, cause in result.err, (tmp_path / "cache").exists()) == (code, True, False)
 
 
-def test_a_folder_that_is_in_use_is_refused_first(tmp_path):
-    result = advice(tmp_path, "dense", "-p", "rtx5090", "--venv", tmp_path)
-    assert (result.code, "is not a virtual environment" in result.err) == (2, True)
+def test_another_source_is_never_served_by_an_official_wheel():
+    result = kiln("setup", "-p", "rtx5090", "--vllm", TOY, "--route", "official", "--dry-run")
+    assert (result.code, "would not be the source" in result.err) == (2, True)
+
+
+def test_an_index_gives_its_newest_whole_wheel_that_has_no_report_against_it(tmp_path):
+    labels = ("0.35.0+spark.cu130", "0.36.0+spark.cu130", "0.36.0+spark.retargeted", "0.37.0+spark.cu130.partial.k1")
+    wheels = [make_wheel(tmp_path, "aarch64", {}, label) for label in labels]
+    links = "".join(f'<a href="../../../{wheel.name}#sha256={hash_file(wheel)}">{wheel.name}</a>' for wheel in wheels)
+    write_files(tmp_path, {f"simple/{name}/vllm/index.html": links for name in ("spark", "thor")})
+    fetch = partial(fetch_published_wheel, Cache(tmp_path / "cache"))
+    assert fetch(str(tmp_path), find_profile("spark"), None) == wheels[1]
+    assert fetch(f"{tmp_path.as_uri()}/simple/spark/", find_profile("spark"), "0.35") == wheels[0]
+    with pytest.raises(InputError, match="lists no whole wheel"):
+        fetch(str(tmp_path), find_profile("orin"), None)
+    wheels[0].write_bytes(b"")
+    with pytest.raises(BuildError, match="SHA-256"):
+        fetch(str(tmp_path), find_profile("thor"), "0.35.0")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """One environment for all routes, since an update takes far less than a first install of torch."""
+    folder = tmp_path_factory.mktemp("home")
+    write_model(folder / "dense")
+    write_model(folder / "awq", "awq")
+    yield folder
+    shutil.rmtree(folder)
+
+
+def set_up(home, *words):
+    return kiln("setup", "--venv", home / "env", "--update", *words, cwd=home)
+
+
+def list_statuses(result, model):
+    kernels = result.json["rehearsal"]["models"][str(model)]["kernels"]
+    return {kernel["family"]: kernel["status"] for kernel in kernels if kernel["library"].startswith("vllm/")}
+
+
+@pytest.mark.release
+def test_the_official_route_from_start_to_end(x86_wheel, profiles, home):
+    common = ("-p", profiles["ampere"], "--vllm", x86_wheel, "--json", "-m", "awq/config.json", "--")
+    result = set_up(home, *common, "--max-num-seqs", "2")
+    assert (result.code, result.json["route"], result.json["ready"]) == (0, "official", True), result.out
+    assert result.json["serve"][1] == f"vllm serve {home}/awq --max-num-seqs 2"
+    assert list_statuses(result, home / "awq")["marlin"] == "compatible"
+
+    # The line is what is rehearsed, and an update that fails changes nothing.
+    before = os.path.realpath(home / "env/lib")
+    failed = set_up(home, *common, "--no-such-option")
+    assert (failed.code, failed.json["ready"], failed.json["in_place"]) == (1, False, False)
+    assert os.path.realpath(home / "env/lib") == before
+    kept = set_up(home, *common[:-3], "-m", "dense", "--route", "retarget", "--narrow", "--dry-run").json
+    assert kept["serve"] == [f"vllm serve {home}/dense", result.json["serve"][1]]
+    assert kept["left_out"] and "marlin" not in kept["left_out"]
+
+
+@pytest.mark.release
+def test_the_retarget_route_from_start_to_end(x86_wheel, home):
+    profile = small_profile(home, "rtx-blackwell", ["core", "moe", "marlin", "fa2"])
+    common = ("-p", profile, "--vllm", x86_wheel, "--route", "retarget", "--json", "-m", "awq")
+    result = set_up(home, *common)
+    assert (result.code, result.json["ready"], result.json["left_out"]) == (0, True, []), result.out
+    assert list_statuses(result, home / "awq")["marlin"] == "native"
+    assert len(list(home.glob("env/lib/*/site-packages/vllm-0.35.0+rtx.blackwell.retargeted.dist-info"))) == 1
+
+
+@pytest.mark.release
+def test_the_build_route_from_start_to_end(x86_wheel, profiles, home):
+    source = ("--vllm", TOY, "--release-wheel", x86_wheel, "--cutlass", "bundled")
+    result = set_up(home, "-p", profiles["ampere"], *source, "-m", "awq")
+    assert (result.code, "Route: build a wheel" in result.out) == (0, True), result.out + result.err
+    assert result.out.endswith(
+        f'ready. To serve:\n  eval "$(vllm-kiln env --venv {home}/env)"\n  vllm serve {home}/awq\n'
+    )
+    assert len(list(home.glob("env/lib/*/site-packages/vllm-0.35.0+ampere.cu130.dist-info"))) == 1
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("words", "is_narrow", "warning"),
+    [([], True, "narrow-wheel"), (["--", "--dtype", "float16"], False, "narrow-not-possible")],
+)
+def test_narrow_says_what_it_rules_out_and_keeps_all_in_doubt(x86_wheel, profiles, home, words, is_narrow, warning):
+    asked = ("-p", profiles["ampere"], "--vllm", x86_wheel, "--route", "retarget", "--narrow", "--dry-run", "--json")
+    result = kiln("setup", *asked, "-m", home / "dense", *words)
+    assert ("marlin" in result.json["left_out"], warning in ids(result)) == (is_narrow, True)
 
 
 def test_a_wheel_may_be_given_by_its_url(arm_wheel, profiles, tmp_path):

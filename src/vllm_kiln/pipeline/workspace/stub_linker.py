@@ -8,7 +8,7 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 _STUB = """\
@@ -20,17 +20,18 @@ static void left_out() {{ throw std::runtime_error({message}); }}
 """
 
 
-def _find_hidden(link: Sequence[str]) -> set[str]:
-    """Find the missing functions that are hidden, as a kernel's launcher is. On x86-64, ld stops at the first."""
-    readelf = [link[0].removesuffix("g++") + "readelf", "--syms", "--wide"]
-    objects = [word for word in link if word.endswith(".o")]
-    table = subprocess.run([*readelf, *objects], capture_output=True, text=True, check=True).stdout
-    return {*re.findall(r"GLOBAL +HIDDEN +UND (_Z\w+)", table)} - {*re.findall(r" \d+ (_Z\w+)", table)}
+def _list_missing_hidden(link: Sequence[str]) -> set[str]:
+    """List the hidden functions that no object defines, as nvcc makes kernels. The linker stops at the first."""
+    command = [link[0].removesuffix("g++") + "readelf", "-sW", *(word for word in link if word.endswith(".o"))]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    symbols = re.findall(r"(?m) (GLOBAL|WEAK|UNIQUE) +(\w+) +(?:\[.*\] +)?(\w+) (_Z\w+)$", table)
+    wanted = {name for *kind, name in symbols if kind == ["GLOBAL", "HIDDEN", "UND"]}
+    return wanted - {name for _, _, section, name in symbols if section != "UND"}
 
 
-def _add_stubs(link: Sequence[str], missing: Collection[str], families: str) -> Sequence[str]:
+def _add_stub(link: Sequence[str], families: str, missing: set[str]) -> list[str]:
     if not missing:
-        return link
+        return list(link)
     message = f"This vLLM wheel was built without {families}. Build it again without --families or --for-model."
     aliases = (f'[[gnu::alias("left_out"), gnu::visibility("hidden")]] void {name}();' for name in sorted(missing))
     stub = Path(link[link.index("-o") + 1] + ".left-out.cpp")
@@ -39,12 +40,12 @@ def _add_stubs(link: Sequence[str], missing: Collection[str], families: str) -> 
 
 
 def main(families: str, *link: str) -> int:
-    hidden = _find_hidden(link)
-    listing = [*_add_stubs(link, hidden, families), "-Wl,-z,defs,--warn-unresolved-symbols,--no-demangle"]
+    missing = _list_missing_hidden(link)
+    listing = [*_add_stub(link, families, missing), "-Wl,-z,defs,--warn-unresolved-symbols,--no-demangle"]
     printed = subprocess.run(listing, capture_output=True, text=True, check=False).stderr
     # Python's own functions come from the interpreter.
-    others = re.findall(r"undefined reference to `((?!_?Py)\w+)'", printed)
-    return subprocess.call(_add_stubs(link, {*hidden, *others}, families))
+    missing |= set(re.findall(r"undefined reference to `((?!_?Py)\w+)'", printed))
+    return subprocess.call(_add_stub(link, families, missing))
 
 
 if __name__ == "__main__":

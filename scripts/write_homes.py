@@ -1,5 +1,6 @@
 """Share out a release's small sources anew: `write_homes.py VERSION`. Every merged unit may then compile again."""
 
+import json
 import sys
 
 from vllm_kiln.cache.store import Cache
@@ -16,7 +17,7 @@ PROFILE = "b200"
 def main(version: str) -> None:
     with planning(Request(PROFILE, vllm=version), Cache.at(None)) as ready:  # type: ignore[arg-type]
         space = ready.workspace
-        configuration = State.model_validate_json(space.state.read_bytes()).configuration
+        configuration = State.model_validate(json.loads(space.state.read_bytes())).configuration
         assert configuration
         costs = estimate_by_reference(configuration.apart.units, space.target.profile, version)
         groups = choose_groups(space.source, configuration.apart, configuration.flags, costs, lambda _: "anywhere")

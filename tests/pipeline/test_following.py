@@ -4,6 +4,7 @@ import os
 import shutil
 import uuid
 import zipfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -121,6 +122,14 @@ def test_libraries_and_metadata_can_be_had_with_no_wheel(loop, cache):
     names = carry_out(loop.request, cache, lambda ready: {*list_files(compile_and_stage(ready)[0].folder)})
     assert {"vllm/_C.abi3.so", "vllm/vllm-rs", "vllm/third_party/triton_kernels/__init__.py"} <= names
     assert ("vllm/engine.py" in names, sum(name.endswith(".dist-info/METADATA") for name in names)) == (False, 1)
+
+
+def test_a_file_whose_name_is_not_utf_8_is_followed(loop, toy, cache):
+    (toy / os.fsdecode(b"caf\xe9.md")).touch()
+    for _ in range(2):
+        with reporting_to(steps := Steps()), planning(replace(loop.request, vllm=toy), cache):
+            pass
+    assert not [text for text in steps.said if "Configuring" in text]
 
 
 def test_a_file_and_a_folder_take_each_others_place(toy, tmp_path):

@@ -1,7 +1,6 @@
 """An existing wheel made native for one GPU, with no C++ compiled."""
 
 import shutil
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,7 +31,7 @@ from vllm_kiln.pipeline.libraries.place import Supply
 from vllm_kiln.records.lock import Pinned, RetargetLock, read_commit_label
 from vllm_kiln.simulator.gate3 import prepare_gate_3
 from vllm_kiln.simulator.run import Setting
-from vllm_kiln.wheels.pack import relabel
+from vllm_kiln.wheels.pack import COMPRESSOR, relabel
 
 _DISK_GIB = 3
 
@@ -99,8 +98,8 @@ def retarget_wheel(
         )
         name = "-".join(["vllm", version, *wheel.name.split("-")[-3:]])
         supply = Supply(survey.find_origins(rewrite), dropped=survey.dropped)
-        # Most of its members serve the next retarget as they are, unless another zlib would compress them otherwise.
-        last = root / f"vllm-last-zlib{zlib.ZLIB_RUNTIME_VERSION}.whl"
+        # Most of its members serve the next retarget as they are.
+        last = root / f"vllm-last-{COMPRESSOR}.whl"
         built = Built(compressed=last if not locked and is_sound(last) else None)
         published = finish(tree, name, lock, survey.check, supply, out, gate3, built)
         record_checksum(shutil.copyfile(published.wheel, last))

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import zipfile
+import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +16,8 @@ from vllm_kiln.wheels.archive import open_compressed
 from vllm_kiln.wheels.contents import Files, read_blocks
 from vllm_kiln.wheels.record import hash_for_record, read_hashes
 
+# Only a wheel that was compressed by the same can lend its members, or the bytes would differ.
+COMPRESSOR = f"zlib{zlib.ZLIB_RUNTIME_VERSION}"
 _EPOCH = (1980, 1, 1, 0, 0, 0)
 
 

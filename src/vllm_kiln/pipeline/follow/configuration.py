@@ -1,5 +1,6 @@
 """What CMake has made of a source, what it read in order to do so, and which changes would alter the outcome."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -64,7 +65,7 @@ def _configure_watched(space: Workspace, tree: Tree) -> tuple[Plan, Reading]:
     # What setup.py reads before that counts by the command that it gives CMake.
     counts = Counter(opened.names[opened.names.index("CMakeLists.txt") :])
     words: dict[str, dict[str, tuple[str, ...]]] = {}
-    for line in log.read_text().splitlines() if (log := space.build / _SEARCHES).exists() else ():
+    for line in os.fsdecode(log.read_bytes()).splitlines() if (log := space.build / _SEARCHES).exists() else ():
         pattern, _, name = line.partition(" ")
         counts[name] -= 1
         if name in tree.fingerprints:

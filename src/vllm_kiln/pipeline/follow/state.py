@@ -4,6 +4,7 @@ CMake's cache and its generators' files remember earlier runs, so only a new fol
 bytes. ccache refills it.
 """
 
+import json
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from vllm_kiln.pipeline.follow.configuration import Configuration, configure_apa
 from vllm_kiln.pipeline.follow.packaging import Packaging, package
 from vllm_kiln.pipeline.inputs.gathering import Inputs
 from vllm_kiln.pipeline.merge.groups import Group
-from vllm_kiln.pipeline.workspace.folder import Workspace
+from vllm_kiln.pipeline.workspace.folder import UNFINISHED, Workspace
 from vllm_kiln.pipeline.workspace.journal import carry_over
 from vllm_kiln.pipeline.workspace.tree import Changes, Tree
 from vllm_kiln.records.code import hash_code
@@ -81,6 +82,10 @@ def _follow_edits(
 def _update(space: Workspace, inputs: Inputs, tree: Tree, earlier: State) -> State | None:
     """Bring the folder up to date, or give None if that takes a new one."""
     changes = tree.find_changes(earlier.files)
+    if changes.names:
+        # They speak of another source.
+        for file in (space.log, space.root / UNFINISHED):
+            file.unlink(missing_ok=True)
     space.refill()
     tree.write(space.source, changes.names)
     configuration = earlier.configuration
@@ -110,11 +115,12 @@ def follow(space: Workspace, inputs: Inputs, tree: Tree) -> State:
     setting = _hash_setting(space, inputs)
     state = None
     with suppress(OSError, ValueError):
-        state = State.model_validate_json(space.state.read_bytes())
+        state = State.model_validate(json.loads(space.state.read_bytes()))
     # If this is cut short, nothing says what the folder holds.
     space.forget()
     if state:
         state = _update(space, inputs, tree, state) if state.setting == setting else None
     state = state or _start(space, inputs, tree, setting)
-    space.state.write_text(state.model_dump_json(), encoding="utf-8")
+    # Not by pydantic, which cannot write a file name that is not UTF-8.
+    space.state.write_text(json.dumps(state.model_dump(), default=list))
     return state

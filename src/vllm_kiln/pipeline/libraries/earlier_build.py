@@ -1,7 +1,6 @@
 """The wheels of earlier builds. One gives its libraries to a source that differs in nothing that is compiled."""
 
 import shutil
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from vllm_kiln.pipeline.workspace.folder import VERSION, Workspace
 from vllm_kiln.records.lock import Compilation, Pinned
 from vllm_kiln.records.manifest import Manifest
 from vllm_kiln.records.plan import Plan
+from vllm_kiln.wheels.pack import COMPRESSOR
 
 _KIND = "libraries"
 _KEPT_BUILDS = 8
@@ -29,8 +29,7 @@ class Record(Frozen):
     # Of the last wheel that was published with them, which lies beside the record, and a hash of all its inputs.
     manifest: Manifest
     inputs: str
-    # Another zlib may compress the same file to other bytes.
-    zlib: str = zlib.ZLIB_RUNTIME_VERSION
+    compressor: str = COMPRESSOR
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,13 @@ class Earlier:
 
     @property
     def is_compressed_alike(self) -> bool:
-        return self.record.zlib == zlib.ZLIB_RUNTIME_VERSION
+        return self.record.compressor == COMPRESSOR
 
 
 def name_libraries_entry(space: Workspace, compilation: Compilation, plan: Plan, also_read: Mapping[str, str]) -> str:
     """Hash all that decides the libraries' bytes. The source and its patches count by the files that they leave."""
     parts = (
-        Record.model_fields.keys(),
+        list(Record.model_fields),  # An entry of another form is then not taken for a damaged one.
         space.hash_compiled_inputs(plan.targets),
         also_read,
         plan.digest(),

@@ -81,8 +81,8 @@ def print_published(wheel: Path, manifest: Manifest, json: bool) -> None:
         print_reused(manifest.reused)
     if manifest.comparison:
         _print_comparison(manifest.comparison)
-    if manifest.rehearsal:
-        say(f"{', '.join(manifest.rehearsal.models)}, on a simulated GPU that ran no kernel", label="Started")
+    if manifest.rehearsal and manifest.rehearsal.started:
+        say(f"{', '.join(manifest.rehearsal.started)}, on a simulated GPU that ran no kernel", label="Started")
     say(f"{wheel} ({manifest.size / 1e6:.0f} MB)", label="Wheel")
 
 

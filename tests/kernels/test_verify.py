@@ -7,13 +7,14 @@ from dataclasses import replace
 import pytest
 from support import kiln, make_wheel, write_files
 
+from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.fatbin import Image
 from vllm_kiln.kernels.linkage import check_symbol_versions
-from vllm_kiln.kernels.subject import Subject, open_subject
+from vllm_kiln.kernels.subject import Subject, open_subject, read_wheel_libraries
 from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.pipeline.workspace.probe import make_providers
 from vllm_kiln.policy.families import Family
@@ -85,6 +86,17 @@ def test_python_files_are_read_whole_whether_or_not_they_can_be_kept(tmp_path, m
     with open_subject(wheel, tmp_path) as subject:
         assert subject.contents.record == ()
         assert [missing.whole for missing in subject.contents.package.unresolved] == ["vllm.long.lost"]
+
+
+def test_some_libraries_are_read_alone_and_damage_to_any_other_is_refused(arm_wheel, tmp_path):
+    wanted = "vllm/_moe_C.abi3.so"
+    part = read_wheel_libraries(arm_wheel, tmp_path / "part", wanted.__eq__)
+    assert ([library.name for library in part.libraries], str(part.torch)) == ([wanted], "torch==2.14.0")
+    with zipfile.ZipFile(arm_wheel) as whole, zipfile.ZipFile(damaged := tmp_path / arm_wheel.name, "w") as copy:
+        for name in whole.namelist():
+            copy.writestr(name, whole.read(name) + (b"!" if name == "vllm/_C.abi3.so" else b""))
+    with pytest.raises(InputError, match=r"_C\.abi3\.so does not match the RECORD"):
+        read_wheel_libraries(damaged, tmp_path / "other", wanted.__eq__)
 
 
 def test_the_table_speaks_of_features(arm_wheel, profiles):

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from email.message import Message
@@ -14,6 +14,7 @@ from fnmatch import fnmatch
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import unquote, urlparse
 
 from packaging.requirements import Requirement
@@ -80,6 +81,9 @@ class Distribution(Subject):
     contents: Contents = field()
 
 
+AnySubject = TypeVar("AnySubject", bound=Subject)
+
+
 def _read_versions(name: str, metadata: Message) -> tuple[str, Requirement | None]:
     """Read vLLM's version, and the torch that it requires."""
     with refusing(ValueError, f"The METADATA of {name} is damaged:", "Download or build it again."):
@@ -87,7 +91,7 @@ def _read_versions(name: str, metadata: Message) -> tuple[str, Requirement | Non
         return Version(str(metadata["Version"])).public, Requirement(lines[0]) if lines else None
 
 
-def _apply_lock(whole: Distribution, root: Path) -> Distribution:
+def _apply_lock(whole: AnySubject, root: Path) -> AnySubject:
     # A lock that cannot be read excuses nothing.
     with suppress(InputError):
         for lock in map(read_lock, root.glob(_LOCK)):
@@ -146,6 +150,16 @@ def read_wheel(path: Path, folder: Path, everything: bool = False) -> Distributi
     return _apply_lock(Distribution(path.name, libraries, vllm=version, torch=torch, contents=contents), folder)
 
 
+def read_wheel_libraries(path: Path, folder: Path, is_wanted: Callable[[str], bool]) -> Subject:
+    """Unpack only some libraries of a wheel, without following its imports. It is refused if any file is damaged."""
+    with open_wheel(path) as wheel:
+        _, torch = _read_versions(path.name, read_headers(wheel, "METADATA"))
+        wanted = {name for name in wheel.namelist() if (is_binary(name) and is_wanted(name)) or fnmatch(name, _LOCK)}
+        unpack(wheel, wanted, folder)
+        _refuse_faults(path.name, find_record_faults(Files.packed(wheel, wanted, folder)))
+    return _apply_lock(Subject(path.name, _read_libraries(folder, folder), torch=torch), folder)
+
+
 def find_site_packages(path: Path, project: str) -> Path | None:
     """Find where `project` is installed, given an environment's folder, its python or its site-packages."""
     prefix = path.absolute().parent.parent if path.is_file() else path
@@ -154,10 +168,14 @@ def find_site_packages(path: Path, project: str) -> Path | None:
     return next((site for site in (prefix, *nested) if any(site.glob(f"{project}-*.dist-info"))), None)
 
 
-def require_sound_files(wheel: Distribution) -> None:
+def _refuse_faults(name: str, faults: Iterable[Fault]) -> None:
+    for fault in faults:
+        raise InputError(f"{name} is damaged: {fault.text}.", "Download it again.")
+
+
+def require_sound_files(wheel: Subject) -> None:
     """Refuse damaged files before they go into another wheel, whose new RECORD would vouch for them."""
-    if wheel.contents.record:
-        raise InputError(f"{wheel.name} is damaged: {wheel.contents.record[0].text}.", "Download it again.")
+    _refuse_faults(wheel.name, wheel.contents.record if wheel.contents else ())
 
 
 def read_environment(path: Path) -> Distribution:

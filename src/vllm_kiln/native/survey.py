@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.kernels.elf import Library
-from vllm_kiln.kernels.subject import Distribution, Subject, require_sound_files
+from vllm_kiln.kernels.subject import Subject, require_sound_files
 from vllm_kiln.kernels.verify import Check, verify
 from vllm_kiln.native.assembling import plan_rewrite
 from vllm_kiln.native.rewrite import Rewrite, is_wanted
@@ -39,7 +39,7 @@ class Survey:
         return {library.name: Origin.RELEASE for library in self.taken} | assembled
 
 
-def survey_wheel(wheel: Distribution, check: Check, compiled: Collection[str] | None = None) -> Survey:
+def survey_wheel(wheel: Subject, check: Check, compiled: Collection[str] | None = None) -> Survey:
     """Judge an unpacked wheel, and delete the libraries that are not taken from it.
 
     A build names the files that it has `compiled` itself. Only what the others hold is then judged, and not whether

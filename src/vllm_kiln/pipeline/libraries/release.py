@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kiln.kernels.portability import check_portability
-from vllm_kiln.kernels.subject import read_wheel
+from vllm_kiln.kernels.subject import read_wheel_libraries
 from vllm_kiln.kernels.verify import Check
 from vllm_kiln.native.assembling import plan_rewrite
 from vllm_kiln.native.survey import Survey, survey_wheel
@@ -88,13 +88,16 @@ class FromWheels(Place):
     def _survey(self, share: Share, space: Workspace, plan: Plan, check: Check) -> Survey:
         # Apart from the staging folder, since every wheel has libraries of the same names.
         shutil.rmtree(scratch := space.staging / "unpacked", ignore_errors=True)
-        wheel = read_wheel(share.wheel, scratch)
+        compiled = {unit.library for unit in plan.units}
+        wheel = read_wheel_libraries(
+            share.wheel, scratch, lambda name: self._is_taken(share, name) and Path(name).name not in compiled
+        )
         libraries = []
-        for library in (library for library in wheel.libraries if self._is_taken(share, library.name)):
+        for library in wheel.libraries:
             (file := space.staging / library.name).parent.mkdir(parents=True, exist_ok=True)
             libraries.append(replace(library, file=library.file.rename(file)))
         shutil.rmtree(scratch, ignore_errors=True)
-        return survey_wheel(replace(wheel, libraries=tuple(libraries)), check, {unit.library for unit in plan.units})
+        return survey_wheel(replace(wheel, libraries=tuple(libraries)), check, compiled)
 
     def stage_libraries(self, space: Workspace, plan: Plan, check: Check) -> Supply:
         surveys = [self._survey(share, space, plan, check) for share in self.shares]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 from packaging.version import Version
@@ -44,14 +44,19 @@ class Found:
     wheel: Path
 
 
+@lru_cache
+def _read_torch_pin(path: Path, _changed_ns: int) -> Minor | None:
+    """Read it once for all the projects, since a wheel has thousands of files to list."""
+    with open_wheel(path) as wheel:
+        requirements = "\n".join(map(str, read_headers(wheel, "METADATA").get_all("Requires-Dist", [])))
+    return Minor.parse(pin[1]) if (pin := re.search(r"(?m)^torch ?==(\d+\.\d+)", requirements)) else None
+
+
 def is_bound_to_other_torch(cache: Cache, path: Path, project: str, torch: str) -> bool:
     """Say whether the wheel is for another torch, and the project's libraries load only with that one."""
+    if (pin := _read_torch_pin(path, path.stat().st_ctime_ns)) is None or pin == Minor.parse(torch):
+        return False
     with open_wheel(path) as wheel, cache.scratch() as scratch:
-        requirements = "\n".join(map(str, read_headers(wheel, "METADATA").get_all("Requires-Dist", [])))
-        if not (pin := re.search(r"(?m)^torch ?==(\d+\.\d+)", requirements)) or Minor.parse(pin[1]) == Minor.parse(
-            torch
-        ):
-            return False
         names = [name for name in wheel.namelist() if is_binary(name) and find_owner(name, [project]) == project]
         unpack(wheel, names, scratch)
         return any(uses_cpp_abi(read_library(name, scratch / name)) for name in names)

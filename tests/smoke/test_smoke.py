@@ -218,10 +218,7 @@ def site(cache, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.fixture(scope="module")
-def rehearsal(x86, stand_in, site):
-    plan = {sm: names.split() for sm, names in FAMILIES_BY_GPU.items()}
-    plan["121"] += GONE_FROM_THE_RELEASE
+def rehearse_cases(x86, stand_in, site, plan):
     command = [x86.toolchain.python, "-I", "-B", "-c", REHEARSAL, PACKAGE / "smoke", site, json.dumps(plan)]
     done = subprocess.run(command, env=make_environment() | stand_in, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -238,6 +235,20 @@ def rehearsal(x86, stand_in, site):
         elif word == "facts":
             found["facts"] = json.loads(rest)
     return found
+
+
+@pytest.fixture(scope="module")
+def rehearsal(x86, stand_in, site):
+    plan = {sm: names.split() for sm, names in FAMILIES_BY_GPU.items()}
+    plan["121"] += GONE_FROM_THE_RELEASE
+    return rehearse_cases(x86, stand_in, site, plan)
+
+
+@pytest.mark.release
+def test_flashmla_on_a_b200_launches_only_what_that_gpu_has(x86, stand_in, site):
+    case = rehearse_cases(x86, stand_in, site, {"100": ["flashmla"]})["flashmla"]
+    assert [check.name for check in case["outcome"].checks] == ["sparse_prefill_fwd"], case["outcome"]
+    assert case["families"] == {"flashmla"}
 
 
 @pytest.fixture

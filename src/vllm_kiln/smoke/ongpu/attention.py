@@ -82,7 +82,7 @@ def _make_mla_decode() -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     return queries, cache, table.int(), to_int32(lengths), torch.stack(answers)
 
 
-def check_flashmla(gpu: Harness) -> None:
+def _check_dense_mla(gpu: Harness) -> None:
     queries, cache, table, lengths, expected = _make_mla_decode()
     out, *_ = gpu.call(
         "_flashmla_C::dense_decode_fwd",
@@ -95,6 +95,33 @@ def check_flashmla(gpu: Harness) -> None:
         is_causal=False,
     )
     gpu.expect("dense_decode_fwd", out, expected.unsqueeze(1))
+
+
+def _check_sparse_mla(gpu: Harness) -> None:
+    """Let each of three tokens attend to 128 keys of its own choice."""
+    queries = draw_normal(3, 128, _LATENT + _ROPE)
+    keys = draw_normal(300, 1, _LATENT + _ROPE)
+    chosen = torch.rand(len(queries), len(keys)).topk(128).indices
+    answers = (
+        _attend(query[:, None], keys[places], keys[places, :, :_LATENT], causal=False)[:, 0]
+        for query, places in zip(queries, chosen, strict=True)
+    )
+    out, *_ = gpu.call(
+        "_flashmla_C::sparse_prefill_fwd",
+        q=queries,
+        kv=keys,
+        indices=chosen.int().unsqueeze(1),
+        sm_scale=_MLA_SCALE,
+        d_v=_LATENT,
+    )
+    gpu.expect("sparse_prefill_fwd", out, torch.stack(list(answers)))
+
+
+def check_flashmla(gpu: Harness) -> None:
+    # Only Hopper has the dense kernel.
+    if gpu.device.major == 9:
+        _check_dense_mla(gpu)
+    _check_sparse_mla(gpu)
 
 
 def check_cutlass_mla(gpu: Harness) -> None:

@@ -222,6 +222,7 @@ def test_only_a_config_without_its_weights_is_in_doubt(tmp_path):
     name = str(tmp_path / "config.json")
     assert found("thor", files, name) == [("warning", "model-unknown-quantisation")]
     assert list_left_out(name, files) == []
+    assert "marlin" not in find_needed_families(files, name, PROFILES["thor"], in_doubt=False)
     (tmp_path / "model.safetensors").touch()
     assert "marlin" in list_left_out(name, files)
     assert found("thor", files, name) == []

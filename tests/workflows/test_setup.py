@@ -8,7 +8,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import TOY, kiln, make_wheel, small_profile, write_files
+from support import TOY, commit, kiln, make_wheel, small_profile, write_files
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import hash_file
@@ -59,8 +59,9 @@ def test_what_cannot_work_is_refused_before_any_download(tmp_path, words, code, 
     assert (result.code, cause in result.err, (tmp_path / "cache").exists()) == (code, True, False)
 
 
-def test_another_source_is_never_served_by_an_official_wheel():
-    result = kiln("setup", "-p", "rtx5090", "--vllm", TOY, "--route", "official", "--dry-run")
+def test_a_git_ref_is_taken_and_never_served_by_an_official_wheel(toy):
+    source = f"{toy.as_uri()}@{commit(toy)}"
+    result = kiln("setup", "-p", "rtx5090", "--vllm", source, "--route", "official", "--dry-run")
     assert (result.code, "would not be the source" in result.err) == (2, True)
 
 
@@ -114,6 +115,8 @@ def test_the_official_route_from_start_to_end(x86_wheel, profiles, home):
     kept = set_up(home, *common[:-3], "-m", "dense", "--route", "retarget", "--narrow", "--dry-run").json
     assert kept["serve"] == [f"vllm serve {home}/dense", result.json["serve"][1]]
     assert kept["left_out"] and "marlin" not in kept["left_out"]
+    changed = set_up(home, *common[:-3], "--dry-run", "--", "--max-num-seqs=3").json
+    assert changed["serve"] == [f"vllm serve {home}/awq --max-num-seqs=3"]
 
 
 @pytest.mark.release

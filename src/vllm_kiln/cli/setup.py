@@ -140,7 +140,7 @@ def setup(
     words = tuple(serve_options or ())
     with reporting():
         models = _open_models(model or (), words)
-        earlier = open_earlier(record, models, narrow)
+        earlier = open_earlier(record, models, words, narrow)
         packages = (*(requirements or ()), *(record.requirements if record else ()))
         goal = Goal(machine, request, models, earlier, words, packages, narrow, route, index, not no_kernels)
         plan = make_plan(cache, goal)

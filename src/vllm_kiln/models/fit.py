@@ -1,6 +1,7 @@
 """Whether a model can run on a GPU, and which kernel families it may launch there."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.findings import Finding, sort_by_severity
@@ -21,9 +22,10 @@ from vllm_kiln.models.selection import find_unused_families
 from vllm_kiln.policy.parts import LeftOut
 
 
-def find_needed_families(files: ModelFiles, name: str, profile: Profile) -> set[str]:
-    """Find the profile's families that a build for this model keeps."""
-    left_out = find_unused_families(profile, (), [find_needs(files, name)])
+def find_needed_families(files: ModelFiles, name: str, profile: Profile, in_doubt: bool = True) -> set[str]:
+    """Find the profile's families that a build for this model keeps, with or without those that it keeps `in_doubt`."""
+    needs = find_needs(files, name)
+    left_out = find_unused_families(profile, (), [replace(needs, unsure=needs.unsure and in_doubt)])
     return {family.name for family in profile.list_needed(None)} - {*left_out}
 
 

@@ -120,13 +120,14 @@ class Adviser:
         key = hash_text(repr((hash_code(), hash_file(wheel), machine.profile.digest(), machine.driver, narrowing)))[:16]
         offer = pin_once(self.cache, key, TypeAdapter(_Offer), lambda: self._survey(wheel))
         name = "The official wheel" if self.origin.request else wheel.name
-        from_ptx = {*offer.failing, *offer.slow}
-        reports = [report for report in find_ptx_reports(machine.profile.gpus) if report.family in from_ptx]
+        from_ptx = machine.profile.families if ".retargeted" in wheel.name else (*offer.failing, *offer.slow)
+        reports = find_ptx_reports(machine.profile.gpus)
+        reports = [report for report in reports if report.family in from_ptx and self.narrowing.needs(report.family)]
         unfit = f"{name} does not fit, and cannot be mended. {offer.faults[0].message}" if offer.faults else ""
         if asked is None and unfit and not offer.works:
             return self._advise_build(unfit, offer.faults)
         if asked is None and reports:
-            return self._advise_build(f"{name} has some kernels only as PTX, and {reports[0]}.")
+            return self._advise_build(f"{name} gives some kernels only through PTX, and {reports[0]}.")
         if asked is Route.RETARGET and unfit:
             raise GateError(unfit, "Leave --route out.", offer.faults)
         findings = [Finding.warning("reported-wrong", f"{report}.", "Leave --route out.") for report in reports]
@@ -139,13 +140,8 @@ class Adviser:
             return Advice(Route.RETARGET, reason, seconds, wheel, entry, left_out, tuple(findings))
         if not offer.works:
             findings.append(Finding.warning("route-unfit", unfit or too_new, "Leave --route out."))
-        scope = (
-            "that the models need"
-            if self.narrowing.models
-            else "that it was made with"
-            if offer.left_out
-            else "for this GPU"
-        )
+        scope = "that the models need" if self.narrowing.models else "for this GPU"
+        scope += ", but for those that it leaves out" if offer.left_out else ""
         jit = f" The driver will compile {', '.join(offer.slow)} from PTX at their first use." if offer.slow else ""
         reason = f"{name} has every kernel {scope}.{jit}" if offer.works else "--route asks for it."
         return Advice(Route.OFFICIAL, reason, wheel=wheel, left_out=offer.left_out, findings=tuple(findings))

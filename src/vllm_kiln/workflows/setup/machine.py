@@ -39,7 +39,8 @@ def _find_size(profile: Profile, name: str) -> CardSize | None:
 def _imagine_card(profile: Profile, name: str) -> Card:
     """Take the card of that name or else the profile's largest, so that no model is refused unjustly."""
     size = _find_size(profile, name)
-    memory: float = max(each.memory_gib for each in ([size] if size else [find_device(profile), *profile.sizes]))
+    largest = max([find_device(profile).memory_gib, *(each.memory_gib for each in profile.sizes)])
+    memory: float = size.memory_gib if size else largest
     if stated := _STATED_MEMORY.search(name):
         memory = int(stated[1]) * (_SHARE_OF_STATED if profile.platform.shared_memory else 1)
     return Card(profile.gpu, memory, size.in_recipes if size else "")

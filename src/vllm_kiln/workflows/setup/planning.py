@@ -1,5 +1,6 @@
 """All that `setup` decides before it changes anything: whether the models can be served, how, and from which wheel."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ _BEYOND_THE_CONFIG = (
 # With these, vLLM does not go by the architecture that the config names.
 _OTHER_ARCHITECTURE = r"^(model-impl|hf-overrides|hf-config-path|config-format)$"
 # What --with names is taken for a possible plugin, unless it is one of these.
-_NO_PLUGINS = ("vllm[", "flashinfer")
+_NO_PLUGIN = re.compile(r"^\s*vllm\[|flashinfer", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def _check_support(goal: Goal, support: Support, model: Wanted) -> Iterator[Find
     lacking = list(support.check_methods(model.files, model.name))
     if not ServeOptions.parse(model.options).matching(_OTHER_ARCHITECTURE):
         lacking += support.check_architecture(model.files, model.name)
-    has_plugin = any(not wanted.strip().lower().startswith(_NO_PLUGINS) for wanted in goal.requirements)
+    has_plugin = any(not _NO_PLUGIN.search(wanted) for wanted in goal.requirements)
     remedy = "A package from --with may bring it. The rehearsal will show whether one does."
     yield from (Finding.warning(found.id, found.message, remedy) if has_plugin else found for found in lacking)
 
@@ -93,11 +94,9 @@ def write_lines(goal: Goal, origin: Origin) -> tuple[list[ServeLine], list[Findi
     return lines, list(dict.fromkeys(findings))
 
 
-def _find_needed(goal: Goal, lines: Sequence[ServeLine]) -> set[str]:
-    models = (line.model for line in lines)
-    return {
-        family for model in models for family in find_needed_families(model.files, model.name, goal.machine.profile)
-    }
+def _find_needed(goal: Goal, lines: Sequence[ServeLine], in_doubt: bool = True) -> set[str]:
+    profile = goal.machine.profile
+    return set().union(*(find_needed_families(line.model.files, line.model.name, profile, in_doubt) for line in lines))
 
 
 def _narrow(goal: Goal, origin: Origin, lines: Sequence[ServeLine]) -> tuple[Narrowing, list[Finding]]:
@@ -130,9 +129,6 @@ def make_plan(cache: Cache, goal: Goal) -> Plan:
         )
         remedy = "To add a model, run `setup --update --narrow` with it. For a whole wheel, leave --narrow out."
         findings.append(Finding.warning("narrow-wheel", message, remedy))
-    seconds = (
-        estimate_seconds(cache, goal.machine.profile, _find_needed(goal, lines), goal.request.jobs)
-        if goal.kernels
-        else 0
-    )
+    likely = _find_needed(goal, lines, in_doubt=False)
+    seconds = estimate_seconds(cache, goal.machine.profile, likely, goal.request.jobs) if goal.kernels else 0
     return Plan(origin, lines, narrowing, advice, seconds, sort_by_severity(findings))

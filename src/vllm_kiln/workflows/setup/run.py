@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vllm_kiln.base.errors import KilnError
 from vllm_kiln.cache.store import Cache
+from vllm_kiln.models.options import ServeOptions
 from vllm_kiln.pipeline.build import build_wheel
 from vllm_kiln.pipeline.retarget import retarget_wheel
 from vllm_kiln.policy.parts import LeftOut
@@ -19,14 +20,20 @@ from vllm_kiln.workflows.setup.line import Wanted, open_wanted
 from vllm_kiln.workflows.setup.planning import Goal, Plan
 
 
-def open_earlier(record: InstallRecord | None, named: Sequence[Wanted], narrow: bool) -> list[Wanted]:
-    """Open the other models that the environment serves. `install` warns of any that cannot be read."""
+def open_earlier(
+    record: InstallRecord | None, named: Sequence[Wanted], options: Sequence[str], narrow: bool
+) -> list[Wanted]:
+    """Open the other models that the environment serves. `install` warns of any that cannot be read.
+
+    The user's `options` are for these if no model is named.
+    """
+    added = ServeOptions.parse(() if named else options)
     earlier = []
     for model in record.models if record else ():
         if any(model.name == wanted.name for wanted in named):
             continue
         try:
-            earlier.append(open_wanted(model.name, model.options))
+            earlier.append(open_wanted(model.name, (ServeOptions.parse(model.options) | added).words))
         except KilnError as error:
             if narrow:
                 message = f"The environment serves {model.name}, whose kernels must stay. {error.message}"

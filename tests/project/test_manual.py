@@ -31,7 +31,7 @@ def find_mistakes(text):
     for line in list_code_lines(text):
         if found := re.search(r"vllm-kiln ([a-z]+)([^|)]*)", line):
             if found[1] in OPTIONS:
-                yield from set(re.findall(r"(?<= )--[\w-]+", found[2])) - OPTIONS[found[1]]
+                yield from set(re.findall(r"(?<= )--[\w-]+", found[2].partition(" -- ")[0])) - OPTIONS[found[1]]
             else:
                 yield found[1]
 

@@ -179,7 +179,9 @@ def test_torchs_family_comes_from_its_index_or_not_at_all(site, pytorch):
     # The next update remembers the index.
     publish(site.folder / "whl/cpu", "torchaudio", "1+cpu")
     site.install(wheel)
+    unpacked = set(site.cache.root.glob("uv/archive-*/*/torch*"))
     install_locked(site, site.venv, site.folder / "again")
+    assert set(site.cache.root.glob("uv/archive-*/*/torch*")) == unpacked
     assert list_versions(site.venv) == list_versions(site.folder / "again") == expected | {"torchaudio": "1+cpu"}
 
 

@@ -1,5 +1,6 @@
 """An environment's pylock.toml: every package that is installed in it, by hash, and the way back from that."""
 
+import os
 import shutil
 import tomllib
 from collections import defaultdict
@@ -18,6 +19,7 @@ from packaging.utils import parse_wheel_filename
 from vllm_kiln.base.documents import read_toml, validate
 from vllm_kiln.base.errors import BuildError, InputError, refusing
 from vllm_kiln.base.files import hash_file, write_atomically
+from vllm_kiln.base.network import get_index_url
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.redaction import quote_login, redact
 from vllm_kiln.cache.store import Cache
@@ -67,6 +69,17 @@ def _narrow(entry: Entry, package: Package, is_new: bool) -> Entry | None:
         return {"name": entry["name"], "version": entry["version"], "wheels": wheels}
     # Such a tag means that the user compiled it. Some published wheels only misstate theirs.
     return entry if is_new or not any(tag.platform.startswith("linux_") for tag in tags) else None
+
+
+def _name_index(entry: Entry, options: Sequence[str]) -> Entry:
+    """Name the index, where that is sure. uv's cache goes by it, and would otherwise fetch every package again."""
+    named = dict(option.partition("=")[::2] for option in options)
+    if first := named.get("--index"):
+        is_sure = all(file.get("url", "").startswith(redact(first)) for file in _list_files(entry))
+    else:
+        is_sure = not any(map(os.environ.get, ("UV_INDEX", "UV_EXTRA_INDEX_URL")))
+    index = redact(first or named.get("--default-index") or get_index_url())
+    return {"index": index} if is_sure and "archive" not in entry else {}
 
 
 def _look_up_all(installer: Installer, requirements: Sequence[str], options: Sequence[str]) -> list[Entry]:
@@ -152,7 +165,7 @@ def list_entries(installer: Installer, known: Mapping[str, Entry], own: Collecti
         for entry in _look_up_all(installer, requirements, options):
             is_new = (name := entry["name"]) in installer.origins
             if narrowed := entry if "archive" in entry else _narrow(entry, packages[name], is_new):
-                entries[name] = narrowed
+                entries[name] = narrowed | _name_index(narrowed, options)
                 doubtful += [narrowed] if name in own and not is_new else []
     for name in _find_namesakes(installer, doubtful, packages) if doubtful else ():
         del entries[name]

@@ -91,7 +91,7 @@ def _describe_plan(goal: Goal, plan: Plan) -> dict[str, object]:
 @taking_build_options(names=BUILD_OPTIONS)
 def setup(
     serve_options: Annotated[
-        list[str] | None, Argument(metavar="[-- OPTIONS]", help="Options of `vllm serve`. They win over ours.")
+        list[str] | None, Argument(metavar="-- OPTIONS", help="Options of `vllm serve`. They win over ours.")
     ] = None,
     model: Annotated[
         list[str] | None,
@@ -140,7 +140,7 @@ def setup(
     words = tuple(serve_options or ())
     with reporting():
         models = _open_models(model or (), words)
-        earlier = open_earlier(record, models, narrow)
+        earlier = open_earlier(record, models, words, narrow)
         packages = (*(requirements or ()), *(record.requirements if record else ()))
         goal = Goal(machine, request, models, earlier, words, packages, narrow, route, index, not no_kernels)
         plan = make_plan(cache, goal)

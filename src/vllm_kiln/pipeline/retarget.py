@@ -1,7 +1,6 @@
 """An existing wheel made native for one GPU, with no C++ compiled."""
 
 import shutil
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -29,10 +28,10 @@ from vllm_kiln.native.survey import survey_wheel
 from vllm_kiln.pipeline.finish.deliver import require_writable
 from vllm_kiln.pipeline.finish.stage import Built, Published, finish
 from vllm_kiln.pipeline.libraries.place import Supply
-from vllm_kiln.records.lock import Pinned, RetargetLock
+from vllm_kiln.records.lock import Pinned, RetargetLock, read_commit_label
 from vllm_kiln.simulator.gate3 import prepare_gate_3
 from vllm_kiln.simulator.run import Setting
-from vllm_kiln.wheels.pack import relabel
+from vllm_kiln.wheels.pack import COMPRESSOR, relabel
 
 _DISK_GIB = 3
 
@@ -85,7 +84,8 @@ def retarget_wheel(
         # What the wheel lacked before, it lacks still.
         lacking = subject.left_out | rewrite.left_out
         ending = f".partial{lacking.label}" if lacking else ""
-        version = str(Version(f"{subject.vllm}+{profile.version_label}.retargeted{ending}"))
+        commit = f".g{label}" if (label := read_commit_label(wheel.name)) else ""
+        version = str(Version(f"{subject.vllm}+{profile.version_label}{commit}.retargeted{ending}"))
         relabel(tree, version, tags)
         lock = locked or RetargetLock(
             profile=profile,
@@ -98,8 +98,8 @@ def retarget_wheel(
         )
         name = "-".join(["vllm", version, *wheel.name.split("-")[-3:]])
         supply = Supply(survey.find_origins(rewrite), dropped=survey.dropped)
-        # Most of its members serve the next retarget as they are, unless another zlib would compress them otherwise.
-        last = root / f"vllm-last-zlib{zlib.ZLIB_RUNTIME_VERSION}.whl"
+        # Most of its members serve the next retarget as they are.
+        last = root / f"vllm-last-{COMPRESSOR}.whl"
         built = Built(compressed=last if not locked and is_sound(last) else None)
         published = finish(tree, name, lock, survey.check, supply, out, gate3, built)
         record_checksum(shutil.copyfile(published.wheel, last))

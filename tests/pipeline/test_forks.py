@@ -28,6 +28,7 @@ from vllm_kiln.base.progress import reporting_to
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import resolve
 from vllm_kiln.pipeline.inputs.gathering import gather_inputs
+from vllm_kiln.pipeline.libraries.as_locked import find_locked_externals
 from vllm_kiln.pipeline.libraries.choice import choose_externals
 from vllm_kiln.pipeline.libraries.release import find_owner
 from vllm_kiln.pipeline.libraries.whole_wheel import choose_whole_wheel
@@ -35,7 +36,7 @@ from vllm_kiln.pipeline.request import Request
 from vllm_kiln.records.stored import read_lock
 from vllm_kiln.sources import history
 from vllm_kiln.sources.commits import CommitWheels
-from vllm_kiln.sources.externals import list_project_names
+from vllm_kiln.sources.externals import list_project_names, read_declarations
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.official import fetch_named_wheel
 from vllm_kiln.sources.remote import fetch_source
@@ -44,6 +45,7 @@ from vllm_kiln.sources.vllm import open_source
 ATTENTION = "cmake/external_projects/flash_attn.cmake"
 DEEPGEMM = "cmake/external_projects/deepgemm.cmake"
 TRITON = "cmake/external_projects/triton_kernels.cmake"
+BINDINGS = "csrc/bindings.cpp"
 
 
 def pin(digit, rest=""):
@@ -52,7 +54,7 @@ def pin(digit, rest=""):
 
 @contextmanager
 def serving(folder):
-    """A server on loopback. It fails for every path below a folder that holds a file `broken`."""
+    """A server on loopback. It fails for every path below a folder that holds a file `broken` or `cut`."""
     asked = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):
@@ -63,6 +65,10 @@ def serving(folder):
             asked.append(self.path)
             if (folder / self.path.split("/")[1] / "broken").exists():
                 self.send_error(500)
+            elif (folder / self.path.split("/")[1] / "cut").exists():
+                self.send_response(200)
+                self.send_header("Content-Length", "9")
+                self.end_headers()
             else:
                 super().do_GET()
 
@@ -79,7 +85,16 @@ def serving(folder):
 def upstream(tmp_path_factory):
     """The toy's main. After 0.35.0 it moves flash-attention's pin, and later a kernel and the Rust programs."""
     folder = shutil.copytree(TOY, tmp_path_factory.mktemp("upstream") / "vllm")
-    write_files(folder, {ATTENTION: pin("a"), DEEPGEMM: pin("d"), TRITON: pin("e"), "rust/main.rs": "1"})
+    write_files(
+        folder,
+        {
+            ATTENTION: pin("a"),
+            DEEPGEMM: pin("d"),
+            TRITON: pin("e", f"set(SOURCES {BINDINGS})"),
+            BINDINGS: "",
+            "rust/main.rs": "1",
+        },
+    )
     with tarfile.open(sdist := folder.parent / "vllm-0.35.0.tar.gz", "w:gz") as tar:
         tar.add(folder, "vllm-0.35.0")
     (folder / "PKG-INFO").unlink()
@@ -184,6 +199,32 @@ def test_a_refusal_for_want_of_upstream_does_not_outlast_it(world, upstream, mon
         assert open_source(fork, world.cache).version == "0.35.1.dev1"
 
 
+def test_a_release_on_a_branch_that_starts_at_the_next_versions_tag_keeps_its_version(world, upstream, monkeypatch):
+    folder = world.fork(upstream.python)
+    git(folder, "tag", "v0.36.1rc0")
+    git(folder, "checkout", "-b", "release")
+    git(folder, "tag", "v0.36.0", commit(folder, {"vllm/picked.py": ""}))
+    git(folder, "checkout", "main")
+    commit(folder, {"vllm/next.py": ""})
+    monkeypatch.setenv("GIT_CONFIG_KEY_0", name_upstream(folder)["GIT_CONFIG_KEY_0"])
+    versions = [fetch_source(world.cache, folder.as_uri(), ref).version for ref in ("v0.36.0", "main")]
+    assert versions == ["0.36.0", "0.36.1rc1.dev1"]
+
+
+def test_a_commit_is_fetched_and_traced_once_and_an_old_copy_of_upstream_is_owned_up_to(world, upstream, monkeypatch):
+    fork = world.fork(upstream.release, {"vllm/x.py": ""})
+    first = fetch_source(world.cache, fork.as_uri(), "main")
+    moved = fork.rename(fork.with_name("moved"))
+    monkeypatch.setenv("GIT_CONFIG_KEY_0", "url.file:///nonexistent.insteadOf")
+    for is_online in (True, False):
+        with using_network(is_online):
+            assert fetch_source(world.cache, fork.as_uri(), first.lineage.commit) == first
+    assert (open_source(moved, world.cache).version, world.warnings) == ("0.35.1.dev1", [])
+    commit(moved, {"vllm/y.py": ""})
+    assert open_source(moved, world.cache).version == "0.35.1.dev2"
+    assert ["Upstream is out of reach" in text for text in world.warnings] == [True]
+
+
 @given(st.sampled_from(["0.35.0", "0.35.1rc0", "0.35.1rc9", "1.0"]), st.integers(1, 5000))
 def test_commits_sort_in_their_order_between_two_tags(tag, distance):
     names = [history.Tag(Version(tag), count).name_version() for count in (0, distance, distance + 1)]
@@ -236,6 +277,40 @@ def test_a_page_that_is_no_list_and_a_wheel_of_another_commit_are_refused(world,
     write_files(world.site, {f"{upstream.head}/vllm/metadata.json": "<html>"})
     with pytest.raises(BuildError, match="is not a list of wheels"):
         wheels.fetch(upstream.head)
+    write_files(world.site, {f"{upstream.head}/cut": ""})
+    with pytest.raises(BuildError, match="Could not download"):
+        wheels.fetch(upstream.head)
+    world.publish(upstream.moved).write_text("<html>")
+    with pytest.raises(BuildError, match="is not a whole wheel"):
+        wheels.fetch(upstream.moved)
+    assert hash_file(world.publish(upstream.moved)) == hash_file(wheels.fetch(upstream.moved))
+
+
+def test_the_release_in_the_cache_serves_while_the_index_is_down(world, upstream):
+    fork = world.fork(upstream.release, {ATTENTION: pin("a").replace("a" * 40, "a" * 9)})
+    expected = list_shares(world.choose(fork))
+    write_files(world.site, {"simple/broken": ""})
+    assert (
+        list_shares(world.choose(fork)) == expected == {"0.35.0": ("deepgemm", "flash_attn", "rust", "triton_kernels")}
+    )
+
+
+def test_an_archive_of_main_is_held_against_the_release_before_it(world, upstream, tmp_path):
+    folder = shutil.copytree(open_source(upstream.sdist, world.cache).tree, tmp_path / "unpacked")
+    write_files(folder, {"PKG-INFO": "Version: 0.35.1.dev4+gabcdef123\n"})
+    assert [*list_shares(world.choose(folder))] == ["0.35.0"]
+
+
+def test_a_lock_is_held_against_its_own_release_when_a_newer_one_has_come(world, upstream, tmp_path):
+    request, cache, source, target = world.open_request(world.fork(upstream.release, {"vllm/x.py": ""}))
+    first = choose_externals(request, cache, source, target, "2.14.0")
+    with tarfile.open(sdist := tmp_path / "vllm-0.35.0.post1.tar.gz", "w:gz") as tar:
+        tar.add(TOY, "vllm-0.35.0.post1")
+    world.release("0.35.0.post1", sdist)
+    taken = first.shares[0].pin()
+    lock = SimpleNamespace(release_wheel=taken, compilation=SimpleNamespace(taken=(taken,), externals=()))
+    again = find_locked_externals(request, lock, cache, source, target)
+    assert (again.shares, again.changes, again.declared) == (first.shares, first.changes, first.declared)
 
 
 def test_a_later_release_serves_a_pin_too(world, upstream, tmp_path):
@@ -266,6 +341,23 @@ def test_a_forks_own_edits_are_never_lost_to_a_wheel(world, upstream):
         world.choose(fork)
 
 
+def test_an_edit_to_a_source_of_vllms_that_goes_into_a_project_is_not_lost(world, upstream):
+    world.publish(upstream.release)
+    with pytest.raises(BuildError, match=f"(?s)Could not fetch triton_kernels.*the source changes {BINDINGS}"):
+        world.choose(world.fork(upstream.release, {BINDINGS: "// Ours"}))
+
+
+def test_a_named_official_wheel_does_not_stand_in_for_a_forks_commits(world, upstream, tmp_path):
+    fork = world.fork(upstream.release, {ATTENTION: pin("b")})
+    with pytest.raises(BuildError, match="pins bbbbbbbbb"):
+        world.choose(fork, release_wheel=(release := make_wheel(tmp_path, "aarch64", {})))
+    with pytest.raises(InputError, match=f"compiled inputs differ: {ATTENTION}"):
+        choose_whole_wheel(*world.open_request(fork, release_wheel=release), [])
+    for version, warnings in ((f"0.35.1.dev1+g{upstream.moved[:9]}", 0), ("0.35.1.dev1+thor.cu130", 1)):
+        externals = world.choose(fork, release_wheel=make_wheel(tmp_path, "aarch64", {}, version))
+        assert (externals.route, len(world.warnings)) == ("release", warnings)
+
+
 def test_a_cross_build_takes_deepgemm_from_a_wheel_or_stops(world, upstream, tmp_path, monkeypatch):
     monkeypatch.setattr("vllm_kiln.pipeline.libraries.choice.get_host_cpu", lambda: "x86_64")
     write_files(tmp_path, {"own/README": ""})
@@ -288,12 +380,16 @@ def test_with_another_torch_only_libraries_on_the_stable_abi_are_taken(world, up
     shutil.rmtree(world.site / "simple")
     world.release("0.35.0", upstream.sdist, make_wheel(tmp_path, "aarch64", {"vllm/vllm_flash_attn/a.so": library}))
     fork = world.fork(upstream.release)
-    assert world.choose(fork, torch="2.14.1").route == "release"
+    assert {world.choose(fork, torch=torch).route for torch in ("2.14.1", "2.14.0a0+nv26.1")} == {"release"}
+    whole = replace((opened := world.open_request(fork))[0], torch="2.13.0"), *opened[1:]
     if fits:
         assert world.choose(fork, torch="2.13.0").route == "release"
+        assert choose_whole_wheel(*whole, []).route == "release"
     else:
         with pytest.raises(BuildError, match=r"do not load with torch 2\.13\.0"):
             world.choose(fork, torch="2.13.0")
+        with pytest.raises(InputError, match=r"do not load with torch 2\.13\.0"):
+            choose_whole_wheel(*whole, [])
 
 
 def test_reuse_release_takes_the_nearest_commit_with_the_same_compiled_inputs(world, upstream):
@@ -404,6 +500,8 @@ def test_each_file_that_a_real_wheel_adds_to_its_source_has_an_owner(cache, vers
     source = open_source(Index(cache).fetch_sdist("vllm", version), cache)
     added = {*zipfile.ZipFile(Index(cache).fetch_wheel("vllm", version, "x86_64")).namelist()} - {*source.files()}
     projects = list_project_names(source)
+    helpers = {name for project in read_declarations(source) for name in project.helpers}
+    assert version < "0.36" or helpers == {"csrc/flashkda_registration.cpp", "tools/build_deepgemm_C.py"}
     orphans = [name for name in added if re.match(r"vllm/.*[^/]$", name) and not find_owner(name, projects)]
     assert all(
         re.fullmatch(r"vllm/(_C\w*|_moe_C\w*|cumem_allocator|spinloop|fs_io_C)\.abi3\.so", name) for name in orphans

@@ -41,7 +41,7 @@ def failing(report):
 def renamed(cache, tmp_path_factory):
     """vLLM 0.35.0, with other names for its arch helpers, its arch lists and the file of the helpers."""
     tree = tmp_path_factory.mktemp("renamed")
-    open_source(Index(cache).fetch_sdist("vllm", "0.35.0"), cache).copy_to(tree)
+    shutil.copytree(open_source(Index(cache).fetch_sdist("vllm", "0.35.0"), cache).tree, tree, dirs_exist_ok=True)
     helpers = re.findall(
         r"(?m)^(?:function|macro) ?\((\w*(?:arch|gencode)\w*)", (tree / "cmake/utils.cmake").read_text()
     )

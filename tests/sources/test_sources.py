@@ -13,6 +13,7 @@ from support import TOY, commit, git, write_files
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.network import using_network
 from vllm_kiln.cache.store import Cache
+from vllm_kiln.host.trees import copy_tree
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.patches import read_patch
 from vllm_kiln.sources.patching import apply_patch
@@ -41,7 +42,7 @@ def test_a_checkout_is_copied_with_its_uncommitted_work_and_left_alone(repositor
     (repository / "README.md").unlink()
     status = git(repository, "status", "--porcelain")
     source = open_source(repository, empty)
-    source.copy_to(tmp_path / "copy")
+    copy_tree(source.tree, tmp_path / "copy")
     copied = {path.name for path in (tmp_path / "copy").rglob("*")}
     assert source.version == "0.35.0"
     assert copied & {"new.cu", "stale.so", "README.md", ".git"} == {"new.cu"}
@@ -55,6 +56,8 @@ def test_a_checkout_is_copied_with_its_uncommitted_work_and_left_alone(repositor
         ("git+https://me:pw@example.org/vllm.git@fix/thor", ("https://me:pw@example.org/vllm.git", "fix/thor")),
         ("git@example.org:me/vllm.git@v0.35.0", ("git@example.org:me/vllm.git", "v0.35.0")),
         ("../vllm@2", None),
+        ("https://example.org/me/vllm?tab=readme-ov-file#about", ("https://example.org/me/vllm", "HEAD")),
+        ("https://example.org/me/vllm/tree/fix-%2312", ("https://example.org/me/vllm.git", "fix-#12")),
         (
             "https://example.org/me/vllm/pull/12/files?w=1#diff-a",
             ("https://example.org/me/vllm.git", "refs/pull/12/head"),
@@ -88,7 +91,7 @@ def test_a_pull_request_brings_only_its_own_changes(repository, empty, tmp_path)
     git(repository, "checkout", "main")
     commit(repository, {"vllm/later.py": ""})
     patch = fetch_pull_request(empty, repository.as_uri(), 7)
-    open_source(TOY, empty).copy_to(tree := tmp_path / "tree")
+    copy_tree(TOY, tree := tmp_path / "tree")
     assert [apply_patch(patch, tree, "0.35.0") for _ in range(2)] == ["applied", "already present"]
     assert (tree / "vllm/fix.py").read_text() == "fixed\n"
     assert b"later.py" not in patch.content

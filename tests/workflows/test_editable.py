@@ -54,6 +54,14 @@ def test_what_the_user_built_edited_or_linked_is_never_lost(place, tmp_path, war
     assert ([file.name for file in checkout.glob("vllm/*.so")], len(warnings_offline)) == (["_C.so"], 3)
 
 
+def test_work_in_a_repository_inside_the_checkout_is_not_lost(place, tmp_path, warnings_offline):
+    commit(tmp_path / "checkout/vllm/deep_gemm", {"README": ""})
+    write_files(tmp_path / "checkout/vllm/deep_gemm", {"a.py": "their work"})
+    place({"vllm/deep_gemm/a.py": "ours"})
+    saved = tmp_path.glob("checkout/.git/vllm-kiln/saved-*/vllm/deep_gemm/a.py")
+    assert ([file.read_text() for file in saved], len(warnings_offline)) == (["their work"], 1)
+
+
 def test_a_folder_that_is_no_checkout_is_refused(tmp_path):
     with pytest.raises(InputError, match="is not a git checkout"):
         Checkout(tmp_path)

@@ -15,7 +15,7 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import replacing, write_atomically
 from vllm_kiln.base.findings import sample
 from vllm_kiln.base.progress import get_reporter
-from vllm_kiln.host.git import ask_git, run_git
+from vllm_kiln.host.git import run_git
 from vllm_kiln.wheels.archive import is_binary
 
 _HEADING = b"# Made by `vllm-kiln install --editable`."
@@ -31,11 +31,13 @@ class Checkout:
     root: Path
 
     def __post_init__(self) -> None:
-        if not (self.root / ".git").exists() or ask_git("rev-parse", "--git-dir", cwd=self.root) is None:
+        if not (self.root / ".git").exists():
             remedy = "Give --editable the top folder of a clone of vLLM. For any other source, use `build`."
             raise InputError(f"{self.root} is not a git checkout.", remedy)
         if "\n" in str(self.root):
             raise InputError(f"{self.root!r} has a line break, which Python's path cannot hold.", "Rename that folder.")
+        # Now, and not after the compile: git itself says if it distrusts the folder's owner, as in a container.
+        run_git("rev-parse", "--git-dir", cwd=self.root)
 
     def _locate(self, name: str) -> Path:
         return self.root / run_git("rev-parse", "--git-path", name, cwd=self.root).strip()
@@ -82,18 +84,18 @@ class Checkout:
         ours = {name for name, facts in placed.items() if name not in tracked and _describe(self.root / name) == facts}
         folders = {str(folder) for name in made for folder in Path(name).parents[:-1]}
         # vLLM's own editable install links a folder to flash-attention's source, which must not be written to.
-        links = {folder for folder in folders - tracked if (self.root / folder).is_symlink()}
-        if links:
+        if links := {folder for folder in folders - tracked if (self.root / folder).is_symlink()}:
             self._set_aside({link for link in links if not any(link.startswith(f"{other}/") for other in links)})
-        present = self._list("--others")
         changed = [
             name
             for name, file in made.items()
             if not (self.root / name).is_file() or not filecmp.cmp(file, self.root / name, shallow=False)
         ]
+        # git would not list what lies in another repository, such as a clone of DeepGEMM.
+        present = {name for name in changed if os.path.lexists(self.root / name)}
         # A library of another build would be loaded with ours, or in their place.
         strangers = {name for name in self._list("--others", "--ignored", "--exclude-standard") if is_binary(name)}
-        if in_the_way := ({*changed} & present | (strangers - made.keys())) - ours:
+        if in_the_way := (present | (strangers - made.keys())) - ours:
             self._set_aside(in_the_way)
         for name in ours - made.keys():
             (self.root / name).unlink()

@@ -1,7 +1,9 @@
 """The wheels that vLLM publishes for each commit of main."""
 
 import re
+import zipfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import urljoin
 
@@ -51,37 +53,33 @@ class CommitWheels:
         return next((urljoin(address, wheel.path) for wheel in ours), None)
 
     def _find_address(self, commit: str) -> str | None:
+        require_network(f"the wheel of {commit}")
         folder = f"{quote_login(self.url).rstrip('/')}/{commit}"
         if address := self._find_in(folder):
             return address
         variants = sorted(_VARIANT.findall(fetch_page(f"{folder}/") or b""), reverse=True)
         return next(filter(None, (self._find_in(f"{folder}/{variant.decode()}") for variant in variants)), None)
 
-    def _download(self, commit: str, address: str, folder: Path) -> None:
+    def _download(self, commit: str, known: str | None, folder: Path) -> None:
+        if not (address := known or self._find_address(commit)):
+            raise AbsentError(f"{self.url} no longer lists it.", "")
         name = name_wheel(address)
         if commit != NIGHTLY and not commit.startswith(read_commit_label(name)):
             raise BuildError(f"{self.url} lists {name} for another commit, {commit}.", "Check --commit-wheels.")
         download(address, folder / name)
+        # With no hash to check, a proxy's page or half an upload would be kept for good.
+        if not zipfile.is_zipfile(folder / name):
+            raise BuildError(f"{address} is not a whole wheel.", "Check --commit-wheels and the proxy.")
 
     def fetch(self, commit: str) -> Path | None:
         """Fetch the wheel, or give None if the commit has none: not yet, or no longer."""
-        if commit == NIGHTLY or not self.is_at_hand(commit):
-            require_network(f"the wheel of {commit}")
-            if not (address := self._find_address(commit)):
-                return None
-        else:
-            address = None
-
-        def fill(folder: Path) -> None:
-            require_network(f"the wheel of {commit}")
-            if not (found := address or self._find_address(commit)):
-                raise AbsentError(f"{self.url} no longer lists it.", "")
-            self._download(commit, found, folder)
-
-        # What `nightly` names moves, so it is kept by its address.
+        address = None
+        if not self.is_at_hand(commit) and not (address := self._find_address(commit)):
+            return None
+        # What `nightly` names moves, so it is kept by its address, and is never at hand.
         entry = self._name_entry(redact(address) if address and commit == NIGHTLY else commit)
         try:
-            return next(self.cache.ensure_checked(entry, fill).glob("*.whl"))
+            return next(self.cache.ensure_checked(entry, partial(self._download, commit, address)).glob("*.whl"))
         except AbsentError as error:
             get_reporter().warn(f"The wheel of {commit} has vanished. {error.message}")
             return None

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from vllm_kiln.base.errors import BuildError, InputError, suggest_closest
 from vllm_kiln.base.files import expand_user
-from vllm_kiln.base.redaction import redact
+from vllm_kiln.base.redaction import quote_login, redact
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.git import run_git
 from vllm_kiln.host.trees import copy_tree, hash_tree, require_digest
 from vllm_kiln.records.pins import ExternalPin
+from vllm_kiln.sources.compiled import is_compiled_input
+from vllm_kiln.sources.mirror import SHORT_HASH, WHOLE_HASH
 from vllm_kiln.sources.remote import clone_once
 from vllm_kiln.sources.urls import split_url
 from vllm_kiln.sources.vllm import Source
@@ -20,6 +22,7 @@ FOLDER = "folder"
 DECLARATIONS = "cmake/external_projects"
 _ALIASES = {"flash_attention": "vllm_flash_attn", "flash_attn": "vllm_flash_attn"}
 _FOR_AMD = re.compile(r"[/:]ROCm\w*/", re.IGNORECASE)
+_OWN_FILE = re.compile(r"(?:\$\{(?:CMAKE|CMAKE_CURRENT|PROJECT)_SOURCE_DIR\}/)?((?:[\w-]+/)+[\w.-]+\.\w+)")
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,19 @@ class Declaration:
     def file(self) -> str:
         return f"{DECLARATIONS}/{self.name}.cmake"
 
+    @property
+    def helpers(self) -> list[str]:
+        """These are vLLM's own files that go into the project, such as FlashKDA's bindings and DeepGEMM's script."""
+        paths = {match[1] for word in self.rules if (match := _OWN_FILE.fullmatch(word))}
+        return sorted(filter(is_compiled_input, paths))
+
     def has_pin_of(self, other: "Declaration") -> bool:
         """Say whether both ask for one revision. A hash names the same in any repository, and a tag does not."""
         if not self.ref:
             return self == other
-        return self.ref == other.ref and (self.url == other.url or bool(re.fullmatch("[0-9a-f]{40}", self.ref)))
+        if other.ref and WHOLE_HASH.fullmatch(other.ref):
+            return other.ref == self.ref or (bool(SHORT_HASH.fullmatch(self.ref)) and other.ref.startswith(self.ref))
+        return (self.url, self.ref) == (other.url, other.ref)
 
 
 @dataclass(frozen=True)
@@ -134,16 +145,17 @@ def _clone(cache: Cache, project: Declaration, url: str | None, ref: str | None)
     def add_submodules(tree: Path) -> None:
         if paths := _list_submodules(project, tree):
             update = ("submodule", "update", "--init", "--recursive", "--depth=1", "--", *paths)
-            run_git("-c", f"remote.origin.url={url}", *update, cwd=tree)
+            run_git("-c", f"remote.origin.url={quote_login(url)}", *update, cwd=tree)
 
     pin = ExternalPin(name=project.name, origin=f"{redact(url)}@{ref}", revision="")
     try:
         entry = f"externals/{pin.digest()[:16]}"
         tree, commit = clone_once(cache, entry, project.name, url, ref, add_submodules, pinned=ref == project.ref)
     except BuildError as error:
+        remedy = f"Point it at a mirror or a folder with --external {project.name}=WHERE."
         raise BuildError(
             f"Could not fetch {project.name} at {ref} from {redact(url)}. {error.message}",
-            f"Point it at a mirror or a folder with --external {project.name}=WHERE.",
+            "Give all 40 digits of its hash." if SHORT_HASH.fullmatch(ref) else remedy,
         ) from None
     return External(pin.model_copy(update={"revision": commit}), tree, project.cmake_variable)
 

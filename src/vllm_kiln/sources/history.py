@@ -1,9 +1,10 @@
 """Where a git source stands in upstream's history: its version, and the commit at which it left main."""
 
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +12,8 @@ from pathlib import Path
 from packaging.version import VERSION_PATTERN, Version
 
 from vllm_kiln.base.errors import BuildError
-from vllm_kiln.base.network import using_network
+from vllm_kiln.base.files import write_atomically
+from vllm_kiln.base.network import OFFLINE, using_network
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.git import ask_git, run_git
 from vllm_kiln.sources.mirror import fetch_ref, retry_if_damaged
@@ -21,6 +23,9 @@ from vllm_kiln.sources.urls import VLLM_REPOSITORY
 NEAR_COMMITS = 20
 # How many earlier and later states of a file are read in the search for one that fits.
 _MOST_STATES = 30
+# For this long, a commit that was held against upstream is built again without asking upstream.
+_FRESH_SECONDS = 3600
+_TRACED = "kiln-traced"
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Lineage:
     """This is what git says of a source."""
 
     commit: str
-    # The newest of upstream's tags, and the newest of the repository's own.
+    # The newest of upstream's tags, or else the newest of the repository's own.
     tag: Tag | None = None
     own_tag: Tag | None = None
     # The last commit that it shares with upstream's main, if that is known.
@@ -53,6 +58,8 @@ class Lineage:
     # The files that differ from `base` in its commits, and those that differ from its commit.
     committed: frozenset[str] = frozenset()
     uncommitted: frozenset[str] = frozenset()
+    # Upstream was out of reach, so our copy of it may lack a newer tag.
+    is_stale: bool = False
 
 
 def _split_names(listing: str | None) -> frozenset[str]:
@@ -60,9 +67,17 @@ def _split_names(listing: str | None) -> frozenset[str]:
 
 
 def _find_tag(ask: Callable[..., str | None], commit: str) -> Tag | None:
-    names = (ask("tag", "--merged", commit, "--list", "v[0-9]*") or "").split()
-    if not (newest := max(filter(re.compile(VERSION_PATTERN, re.VERBOSE).fullmatch, names), key=Version, default=None)):
+    def list_tags(*options: str) -> list[str]:
+        names = (ask("tag", "--merged", commit, *options, "--list", "v[0-9]*") or "").split()
+        return sorted(filter(re.compile(VERSION_PATTERN, re.VERBOSE).fullmatch, names), key=Version)
+
+    if not (tags := list_tags()):
         return None
+    newest = tags[-1]
+    if Version(newest).is_prerelease:
+        # Main's tag for the next version may lie where a release's branch starts, and so before that release.
+        later = list_tags("--contains", f"refs/tags/{newest}")
+        newest = max((name for name in later if not Version(name).is_prerelease), key=Version, default=newest)
     distance = ask("rev-list", "--count", f"refs/tags/{newest}..{commit}")
     return Tag(Version(newest), int(distance)) if distance else None
 
@@ -73,6 +88,12 @@ class Upstream:
 
     folder: Path
     head: str
+    # It was to be fetched, and that failed.
+    is_stale: bool = False
+
+    def find_commit(self, ref: str) -> str:
+        """Give the whole hash, or no text if upstream has no such tag or commit."""
+        return (ask_git("rev-parse", "--verify", f"{ref}^{{commit}}", cwd=self.folder) or "").strip()
 
     def read(self, commit: str, name: str) -> str:
         """Read a file of a commit, or give no text if it has no such file."""
@@ -117,7 +138,7 @@ def open_upstream(cache: Cache, refresh: bool = True) -> Upstream | None:
         if refresh:
             return Upstream(*retry_if_damaged(cache, VLLM_REPOSITORY, fetch))
     with suppress(BuildError), using_network(False):
-        return Upstream(*fetch())
+        return Upstream(*fetch(), is_stale=refresh)
     return None
 
 
@@ -126,21 +147,41 @@ def _list_uncommitted(checkout: Path) -> frozenset[str]:
     return frozenset(entry[3:] for entry in _split_names(status))
 
 
-def trace_commit(upstream: Upstream | None, repository: Path, commit: str) -> Lineage:
-    """Hold a commit against upstream. Only the repository's objects are read, so its own tags cannot mislead."""
-    uncommitted = _list_uncommitted(repository) if (repository / ".git").exists() else frozenset()
-    own_tag = _find_tag(partial(ask_git, cwd=repository), commit)
-    if not upstream:
-        return Lineage(commit, own_tag=own_tag, uncommitted=uncommitted)
+def _open_upstream_for(cache: Cache, commit: str) -> Upstream | None:
+    """Open it, and spare the network in a loop of edits to one commit."""
+    if seen := open_upstream(cache, refresh=False):
+        with suppress(OSError):
+            note = seen.folder / _TRACED
+            if note.read_bytes() == commit.encode() and 0 <= time.time() - note.stat().st_mtime < _FRESH_SECONDS:
+                return seen
+    if OFFLINE.get():
+        return seen
+    if (upstream := open_upstream(cache)) and not upstream.is_stale:
+        write_atomically(upstream.folder / _TRACED, commit)
+    return upstream
+
+
+def hold_against(upstream: Upstream, repository: Path, commit: str) -> Lineage:
+    """Read only the repository's objects, so that its own tags cannot mislead."""
     objects = repository / run_git("rev-parse", "--git-path", "objects", cwd=repository).strip()
     ask = partial(ask_git, cwd=upstream.folder, borrowed=objects)
     base = (ask("merge-base", upstream.head, commit) or "").strip()
     committed = _split_names(base and ask("diff-tree", "-r", "-z", "--name-only", base, commit))
-    return Lineage(commit, _find_tag(ask, commit), own_tag, base, committed, uncommitted)
+    return Lineage(commit, _find_tag(ask, commit), base=base, committed=committed, is_stale=upstream.is_stale)
+
+
+def trace_commit(cache: Cache, repository: Path, commit: str) -> Lineage:
+    upstream = _open_upstream_for(cache, commit)
+    lineage = hold_against(upstream, repository, commit) if upstream else Lineage(commit)
+    return replace(
+        lineage,
+        own_tag=None if lineage.tag else _find_tag(partial(ask_git, cwd=repository), commit),
+        uncommitted=_list_uncommitted(repository) if (repository / ".git").exists() else frozenset(),
+    )
 
 
 def trace_checkout(cache: Cache, checkout: Path) -> Lineage | None:
     """Trace a folder's commit, if it has one."""
     if (checkout / ".git").exists() and (commit := ask_git("rev-parse", "--verify", "HEAD", cwd=checkout)):
-        return trace_commit(open_upstream(cache), checkout, commit.strip())
+        return trace_commit(cache, checkout, commit.strip())
     return None

@@ -16,7 +16,7 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import replacing
-from vllm_kiln.base.network import OFFLINE, get_index_url, require_network
+from vllm_kiln.base.network import OFFLINE, get_index_url, require_network, using_network
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.store import Cache
@@ -81,8 +81,15 @@ class Index:
         """Find the newest version up to `at_most` that has a wheel: offline, among those in the cache."""
         if any(self.cache.root.glob(f"downloads/{project}-{Version(at_most)}/*_{cpu}.whl")):
             return str(Version(at_most))
-        # A yanked release serves only the source that is that very release.
-        releases = self.list_wheel_releases(project, cpu, Version(at_most))
+        try:
+            # A yanked release serves only the source that is that very release.
+            releases = self.list_wheel_releases(project, cpu, Version(at_most))
+        except BuildError as error:
+            with using_network(False):
+                releases = self.list_wheel_releases(project, cpu)
+            if not releases or releases[0] > Version(at_most):
+                raise
+            get_reporter().warn(f"Only the releases in the cache are looked at. {error.message}")
         if not (earlier := [release for release in releases if release <= Version(at_most)]):
             require_network(f"a wheel of {project} up to {at_most}")
             raise InputError(f"The index has no {cpu} wheel of {project} up to {at_most}.", "Choose a newer source.")

@@ -52,7 +52,11 @@ def _requesting(url: str) -> Iterator[requests.Response]:
 def fetch_page(url: str) -> bytes | None:
     """Fetch up to 16 MiB of a page, or give None if there is no such page."""
     with suppress(AbsentError), _requesting(url) as reply:
-        return reply.raw.read(_MAX_PAGE_BYTES, decode_content=True)
+        page = b""
+        for block in reply.iter_content(1 << 20):
+            if len(page := page + block) >= _MAX_PAGE_BYTES:
+                break
+        return page
     return None
 
 

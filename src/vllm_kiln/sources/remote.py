@@ -13,31 +13,28 @@ from vllm_kiln.cache.kinds import COMPLETE
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.git import run_git
 from vllm_kiln.host.trees import require_inner_links
-from vllm_kiln.sources.history import Upstream, open_upstream, trace_commit
-from vllm_kiln.sources.mirror import check_out, fetch_ref, git_fetch, retry_if_damaged
+from vllm_kiln.sources.history import Lineage, Upstream, hold_against, trace_commit
+from vllm_kiln.sources.mirror import WHOLE_HASH, check_out, fetch_ref, git_fetch, retry_if_damaged
 from vllm_kiln.sources.patches import Patch
 from vllm_kiln.sources.urls import VLLM_REPOSITORY
 from vllm_kiln.sources.vllm import Source, open_tree
 
 
-def _open_commit(
-    cache: Cache, upstream: Upstream | None, url: str, mirror: Path, commit: str, version: str | None = None
-) -> Source:
-    tree = check_out(cache, mirror, commit, redact(url))
-    source = open_tree(tree, f"{redact(url)}@{commit}", trace_commit(upstream, mirror, commit), version)
-    return replace(source, is_folder=False)
+def _open_commit(cache: Cache, url: str, mirror: Path, lineage: Lineage, version: str | None = None) -> Source:
+    tree = check_out(cache, mirror, lineage.commit, redact(url))
+    return replace(open_tree(tree, f"{redact(url)}@{lineage.commit}", lineage, version), is_folder=False)
 
 
 def fetch_source(cache: Cache, url: str, ref: str, version: str | None = None) -> Source:
     def fetch() -> Source:
         mirror, commit = fetch_ref(cache, url, ref)
-        return _open_commit(cache, open_upstream(cache), url, mirror, commit, version)
+        return _open_commit(cache, url, mirror, trace_commit(cache, mirror, commit), version)
 
     return retry_if_damaged(cache, url, fetch)
 
 
 def open_upstream_commit(cache: Cache, upstream: Upstream, commit: str) -> Source:
-    return _open_commit(cache, upstream, VLLM_REPOSITORY, upstream.folder, commit)
+    return _open_commit(cache, VLLM_REPOSITORY, upstream.folder, hold_against(upstream, upstream.folder, commit))
 
 
 def fetch_pull_request(cache: Cache, url: str, number: int) -> Patch:
@@ -82,7 +79,7 @@ def clone_once(
         for link in list(tree.rglob(".git")):
             link.unlink()
 
-    is_fixed = re.fullmatch(r"[0-9a-f]{40}", ref) or (pinned and re.fullmatch(r"v\d+(\.\d+)+", ref))
+    is_fixed = WHOLE_HASH.fullmatch(ref) or (pinned and re.fullmatch(r"v\d+(\.\d+)+", ref))
     with cache.locked(entry) as folder:
         is_followed = not is_fixed and not OFFLINE.get() and cache.has(entry) and (folder / "commit").is_file()
         if is_followed and _has_moved(url, ref, (folder / "commit").read_text(errors="replace")):

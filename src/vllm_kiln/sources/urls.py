@@ -1,6 +1,7 @@
 """Git addresses, as people type them and as they copy them from a browser."""
 
 import re
+from urllib.parse import unquote
 
 from vllm_kiln.base.redaction import find_login
 
@@ -29,7 +30,9 @@ def split_url(text: str) -> tuple[str, str] | None:
     """Split URL@REF, or the address of a pull request, a branch, a tag or a commit, into a repository and a ref."""
     for pattern, ref in _PAGES.items():
         if page := _match_page(pattern, text):
-            return page[0], ref.format(page[1].replace("%2F", "/"))
+            return page[0], ref.format(unquote(page[1]))
+    # A browser adds these to a repository's first page. Any other query may be a token.
+    text = re.sub(r"(\?tab=[\w-]+(#[\w-]+)?|#readme)$", "", text)
     login = find_login(text.partition("://")[2])
     match = _URL_AND_REF.fullmatch(text.replace(f"://{login}", "://", 1))
     return (match[1].replace("://", f"://{login}", 1), match[2] or "HEAD") if match else None

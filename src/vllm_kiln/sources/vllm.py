@@ -21,7 +21,7 @@ from vllm_kiln.base.errors import InputError, refusing
 from vllm_kiln.base.files import hash_file
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.host.trees import copy_tree, hash_tree, list_tree_files, require_digest, require_inner_links
+from vllm_kiln.host.trees import hash_tree, list_tree_files, require_inner_links
 from vllm_kiln.sources.history import Lineage, trace_checkout
 
 MAX_UNPACKED_BYTES = 8 << 30
@@ -72,8 +72,9 @@ class Source:
 
     @property
     def is_release(self) -> bool:
-        """Say whether its version is the one that it states, as an archive of a release does, edited or not."""
-        return (self.tree / "PKG-INFO").is_file() and not (self.lineage and self.lineage.tag)
+        """Say whether it states a release's version, as that release's archive does, edited or not."""
+        is_stated = (self.tree / "PKG-INFO").is_file() and not (self.lineage and self.lineage.tag)
+        return is_stated and not Version(self.version).is_devrelease
 
     @contextmanager
     def _reading_pyproject(self, table: str) -> Iterator[dict[str, Any]]:
@@ -97,12 +98,6 @@ class Source:
     def cutlass_tag(self) -> str | None:
         match = re.search(r'set\(CUTLASS_REVISION "([^"]+)"', self.text("CMakeLists.txt"))
         return match[1] if match else None
-
-    def copy_to(self, destination: Path) -> None:
-        """Copy the tree without the edits, since the patches also set modes."""
-        copy_tree(self.tree, destination)
-        if self.is_folder:
-            require_digest(self.tree, self.sha256)
 
     def list_package_files(self) -> list[str]:
         return self.files(f"{PACKAGE}/")
@@ -151,6 +146,11 @@ def _read_stated_version(tree: Path) -> str:
 def _find_version(tree: Path, name: str, lineage: Lineage | None) -> str:
     """Take upstream's word before the source's own, since a fork has old tags, other tags or none."""
     if lineage and lineage.tag:
+        if lineage.is_stale and lineage.tag.distance:
+            get_reporter().warn(
+                f"Upstream is out of reach, so {name} goes by v{lineage.tag.version}, the newest of its tags that was "
+                "last seen there. --vllm-version overrides it."
+            )
         return lineage.tag.name_version()
     if (tree / "PKG-INFO").is_file():
         return _read_stated_version(tree)
@@ -162,6 +162,7 @@ def _find_version(tree: Path, name: str, lineage: Lineage | None) -> str:
         own = (
             f"its own newest tag, v{tag.version}, is {tag.distance} commits old" if tag else "it has no tag of its own"
         )
+        remedy += " Or run `git fetch --unshallow` there." if (tree / ".git/shallow").exists() else ""
         raise InputError(f"The vLLM version of {name} is unknown: {unknown}, and {own}.", remedy)
     if tag.distance:
         get_reporter().warn(f"{name} goes by its own tag v{tag.version}, since {unknown}. --vllm-version overrides it.")

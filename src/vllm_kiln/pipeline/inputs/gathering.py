@@ -138,7 +138,9 @@ def _pin_inputs(
     cutlass = _fetch_cutlass(request, cache, source, target, externals)
     compiled = tuple(project.pin for project in externals.projects)
     pinned = {project.name: project.ref for project in read_declarations(source)}
-    replaced = [pin for pin in compiled if pinned[pin.name] not in (pin.revision, pin.origin.rpartition("@")[2])]
+    # A lock's are fetched by their hashes, and only the lock still has the tags that they were asked for by.
+    asked = request.locked.compilation.externals if request.locked and request.locked.compilation else compiled
+    replaced = [pin for pin in asked if pinned.get(pin.name) not in (pin.revision, pin.origin.rpartition("@")[2])]
     version = name_version(request, target, source, patches, replaced, left_out)
     taken = {share: share.pin() for share in externals.shares}
     compilation = Compilation(

@@ -85,8 +85,8 @@ def _require_no_differences(differences: Sequence[str]) -> None:
     if differences:
         raise GateError(
             "An input differs from the lock. Nothing was compiled.",
-            "Give the very input (--vllm, --patch, --release-wheel, --commit-wheels, --external, --cutlass-url), "
-            "or build without --locked.",
+            "Give the very input (--vllm, --patch, --pr-repo, --release-wheel, --commit-wheels, --external, "
+            "--cutlass-url), or build without --locked.",
             (Finding.error("differs-from-lock", text) for text in differences),
         )
 

@@ -42,7 +42,7 @@ def name_version(
     commit = find_commit(source)
     origin = (commit and f"g{commit[:9]}", _is_unnamed(request, source) and f"s{source.sha256[:7]}")
     labels = (
-        request.torch and f"torch{Version(request.torch).base_version}",
+        request.torch and f"torch{Version(request.torch).public}",
         # A checkout's Python is whatever it is when it runs.
         *(["editable"] if request.is_editable else origin),
         request.line_info and "lineinfo",

@@ -8,14 +8,14 @@ from vllm_kiln.base.files import hash_file
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target
 from vllm_kiln.pipeline.libraries.externals import Decision, Externals
-from vllm_kiln.pipeline.libraries.official import Changes, find_changes
+from vllm_kiln.pipeline.libraries.official import Changes, find_changes, read_wheel_release
 from vllm_kiln.pipeline.libraries.release import RUST, Share
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.records.lock import BuildLock, TakenWheel
 from vllm_kiln.sources.externals import fetch_external, list_project_names, parse_overrides, read_declarations
-from vllm_kiln.sources.history import open_upstream
 from vllm_kiln.sources.official import fetch_named_wheel
-from vllm_kiln.sources.remote import open_upstream_commit
+from vllm_kiln.sources.remote import fetch_source
+from vllm_kiln.sources.urls import VLLM_REPOSITORY
 from vllm_kiln.sources.vllm import Source
 
 _REASON = "the lock says so"
@@ -32,11 +32,12 @@ def _fetch_pinned(request: Request, cache: Cache, pin: TakenWheel, is_base: bool
         raise InputError(f"The lock takes libraries from {pin.name}. {error.message}", remedy) from None
 
 
-def _find_changes(request: Request, cache: Cache, source: Source, target: Target, commit: str) -> Changes | None:
-    if commit and (upstream := open_upstream(cache)):
-        return Changes(source, open_upstream_commit(cache, upstream, commit), is_assumed=False)
+def _find_changes(request: Request, cache: Cache, source: Source, target: Target, base: Share) -> Changes | None:
+    """Hold the source against that of the lock's wheel, though a newer release may have come out since."""
     with suppress(KilnError):  # The lock has chosen, so what cannot be fetched only goes unchecked.
-        return None if commit else find_changes(cache, request.release_wheel, source, target)
+        if not base.commit:
+            return find_changes(cache, request.release_wheel, source, target, read_wheel_release(base.wheel))
+        return Changes(source, fetch_source(cache, VLLM_REPOSITORY, base.commit), is_assumed=False)
     return None
 
 
@@ -59,7 +60,7 @@ def find_locked_externals(request: Request, lock: BuildLock, cache: Cache, sourc
     decisions |= {
         project.pin.name: Decision(origin="compiled", where=project.pin.origin, reason=_REASON) for project in projects
     }
-    base = next((share.commit for share in shares if share.is_base), "")
-    changes = _find_changes(request, cache, source, target, base) if shares else None
+    base = next((share for share in shares if share.is_base), None)
+    changes = _find_changes(request, cache, source, target, base) if base else None
     known = list_project_names(source, *([changes.release] if changes else []))
     return Externals(tuple(shares), projects, tuple(sorted(decisions.items())), changes, known)

@@ -17,7 +17,14 @@ from vllm_kiln.gpus.target import Target
 from vllm_kiln.pipeline.libraries.externals import Decision, Externals
 from vllm_kiln.pipeline.libraries.official import Changes, fetch_release_wheel, find_changes, read_wheel_release
 from vllm_kiln.pipeline.libraries.release import RUST, Share
-from vllm_kiln.pipeline.libraries.search import Found, Offer, Search, find_fitting, is_bound_to_other_torch
+from vllm_kiln.pipeline.libraries.search import (
+    Found,
+    Offer,
+    Search,
+    find_fitting,
+    is_bound_to_other_torch,
+    list_other_helpers,
+)
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.policy.releases import find_release
 from vllm_kiln.sources.commits import CommitWheels
@@ -70,9 +77,8 @@ class _Chooser:
             return find_changes(self.cache, self.request.release_wheel, self.source, self.target)
         except KilnError as error:
             if self.source.is_release and not self.request.externals:
-                fetch_release_wheel(
-                    self.cache, None, self.source, self.target
-                )  # For its advice, if that is missing too.
+                # For its advice, if the wheel is missing too.
+                fetch_release_wheel(self.cache, None, self.source, self.target)
                 raise
             self._unreleased = f" No release can stand in: {error.message}"
             return None
@@ -90,22 +96,26 @@ class _Chooser:
         offers = {found.wheel: found.offer for found in (self.base, *self.found.values()) if found}
         return ((offer.read(project.file), [offer]) for offer in offers.values())
 
-    def _is_edited(self, project: Declaration) -> bool:
-        """Say whether the user has changed more of its file than the pin, or may have."""
-        lineage = self.source.lineage
-        if lineage and lineage.base and (upstream := self.search.upstream):
-            original = upstream.read(lineage.base, project.file)
-        elif self.changes:
-            original = self.changes.release.text(project.file)
-        else:
-            return True
-        return parse_declaration(project.name, original).rules != project.rules
+    def _list_edits(self, project: Declaration) -> list[str]:
+        """List the project's files that the user has changed, or may have. A moved pin is no such change."""
+        originals = [self.changes.release.text] if self.changes else []
+        if (lineage := self.source.lineage) and lineage.base and (upstream := self.search.upstream):
+            originals.append(partial(upstream.read, lineage.base))
+        # What either has is upstream's: a release's branch gets changes that main lacks at that point.
+        edited = {project.file, *project.helpers}
+        for read in originals:
+            has_rules = parse_declaration(project.name, read(project.file)).rules == project.rules
+            edited &= {*list_other_helpers(project, self.source, read), *([] if has_rules else [project.file])}
+        return sorted(edited)
 
     def _find(self, project: Declaration, states: Iterable[tuple[str, Iterable[Offer]]]) -> Found | None:
         def is_usable(wheel: Path) -> bool:
-            return not is_bound_to_other_torch(self.cache, wheel, project.name, self.torch)
+            return not is_bound_to_other_torch(self.cache, wheel, self.torch, project.name)
 
-        return find_fitting(project, states, partial(self._is_edited, project), is_usable)
+        return find_fitting(project, self.source, states, partial(self._list_edits, project), is_usable)
+
+    def _can_compile(self, project: Declaration) -> bool:
+        return project.name != _NOT_CROSS_COMPILED or self.target.profile.cpu == get_host_cpu()
 
     def _take(self, name: str, found: Found, reason: str = "") -> None:
         self.found[name] = found
@@ -121,15 +131,15 @@ class _Chooser:
         return True
 
     def _explain_lack(self, project: Declaration) -> str:
-        if self.changes and self._is_edited(project):
-            return f"the source changes {project.file}"
+        if self.changes and (edited := self._list_edits(project)):
+            return f"the source changes {', '.join(edited)}"
         theirs = self.base and self.base.offer.read(project.file)
         if not theirs or not project.has_pin_of(parse_declaration(project.name, theirs)):
             return f"no official wheel that could be had pins {(project.ref or 'its revision')[:9]}"
         return f"the official wheels' libraries do not load with torch {self.torch}"
 
     def _compile(self, project: Declaration, overrides: dict[str, str], reason: str) -> None:
-        if project.name == _NOT_CROSS_COMPILED and self.target.profile.cpu != get_host_cpu():
+        if not self._can_compile(project):
             raise InputError(
                 f"vLLM needs DeepGEMM on {self.target.profile.name}, and it cannot be cross-compiled, though {reason}.",
                 "Build on the target's CPU, or take the release's DeepGEMM with --externals release.",
@@ -147,12 +157,11 @@ class _Chooser:
         self.decisions[project.name] = Decision(origin="compiled", where=external.pin.origin, reason=reason)
 
     def decide_used(self, project: Declaration, overrides: dict[str, str]) -> None:
-        can_compile = project.name != _NOT_CROSS_COMPILED or self.target.profile.cpu == get_host_cpu()
         if project.name in overrides:
             self._compile(project, overrides, "--external names it")
         elif not self.has_wheels:
             self._compile(project, overrides, f"no official wheel is for CUDA {self.target.cuda.major}")
-        elif self.compiles_all and can_compile:
+        elif self.compiles_all and self._can_compile(project):
             self._compile(project, overrides, "--externals source asks for it")
         elif found := self._find(project, chain(self._list_at_hand(project), self.search.list_states(project))):
             if self.compiles_all:

@@ -1,5 +1,6 @@
 """The release that goes with a source, and how the source differs from it."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,9 @@ from vllm_kiln.base.files import hash_file
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.target import Target
 from vllm_kiln.sources.compiled import find_changed_inputs
+from vllm_kiln.sources.history import open_upstream
 from vllm_kiln.sources.index import Index
+from vllm_kiln.sources.remote import open_upstream_commit
 from vllm_kiln.sources.vllm import Source, open_source
 from vllm_kiln.wheels.archive import open_wheel, read_headers
 
@@ -23,9 +26,13 @@ def fetch_official_wheel(cache: Cache, source: Source, target: Target) -> Path:
     return Index(cache).fetch_wheel("vllm", _find_release(cache, source, target), target.profile.cpu)
 
 
-def read_wheel_release(path: Path) -> str:
+def _read_wheel_version(path: Path) -> str:
     with open_wheel(path) as wheel:
-        return str(read_headers(wheel, "METADATA")["Version"]).partition("+")[0]
+        return str(read_headers(wheel, "METADATA")["Version"])
+
+
+def read_wheel_release(path: Path) -> str:
+    return _read_wheel_version(path).partition("+")[0]
 
 
 def fetch_release_wheel(cache: Cache, given: Path | None, source: Source, target: Target) -> Path:
@@ -47,7 +54,7 @@ class Changes:
 
     source: Source
     release: Source
-    # If the user names the wheel, `release` is only our own source without its patches.
+    # If the user names a wheel whose source is unknown, `release` is only our own source without its patches.
     is_assumed: bool
 
     @cached_property
@@ -61,10 +68,20 @@ class Changes:
         return not self.is_assumed or (self.source.is_release and not self.source.is_folder)
 
 
-def find_changes(cache: Cache, given: Path | None, source: Source, target: Target) -> Changes:
-    """Hold the source against the newest release up to it that has a wheel, unless a wheel is `given`."""
+def _open_wheels_source(cache: Cache, wheel: Path) -> Source | None:
+    """Open the tag or the commit that an official wheel's version names. Another label is of someone's own build."""
+    official = re.fullmatch(r"([^+]+)(?:\+cu\d+|\+g([0-9a-f]{7,40})(?:\.cu\d+)?)?", _read_wheel_version(wheel))
+    if not official or not (upstream := open_upstream(cache, refresh=False)):
+        return None
+    commit = upstream.find_commit(official[2] or f"refs/tags/v{official[1]}")
+    return open_upstream_commit(cache, upstream, commit) if commit else None
+
+
+def find_changes(cache: Cache, given: Path | None, source: Source, target: Target, version: str = "") -> Changes:
+    """Hold the source against that of the `given` wheel, of `version`, or of the newest release up to it."""
     if given:
-        return Changes(source, source.unpatched, is_assumed=True)
-    sdist = Index(cache).fetch_sdist("vllm", _find_release(cache, source, target))
+        known = _open_wheels_source(cache, given) if source.lineage and source.lineage.tag else None
+        return Changes(source, known or source.unpatched, is_assumed=not known)
+    sdist = Index(cache).fetch_sdist("vllm", version or _find_release(cache, source, target))
     release = source.unpatched if hash_file(sdist) == source.sha256 else open_source(sdist, cache)
     return Changes(source, release, is_assumed=False)

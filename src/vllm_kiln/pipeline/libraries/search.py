@@ -12,7 +12,6 @@ from packaging.version import Version
 from vllm_kiln.base.errors import BuildError, KilnError
 from vllm_kiln.base.network import OFFLINE
 from vllm_kiln.base.progress import get_reporter
-from vllm_kiln.base.values import Minor
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.kernels.elf import read_library
 from vllm_kiln.kernels.linkage import uses_cpp_abi
@@ -45,19 +44,20 @@ class Found:
 
 
 @lru_cache
-def _read_torch_pin(path: Path, _changed_ns: int) -> Minor | None:
+def _read_torch_pin(path: Path, _changed_ns: int) -> tuple[int, ...] | None:
     """Read it once for all the projects, since a wheel has thousands of files to list."""
     with open_wheel(path) as wheel:
         requirements = "\n".join(map(str, read_headers(wheel, "METADATA").get_all("Requires-Dist", [])))
-    return Minor.parse(pin[1]) if (pin := re.search(r"(?m)^torch ?==(\d+\.\d+)", requirements)) else None
+    return Version(pin[1]).release if (pin := re.search(r"(?m)^torch ?==(\d+\.\d+)", requirements)) else None
 
 
-def is_bound_to_other_torch(cache: Cache, path: Path, project: str, torch: str) -> bool:
-    """Say whether the wheel is for another torch, and the project's libraries load only with that one."""
-    if (pin := _read_torch_pin(path, path.stat().st_ctime_ns)) is None or pin == Minor.parse(torch):
+def is_bound_to_other_torch(cache: Cache, path: Path, torch: str, project: str | None = None) -> bool:
+    """Say whether the wheel is for another torch, and its libraries, or the project's, load only with that one."""
+    if (pin := _read_torch_pin(path, path.stat().st_ctime_ns)) is None or pin == Version(torch).release[:2]:
         return False
     with open_wheel(path) as wheel, cache.scratch() as scratch:
-        names = [name for name in wheel.namelist() if is_binary(name) and find_owner(name, [project]) == project]
+        libraries = filter(is_binary, wheel.namelist())
+        names = [name for name in libraries if not project or find_owner(name, [project]) == project]
         unpack(wheel, names, scratch)
         return any(uses_cpp_abi(read_library(name, scratch / name)) for name in names)
 
@@ -75,7 +75,7 @@ class Search:
 
     @cached_property
     def upstream(self) -> Upstream | None:
-        # For a git source it has just been fetched.
+        # For a git source it was brought up to date when that was traced.
         return open_upstream(self.cache, refresh=not self.source.lineage) if self.is_open else None
 
     def _fetch_commit(self, commit: str) -> Path | None:
@@ -131,25 +131,33 @@ class Search:
         return None
 
 
+def list_other_helpers(project: Declaration, source: Source, read: Callable[[str], str]) -> list[str]:
+    """List the project's helpers that differ between this source and the one that `read` reads."""
+    return [name for name in project.helpers if read(name).splitlines() != source.text(name).splitlines()]
+
+
 def find_fitting(
     project: Declaration,
+    source: Source,
     states: Iterable[tuple[str, Iterable[Offer]]],
-    is_edited: Callable[[], bool],
+    is_edited: Callable[[], object],
     is_usable: Callable[[Path], bool],
 ) -> Found | None:
-    """Find a wheel with the project's pin, and best one that upstream built by the very same file.
+    """Find a wheel with the project's pin, and best one that upstream built by the very same files.
 
-    Upstream's edits to that file come with the pin that needs them. The user's own must reach the project.
+    Upstream's edits to those files come with the pin that needs them. The user's own must reach the project.
     """
 
-    def fetch_first(offers: Iterable[Offer]) -> Found | None:
-        return next((Found(offer, wheel) for offer in offers if (wheel := offer.fetch()) and is_usable(wheel)), None)
+    def fetch(offer: Offer) -> Found | None:
+        return Found(offer, wheel) if (wheel := offer.fetch()) and is_usable(wheel) else None
 
     alike = []
     for text, offers in states:
-        if text and project.has_pin_of(theirs := parse_declaration(project.name, text)):
-            if theirs.rules != project.rules:
-                alike.append(offers)
-            elif found := fetch_first(offers):
+        if not text or not project.has_pin_of(theirs := parse_declaration(project.name, text)):
+            continue
+        for offer in offers:
+            if theirs.rules != project.rules or list_other_helpers(project, source, offer.read):
+                alike.append(offer)
+            elif found := fetch(offer):
                 return found
-    return next(filter(None, map(fetch_first, alike)), None) if alike and not is_edited() else None
+    return next(filter(None, map(fetch, alike)), None) if alike and not is_edited() else None

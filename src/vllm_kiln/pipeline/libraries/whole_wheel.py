@@ -1,6 +1,7 @@
 """`--reuse-release`: the one official wheel whose libraries are all that this source describes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from vllm_kiln.base.errors import InputError, KilnError
 from vllm_kiln.base.findings import sample
@@ -10,7 +11,7 @@ from vllm_kiln.gpus.target import Target
 from vllm_kiln.pipeline.libraries.externals import Decision, Externals
 from vllm_kiln.pipeline.libraries.official import Changes, fetch_release_wheel, find_changes
 from vllm_kiln.pipeline.libraries.release import RUST, Share
-from vllm_kiln.pipeline.libraries.search import Search
+from vllm_kiln.pipeline.libraries.search import Search, is_bound_to_other_torch
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.sources.commits import CommitWheels
 from vllm_kiln.sources.compiled import is_compiled_input
@@ -22,16 +23,18 @@ from vllm_kiln.sources.vllm import Source
 _REMEDY = "Leave --reuse-release out, so that they are compiled."
 
 
-def _require_unchanged(wheel: str, changed: frozenset[str] | set[str], remedy: str = _REMEDY) -> None:
+def _require_unchanged(wheel: str, changed: Collection[str]) -> None:
     if changed:
         names = ", ".join(sample(sorted(changed)))
-        raise InputError(f"The libraries of {wheel} cannot be reused, since compiled inputs differ: {names}.", remedy)
+        raise InputError(f"The libraries of {wheel} cannot be reused, since compiled inputs differ: {names}.", _REMEDY)
 
 
-def _take_all(share: Share, changes: Changes) -> Externals:
+def _take_all(request: Request, cache: Cache, wheel: Path, changes: Changes, commit: str = "") -> Externals:
+    if request.torch and is_bound_to_other_torch(cache, wheel, request.torch):
+        raise InputError(f"The libraries of {wheel.name} do not load with torch {request.torch}.", _REMEDY)
     names = list_project_names(changes.source)
-    decision = Decision(origin="wheel", where=share.wheel.name, reason="no compiled input differs")
-    whole = Share(share.wheel, (*names, RUST), share.commit, is_base=True)
+    decision = Decision(origin="wheel", where=wheel.name, reason="no compiled input differs")
+    whole = Share(wheel, (*names, RUST), commit, is_base=True)
     return Externals((whole,), (), tuple((name, decision) for name in names), changes, names)
 
 
@@ -49,7 +52,7 @@ def _take_commit(request: Request, cache: Cache, source: Source, target: Target)
         )
     changes = Changes(source, open_upstream_commit(cache, search.upstream, found.offer.commit), is_assumed=False)
     _require_unchanged(found.wheel.name, changes.files)
-    return _take_all(Share(found.wheel, (), found.offer.commit), changes)
+    return _take_all(request, cache, found.wheel, changes, found.offer.commit)
 
 
 def choose_whole_wheel(
@@ -70,4 +73,4 @@ def choose_whole_wheel(
         raise
     if changes.is_assumed:
         get_reporter().warn(f"{wheel} is taken to be built from this source. Only the patches could be checked.")
-    return _take_all(Share(fetch_release_wheel(cache, request.release_wheel, source, target), ()), changes)
+    return _take_all(request, cache, fetch_release_wheel(cache, request.release_wheel, source, target), changes)

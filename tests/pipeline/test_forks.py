@@ -211,6 +211,16 @@ def test_a_release_on_a_branch_that_starts_at_the_next_versions_tag_keeps_its_ve
     assert versions == ["0.36.0", "0.36.1rc1.dev1"]
 
 
+def test_rust_that_upstream_changed_on_a_releases_branch_does_not_stop_its_candidate(world, upstream, monkeypatch):
+    git(folder := world.fork(upstream.release), "checkout", "-b", "release")
+    git(folder, "tag", "v0.35.1rc1", commit(folder, {"rust/main.rs": "picked"}))
+    git(folder, "checkout", "main")
+    git(folder, "worktree", "add", candidate := folder.with_name("candidate"), "release")
+    monkeypatch.setenv("GIT_CONFIG_KEY_0", name_upstream(folder)["GIT_CONFIG_KEY_0"])
+    world.publish(upstream.release)
+    assert dict(world.choose(candidate).decisions)["rust"].origin == "left out"
+
+
 def test_a_commit_is_fetched_and_traced_once_and_an_old_copy_of_upstream_is_owned_up_to(world, upstream, monkeypatch):
     fork = world.fork(upstream.release, {"vllm/x.py": ""})
     first = fetch_source(world.cache, fork.as_uri(), "main")

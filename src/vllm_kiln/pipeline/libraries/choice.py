@@ -184,16 +184,23 @@ class _Chooser:
         lineage = self.source.lineage
         return frozenset(self.source.edits) | (lineage.committed | lineage.uncommitted if lineage else frozenset())
 
+    def _is_as_tagged(self, name: str) -> bool:
+        """Say whether upstream's tag has the file so. A release's branch gets changes that main lacks at its start."""
+        if not (self.source.lineage and (tag := self.source.lineage.tag) and (upstream := self.search.upstream)):
+            return False
+        text = (self.source.content(name) or b"").decode(errors="replace")
+        return bool(text) and upstream.read(f"refs/tags/v{tag.version}", name) == text
+
     def decide_rust(self) -> None:
         is_changed = self.changes and any(map(_is_rust, self.changes.files))
-        edited = sorted(filter(_is_rust, self._list_own_changes()))
+        off_main = sorted(filter(_is_rust, self._list_own_changes()))
         if self.base and not is_changed:
             self._take(RUST, self.base, f"{self.base.offer.title} has the same sources")
-        elif not edited and (found := self.search.find_commit(_is_rust)):
+        elif not off_main and (found := self.search.find_commit(_is_rust)):
             self._take(RUST, found, f"{found.offer.title} has the same sources")
         elif self._stand_in(RUST):
             return
-        elif edited:
+        elif edited := [name for name in off_main if not self._is_as_tagged(name)]:
             raise InputError(
                 f"The source changes {', '.join(sample(edited))}, and vllm-kiln does not build the Rust programs.",
                 "Pass --externals source for a wheel without them, or --externals release for the release's.",

@@ -12,7 +12,6 @@ import pytest
 from support import ROOT, TOY, kiln, small_profile
 
 from vllm_kiln.api import rehearsing
-from vllm_kiln.api.verifying import locate
 from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.base.values import Minor
 from vllm_kiln.gpus.matching import find_profile
@@ -20,6 +19,7 @@ from vllm_kiln.models.fit import choose_families, choose_parts
 from vllm_kiln.policy.parts import LeftOut
 from vllm_kiln.simulator import run
 from vllm_kiln.simulator.models import open_models, read_samples
+from vllm_kiln.sources.official import fetch_named_wheel
 
 pytestmark = pytest.mark.skipif(get_host_cpu() != "x86_64", reason="runs x86-64 wheels")
 
@@ -207,7 +207,7 @@ def real(cache, tmp_path_factory):
         *open_models(["sample:dense"], ["--dtype", "float16", "-tp", "2", "--speculative-config", draft]),
     ]
     setting = run.Setting(find_profile("rtx5090"), Minor(13, 2), eager=True)
-    report = run.rehearse(cache, locate("vllm==0.36.0", "x86_64", cache), setting, models)
+    report = run.rehearse(cache, fetch_named_wheel(cache, "vllm==0.36.0", "x86_64"), setting, models)
     assert report.all_start, report.findings
     return report.model_dump()["models"]
 

@@ -185,6 +185,18 @@ def test_torchs_family_comes_from_its_index_or_not_at_all(site, pytorch):
     assert list_versions(site.venv) == list_versions(site.folder / "again") == expected | {"torchaudio": "1+cpu"}
 
 
+def test_the_lock_alone_is_enough_for_a_published_vllm(site, pytorch, monkeypatch):
+    for name in ("torch", "numpy"):
+        shutil.copytree(site.index / name, site.folder / "whl/pypi" / name)
+    shutil.copytree(site.old.parent, site.folder / "whl/pypi/vllm")
+    monkeypatch.setenv("UV_DEFAULT_INDEX", f"{pytorch}/pypi")
+    site.install(site.old)
+    lock = shutil.copy(site.venv / "kiln/pylock.toml", site.folder / "pylock.toml")
+    install_locked(site, lock, site.folder / "again")
+    assert hash_packages(site.folder / "again") == hash_packages(site.venv)
+    assert read_entries(site.folder / "again") == read_entries(site.venv)
+
+
 @pytest.mark.parametrize(
     ("text", "wheel", "extras"),
     [

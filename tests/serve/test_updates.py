@@ -82,6 +82,7 @@ def run_killed(work, moment, delay=0.0):
     return events
 
 
+# With the slow tests, since it makes 40 updates.
 @pytest.mark.release
 @pytest.mark.parametrize("kind", ["plain", "ours"])
 def test_sigkill_at_ten_seeded_moments_leaves_the_old_or_the_new(site, kind):

@@ -7,13 +7,14 @@ import shutil
 import threading
 import tomllib
 from functools import partial
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.pylock import Pylock
 from small_index import ask_script, find_site, list_versions, publish, site  # noqa: F401
-from support import Warnings, commit, git, kiln
+from support import Warnings, commit, git, kiln, write_files
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import hash_file
@@ -183,6 +184,21 @@ def test_torchs_family_comes_from_its_index_or_not_at_all(site, pytorch):
     install_locked(site, site.venv, site.folder / "again")
     assert set(site.cache.root.glob("uv/archive-*/*/torch*")) == unpacked
     assert list_versions(site.venv) == list_versions(site.folder / "again") == expected | {"torchaudio": "1+cpu"}
+
+
+def test_an_expired_url_stops_no_update_and_a_source_archive_stays_locked(site, pytorch):
+    wheels = [publish(site.folder / "whl", name, "1") for name in ("expired", "lasting")]
+    site.make_plain(*(f"{pytorch}/{wheel.parent.name}/{wheel.name}" for wheel in wheels))
+    wheels[0].unlink()
+    shutil.rmtree(site.cache.root)
+    publish(source := site.folder / "plugin-1", "plugin", "1")
+    write_files(source, {"pyproject.toml": PROJECT, "backend.py": BACKEND})
+    archive = shutil.make_archive(source, "gztar", site.folder, source.name)
+    site.install(site.old, requirements=(archive,))
+    Path(archive).unlink()
+    site.install(site.new)
+    install_locked(site, site.venv, site.folder / "again")
+    assert list_versions(site.venv).keys() - list_versions(site.folder / "again").keys() == {"expired"}
 
 
 def test_the_lock_alone_is_enough_for_a_published_vllm(site, pytorch, monkeypatch):

@@ -6,28 +6,42 @@ import errno
 import multiprocessing
 import os
 import random
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from small_index import ask_script, ask_vllm, find_site, list_versions, publish, site  # noqa: F401
 from support import Warnings, kiln, wait_for, write_files
+from typer import Exit
 
 from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.progress import Reporter, reporting_to
+from vllm_kiln.cache.checksums import fingerprint_tree
+from vllm_kiln.cli.install import install
 from vllm_kiln.cli.serve import describe_outcome
+from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.host.gpu import detect_hardware
+from vllm_kiln.models.options import ServeOptions
 from vllm_kiln.records.rehearsal import ModelResult, Rehearsal
 from vllm_kiln.serve.generations import Generations
-from vllm_kiln.serve.install import require_room_for, staging
-from vllm_kiln.serve.record import ServedModel, read_record
+from vllm_kiln.serve.install import InstallOptions, require_room_for, staging
+from vllm_kiln.serve.pylock import read_locked
+from vllm_kiln.serve.record import InstallRecord, read_record
 from vllm_kiln.simulator.models import open_models
 from vllm_kiln.toolchain.pypi import DiskFullError
 from vllm_kiln.workflows.install import make_ready
+from vllm_kiln.workflows.setup.advice import Advice, Narrowing, Route
+from vllm_kiln.workflows.setup.line import ServeLine, open_wanted
+from vllm_kiln.workflows.setup.machine import Machine
+from vllm_kiln.workflows.setup.planning import Goal, Plan
+from vllm_kiln.workflows.setup.run import carry_out, open_earlier
 
 OLD = {"vllm": "1", "torch": "1", "numpy": "2"}
 NEW = {"vllm": "2", "torch": "2", "numpy": "2"}
@@ -164,17 +178,11 @@ def test_a_full_disk_leaves_the_old_environment_and_is_named(site, small_disk):
 
 def test_an_update_that_fails_a_check_changes_nothing_and_is_not_called_ready(site):
     site.install(site.old)
-
-    def refuse(environment, _):
-        assert (ask_vllm(environment.prefix), ask_vllm(site.venv)) == ("2 2", "1 1")
-        return [Finding.error("no", f"{environment.python} will not do.")]
-
-    for options, cause in (({}, "no-torch"), ({"passed_over": EVERY_FINDING, "final_check": refuse}, "no")):
-        outcome = make_ready(site.cache, site.order(site.new), None, **options)
-        assert cause in [finding.id for finding in outcome.findings]
-        assert (outcome.in_place, read_state(site.venv), list_generations(site.venv)) == (False, "old", ["1"])
-        assert "is as it was" in describe_outcome(outcome, site.venv, [])
-    assert outcome.findings[0].message == f"{site.venv}/bin/python will not do."
+    outcome = make_ready(site.cache, site.order(site.new), None)
+    assert "no-torch" in [finding.id for finding in outcome.findings]
+    assert (outcome.in_place, read_state(site.venv), list_generations(site.venv)) == (False, "old", ["1"])
+    assert "is as it was" in describe_outcome(outcome, site.venv, [])
+    assert (f"{site.venv}/bin/python" in str(outcome.findings), "generations" in str(outcome.findings)) == (True, False)
     outcome = make_ready(site.cache, site.order(site.new), None, passed_over=EVERY_FINDING)
     assert (describe_outcome(outcome, site.venv, []), read_state(site.venv)) == ("It is ready. To serve:", "new")
 
@@ -203,12 +211,12 @@ def test_a_second_install_waits_and_the_failure_of_the_first_does_not_touch_it(s
             if text.startswith("Waiting for another"):
                 waiting.set()
 
-    def install():
+    def install_new():
         with reporting_to(Listener()):
             site.install(site.new)
 
     with pytest.raises(InputError), staging(site.cache, site.order(site.old)):
-        (second := threading.Thread(target=install)).start()
+        (second := threading.Thread(target=install_new)).start()
         wait_for(waiting.is_set)
         raise InputError("It fails.", "")
     second.join()
@@ -273,10 +281,13 @@ def test_the_command_goes_back_and_forth_and_activate_follows(site):
     assert said.split() == [str(site.venv), str(site.venv / "bin/vllm")]
 
 
-def test_earlier_models_are_rehearsed_again_and_their_verdicts_decide(site, monkeypatch):
+@pytest.fixture
+def verdicts(site, monkeypatch):
+    """Set a model's verdict by its name and options. The models that were rehearsed last are under "heard"."""
     verdicts = {}
 
     def rehearse(_cache, _python, setting, models, _compile_ahead):
+        verdicts["heard"] = models
         said = {model.name: verdicts.get((model.name, *model.serve_options), "starts") for model in models}
         empty = {"layers": 1, "kernels": (), "flashinfer": {}, "error": ""}
         results = {
@@ -285,30 +296,115 @@ def test_earlier_models_are_rehearsed_again_and_their_verdicts_decide(site, monk
         facts = {"subject": "vllm", "profile": "ampere", "driver_cuda": setting.driver, "eager": False, "findings": ()}
         return Rehearsal(ok="fails" not in said.values(), models=results, **facts)
 
-    def update(wheel, name, *options):
-        models = open_models([site.folder / name], options)
-        outcome = make_ready(site.cache, site.order(wheel), None, passed_over=EVERY_FINDING, models=models)
-        return describe_outcome(outcome, site.venv, []), read_state(site.venv)
-
     monkeypatch.setattr("vllm_kiln.workflows.install.rehearse", rehearse)
     for name in ("broken", "first", "second"):
         write_files(site.folder / name, {"config.json": '{"model_type": "toy"}', "model.safetensors": ""})
+    return verdicts
+
+
+def test_earlier_models_are_rehearsed_again_and_their_verdicts_decide(site, verdicts):
+    def update(wheel, name=None, *options):
+        models = open_models([site.folder / name], options) if name else ()
+        outcome = make_ready(site.cache, site.order(wheel), None, passed_over=EVERY_FINDING, models=models)
+        return describe_outcome(outcome, site.venv, []), read_state(site.venv)
+
     verdicts[(str(site.folder / "broken"),)] = "fails"
     assert update(site.old, "broken") == ("It is installed. Mend the errors above, then serve:", "old")
     assert update(site.old, "first", "--dtype", "half") == ("It is ready. To serve:", "old")
     verdicts[first := (str(site.folder / "first"), "--dtype", "half")] = "fails"
-    assert update(site.new, "second")[1] == "old"
+    assert update(site.new)[1] == "old"
     verdicts[first] = "not-shown"
     assert update(site.new, "second") == (
-        "It is installed, but a rehearsal could not show that it starts. To try it:",
+        "It is installed, but the checks could not show that it starts here. To try it:",
         "new",
     )
+    shutil.rmtree(site.folder / "first")
+    assert "could not show" in update(site.new)[0]
 
 
-def test_earlier_models_are_recorded_without_their_keys(site):
-    options = ("--api-key", "secret1", "secret2", "--dtype", "half", "--hf_token=secret3")
-    for model in (ServedModel(name="a/first", options=options), ServedModel(name="b/second")):
-        make_ready(site.cache, site.order(site.old, models=(model,)), None, passed_over=EVERY_FINDING)
-    recorded = [(model.name, model.options) for model in read_record(site.venv).models]
-    assert recorded == [("a/first", ("--dtype", "half")), ("b/second", ())]
-    assert "secret" not in (site.venv / "kiln/pylock.toml").read_text()
+def test_the_printed_line_is_rehearsed_and_is_stored_for_any_folder_without_keys(site, verdicts, monkeypatch, capsys):
+    monkeypatch.setattr("vllm_kiln.workflows.install.examine", lambda _: [])
+    monkeypatch.chdir(site.folder)
+    write_files(site.folder, {"first/quantize_config.json": '{"bits": 4}', "serve.yaml": ""})
+    keys = ("--api-key", "hunter1", "hunter2", "-tp", "2", "--hf_token=hunter3", "--loader.s3_secret_key", "hunter4")
+    paths = ("--config=serve.yaml", "-sc", '{"model": "second"}')
+    options = {"profile": "ampere", "cache_dir": site.cache.root, "model": ["first/config.json"], "no_kernels": True}
+    with pytest.raises(Exit):
+        install(venv=site.venv, words=[str(site.old), *keys, *paths], **options)
+    said = capsys.readouterr()
+    assert said.out.endswith(
+        f'  vllm serve {site.folder}/first --quantization gptq --api-key "${{VLLM_API_KEY:?}}" -tp 2 '
+        f'--hf_token "${{HF_TOKEN:?}}" --loader.s3_secret_key "${{S3_SECRET_KEY:?}}" {shlex.join(paths)}\n'
+    )
+    assert [model.serve_options for model in verdicts["heard"]] == [(*keys, *paths)]
+    [model] = read_record(site.venv).models
+    assert (model.name, model.options[:4], model.options[-3:]) == (
+        f"{site.folder}/first",
+        ("--api-key", "***", "-tp", "2"),
+        (f"{site.folder}/serve.yaml", "-sc", f'{{"model":"{site.folder}/second"}}'),
+    )
+    assert "hunter" not in said.out + said.err + (site.venv / "kiln/pylock.toml").read_text()
+
+
+def test_setups_whole_line_is_rehearsed_with_its_driver_and_again_by_a_later_install(site, verdicts, monkeypatch):
+    drivers = []
+    monkeypatch.setattr("vllm_kiln.workflows.install.examine", lambda system: drivers.append(str(system.driver)) or [])
+    machine = Machine.describe_from("rtx5090", detect_hardware(), "13.2", 1, 32)
+    wanted = open_wanted(str(site.folder / "first"), ())
+    variables = {"FAST": "1", "CUDA_VISIBLE_DEVICES": "GPU-1"}
+    line = ServeLine(wanted, ServeOptions.parse(["--moe-backend", "marlin"]), variables)
+    doubt = Finding.warning("model-size-unknown", "It is assumed to fit.")
+    plan = Plan(None, [line], Narrowing(), Advice(Route.OFFICIAL, "", wheel=site.old), 0, [doubt])
+    order = partial(InstallOptions, profile=machine.profile, venv=site.venv)
+    outcome, _ = carry_out(site.cache, Goal(machine, None, [wanted]), plan, order, None)
+    assert (outcome.ok, outcome.is_ready, drivers) == (True, False, ["13.2"])
+    [first] = verdicts.pop("heard")
+    assert (first.serve_options, first.variables, str(first.folder)) == (line.options.words, {"FAST": "1"}, wanted.name)
+    assert make_ready(site.cache, site.order(site.new), None).is_ready
+    assert verdicts["heard"] == [first]
+
+
+def test_narrow_is_refused_where_the_earlier_models_are_not_known():
+    with pytest.raises(InputError, match="did not record its models"):
+        open_earlier(InstallRecord(wheel="/dist/vllm.whl", profile=find_profile("ampere")), [], [], narrow=True)
+
+
+@pytest.mark.parametrize("change", ["package", "edit", None])
+def test_an_update_to_the_same_lock_can_be_undone_if_the_user_had_changed_the_packages(site, change):
+    site.install(site.old)
+    site.install(site.new)
+    if change == "package":
+        site.add(publish(site.folder, "mine", "1"))
+    elif change:
+        (find_site(site.venv) / "vllm/late.py").write_text("mine")
+    locked = read_locked(site.cache, site.venv)
+    site.install(locked.files["vllm"], locked=locked)
+    assert list_generations(site.venv) == (["2", "3"] if change else ["1", "3"])
+
+
+@pytest.mark.parametrize("linked", ["vllm", "."])
+def test_an_update_writes_through_no_link_to_the_users_folder(site, linked):
+    site.make_plain(site.old)
+    folder = find_site(site.venv) / linked
+    folder.symlink_to(elsewhere := folder.rename(site.folder / "elsewhere"))
+    before = fingerprint_tree(elsewhere)
+    site.install(site.new)
+    assert fingerprint_tree(elsewhere) == before
+    assert read_state(site.venv) == "new"
+    Generations(site.venv).roll_back()
+    assert read_state(site.venv) == "old"
+
+
+def test_deleting_the_wrong_generation_does_not_cost_the_other(site):
+    site.install(site.old)
+    site.install(site.new)
+    with pytest.raises(InputError, match=f"is a part of {site.venv}\\.$"):
+        site.install(site.new, site.venv / "kiln/current")
+    shutil.rmtree(site.venv / "kiln/generations/2")
+    with pytest.raises(InputError, match="is gone"):
+        site.install(site.new)
+    Generations(site.venv).roll_back()
+    assert read_state(site.venv) == "old"
+    shutil.rmtree(site.venv / "kiln/generations/1")
+    site.install(site.new)
+    assert read_state(site.venv) == "new"

@@ -50,6 +50,7 @@ def test_the_cheapest_route_that_is_right(cache, profile, driver, route, why):
         (["--dry-run", "--narrow"], 2, "none is named"),
         (["--dry-run", "Qwen/Qwen3-0.6B"], 2, "Give a model with --model"),
         (["--dry-run", "--index", "site", "--pr", "1"], 2, "--pr needs a source"),
+        (["--dry-run", "--with", "soundfile=>1"], 2, "not a requirement"),
         (["--venv", "."], 2, "is not a virtual environment"),
     ],
 )

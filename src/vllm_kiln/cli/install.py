@@ -1,6 +1,5 @@
 """`install`."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from vllm_kiln.cli.doctor import print_examination
 from vllm_kiln.cli.options import CacheDir, CommitWheels, Jobs, Json, Python
 from vllm_kiln.cli.output import print_json, reporting, say
 from vllm_kiln.cli.serve import (
+    READY,
     FlashinferIndex,
     NoKernels,
     TorchIndex,
@@ -31,6 +31,8 @@ from vllm_kiln.cli.serve import (
 )
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.gpu import find_target
+from vllm_kiln.models.hub import name_for_serving
+from vllm_kiln.models.options import ServeOptions
 from vllm_kiln.pipeline.request import OPTIONS
 from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.install import InstallOptions
@@ -38,7 +40,7 @@ from vllm_kiln.serve.pylock import Locked, read_locked
 from vllm_kiln.serve.record import read_record
 from vllm_kiln.serve.requirements import split_extras
 from vllm_kiln.serve.wheel import WheelNeeds, read_wheel_needs
-from vllm_kiln.simulator.models import SAMPLE, open_models
+from vllm_kiln.simulator.models import SAMPLE, Model, open_models
 from vllm_kiln.sources.commits import UPSTREAM
 from vllm_kiln.sources.official import fetch_named_wheel
 from vllm_kiln.workflows.editable import EditableRequest, install_editable
@@ -62,12 +64,19 @@ def _choose_profile(wheel: WheelNeeds, name: str | None) -> Profile:
     return wheel.lock.profile
 
 
-def _report(outcome: Outcome, venv: Path, serve: str, json: bool) -> NoReturn:
+def _write_line(model: Model | None, options: Sequence[str]) -> str:
+    """Write the line as it is rehearsed."""
+    needed = ServeOptions.parse(["--quantization", model.quantization] if model and model.quantization else [])
+    name = name_for_serving(model.name) if model and not model.name.startswith(SAMPLE) else "MODEL"
+    return (needed | ServeOptions.parse(options)).format_command(name)
+
+
+def _report(outcome: Outcome, venv: Path, lines: Sequence[str], json: bool, passed: str = READY) -> NoReturn:
     rehearsed = outcome.rehearsal.findings if outcome.rehearsal else ()
     findings = sort_by_severity([*outcome.findings, *(found for found in rehearsed if found.severity != "note")])
     print_examination(outcome.system, findings, json, venv=venv, in_place=outcome.in_place, ready=outcome.is_ready)
     if not json:
-        say(describe_outcome(outcome, venv, list_serve_commands(venv, serve)))
+        say(describe_outcome(outcome, venv, list_serve_commands(venv, lines), passed))
     raise Exit(0 if outcome.ok else 1)
 
 
@@ -143,11 +152,10 @@ def install(
         _refuse_with("--rollback", choices | {"--profile": profile, "--torch-index": torch_index, "--": serve_options})
         with reporting():
             earlier = roll_back(folder)
-        _report(earlier, folder, "MODEL", json)
+        _report(earlier, folder, [_write_line(None, ())], json, "It is back as it was. To serve:")
     if locked:
         _refuse_with("--locked", {"--with": requirements, "an extra": extras, "--python": python})
     kernels = None if no_kernels else KernelOptions(flashinfer_index, jobs)
-    serve = shlex.join([model[0] if model and len(model) == 1 else "MODEL", *serve_options])
 
     def install_wheel(path: Path, target: Profile | None = None, lock: Locked | None = None) -> Outcome:
         needs = read_wheel_needs(path)
@@ -165,7 +173,7 @@ def install(
             wheel_url=wheel if wheel and wheel.lower().startswith(("http://", "https://")) else None,
             locked=lock,
         )
-        return make_ready(cache, order, kernels, models=models if kernels else ())
+        return make_ready(cache, order, kernels, models=models)
 
     with reporting():
         models = open_models(model or ([f"{SAMPLE}dense"] if serve_options else []), serve_options)
@@ -189,4 +197,5 @@ def install(
             outcome = install_wheel(path, lock.record.profile if lock and profile is None else None, lock)
     if not outcome:
         _report_refresh(refreshed.changed, folder, json)
-    _report(outcome, folder, serve, json)
+    lines = [_write_line(each, each.serve_options) for each in models] or [_write_line(None, ())]
+    _report(outcome, folder, lines, json)

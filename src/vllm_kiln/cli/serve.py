@@ -1,7 +1,7 @@
 """`env`, and what `install` and `setup` both say and take."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,6 +20,8 @@ from vllm_kiln.serve.formats import Format, expand_values, render
 if TYPE_CHECKING:
     from vllm_kiln.workflows.install import Outcome
 
+READY = "It is ready. To serve:"
+
 Update = Annotated[bool, Option("--update", help="Replace the environment if it exists, once every check has passed.")]
 With = Annotated[
     list[str] | None,
@@ -34,18 +36,18 @@ def resolve_venv(venv: Path) -> Path:
     return Path(os.path.normpath(expand_user(venv).absolute()))
 
 
-def list_serve_commands(venv: Path, model: str) -> list[str]:
-    return [f'eval "$(vllm-kiln env --venv {quote(venv)})"', f"vllm serve {model}"]
+def list_serve_commands(venv: Path, lines: Iterable[str]) -> list[str]:
+    return [f'eval "$(vllm-kiln env --venv {quote(venv)})"', *lines]
 
 
-def describe_outcome(outcome: "Outcome", venv: Path, commands: Sequence[str]) -> str:
+def describe_outcome(outcome: "Outcome", venv: Path, commands: Sequence[str], passed: str = READY) -> str:
     """Write the last lines of an install, which call it ready only if every check has passed."""
     if not outcome.in_place:
         return f"The update failed its checks, so {venv} is as it was. Mend the errors above, then run it again."
     if outcome.is_ready:
-        opening = "It is ready. To serve:"
+        opening = passed
     elif outcome.ok:
-        opening = "It is installed, but a rehearsal could not show that it starts. To try it:"
+        opening = "It is installed, but the checks could not show that it starts here. To try it:"
     else:
         opening = "It is installed. Mend the errors above, then serve:"
     return "\n  ".join([opening, *commands])

@@ -28,6 +28,7 @@ from vllm_kiln.host.gpu import detect_hardware, replace_driver
 from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.install import InstallOptions, require_room_for
 from vllm_kiln.serve.record import read_record
+from vllm_kiln.serve.requirements import parse_requirements
 from vllm_kiln.simulator.models import SAMPLE
 from vllm_kiln.workflows.install import KernelOptions
 from vllm_kiln.workflows.setup.advice import Route
@@ -133,6 +134,8 @@ def setup(
         if not folder:
             raise InputError("Missing option --venv.", "Name a folder for the environment, or pass --dry-run.")
         require_room_for(folder, machine.profile, update)
+    # Or a mistake would show only once the wheel is made.
+    parse_requirements(requirements or ())
     record = read_record(folder) if folder and update else None
     # A build is for the platform's driver, which suits any newer one.
     target = replace_driver(machine.profile, min(machine.driver, machine.profile.platform.driver_cuda))
@@ -162,7 +165,7 @@ def setup(
         )
         kernels = None if no_kernels else KernelOptions(flashinfer_index, jobs)
         outcome, left_out = carry_out(cache, goal, plan, order, kernels)
-    commands = [list_serve_commands(folder, "")[0], *map(str, plan.lines)]
+    commands = list_serve_commands(folder, map(str, plan.lines))
     faults = [finding for finding in outcome.findings if finding.severity != "note"]
     if json:
         facts |= {"venv": folder, "serve": commands, "left_out": left_out.names, "rehearsal": outcome.rehearsal}

@@ -141,6 +141,12 @@ def locate_config(model: str | Path) -> Path:
     return _locate(model)[0]
 
 
+def name_for_serving(model: str) -> str:
+    """Name it as `vllm serve` takes it from any folder: a path is absolute, and a config's is that of its folder."""
+    path = expand_user(model)
+    return str((path.parent if path.name == CONFIG else path).absolute()) if path.exists() else model.strip()
+
+
 def list_file_sizes(model: str) -> dict[str, int]:
     """List the bytes of each file beside a model's config. The list is empty if Hugging Face does not give it."""
     if (path := expand_user(model)).exists():

@@ -1,9 +1,12 @@
 """The options of `vllm serve`, as far as is needed to join those of a recipe, our own and the user's."""
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
+
+from vllm_kiln.base.redaction import redact
 
 _FLAG = re.compile(r"--?([A-Za-z][^=\s]*)(=.*)?", re.DOTALL)
 _SHORT = {
@@ -29,6 +32,24 @@ class ServeOption:
     @property
     def value(self) -> str:
         return self.words[0].partition("=")[2] or "".join(self.words[1:2])
+
+    @property
+    def flag(self) -> str:
+        return self.words[0].partition("=")[0]
+
+    @property
+    def secret_variable(self) -> str:
+        """This names the shell's variable that stands for its value, if that is a key, a token or the like."""
+        name = self.field.rpartition(".")[2] or self.name
+        if not self.value or redact(example := f"--{name} value") == example:
+            return ""
+        return "VLLM_API_KEY" if name == "api-key" else re.sub(r"[^A-Z0-9]", "_", name.upper())
+
+    def __str__(self) -> str:
+        if not self.secret_variable:
+            return shlex.join(self.words)
+        # A shell would make file names of ***, and vLLM would take each for a key. With :? it stops instead.
+        return f'{shlex.quote(self.flag)} "${{{self.secret_variable}:?}}"'
 
     def replaces(self, earlier: "ServeOption") -> bool:
         """Say whether vLLM would pass over the earlier one. Only two different fields add up."""
@@ -67,6 +88,9 @@ class ServeOptions:
         """Join them so that the later ones win."""
         kept = (option for option in self if not any(other.replaces(option) for other in later))
         return type(self)((*kept, *later))
+
+    def format_command(self, model: str) -> str:
+        return " ".join(["vllm serve", shlex.quote(model), *map(str, self)])
 
     def get(self, name: str) -> str:
         return next((option.value for option in reversed(self.options) if option.name == name), "")

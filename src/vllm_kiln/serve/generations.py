@@ -16,7 +16,7 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import Subpath
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.serve import moving
-from vllm_kiln.serve.packages import list_loose_files
+from vllm_kiln.serve.packages import list_loose_files, list_owned_files
 from vllm_kiln.serve.pylock import PYLOCK, WHEELS
 from vllm_kiln.serve.record import RECORD
 
@@ -74,12 +74,25 @@ class Generations:
         return not names or (names == {self.extras.name} and is_ours and not self.has_environment)
 
     def find_current(self) -> Path | None:
-        return self._folder / self._link.readlink().name if self._link.is_symlink() else None
+        return self._folder / self._link.readlink().name if self._link.is_symlink() and self._link.is_dir() else None
 
     def find_previous(self) -> Path | None:
         current = self.find_current()
+        if self._link.is_symlink() and not current:
+            # The user has deleted the one that served.
+            return max(filter(_is_finished, self._list_generations()), key=lambda each: int(each.name), default=None)
         name = (current / _PREVIOUS).readlink() if current and _is_finished(current) else _NONE
         return self._folder / name if _is_finished(self._folder / name) else None
+
+    def require_whole(self) -> None:
+        """Refuse a folder in which an install would cost the user the environment that is left."""
+        if _is_finished(self.root):
+            raise InputError(f"{self.venv} is a part of {self.root.parents[2]}.", "Give --venv that folder.")
+        if not self.has_environment and (left := self.find_previous()):
+            raise InputError(
+                f"The generation that served in {self.venv} is gone, and {left} is left.",
+                f"Go back to that with `vllm-kiln install --rollback --venv {self.venv}`, or delete {self.venv}.",
+            )
 
     def _make_link_text(self, name: str) -> Path:
         return Path(os.path.relpath(self._link / name, (self.root / name).parent))
@@ -139,6 +152,18 @@ class Generations:
         for name in _SWITCHED:
             sources[name] = self.root / name if (self.root / name).exists() or not current else current / name
         moving.copy_environment(sources, generation, self._describe_origin())
+        self._detach(generation)
+
+    def _detach(self, generation: Path) -> None:
+        """Copy each package's folder that is a link to elsewhere, since an installer would delete the files there."""
+        folders = {Path(folder) for folder in set(map(os.path.dirname, list_owned_files(generation)))}
+        for folder in sorted(folders.union(*(folder.parents for folder in folders))):
+            is_inner_link = folder.is_symlink() and generation in folder.parents and folder.is_dir()
+            if is_inner_link and not (target := folder.resolve()).is_relative_to(generation):
+                name = self.venv / folder.relative_to(generation)
+                get_reporter().warn(f"{name} is a link to {target}, which stays as it is. The update has a copy of it.")
+                folder.unlink()
+                moving.copy_entry(target, folder, generation, self._describe_origin())
 
     def copy_loose_files(self, generation: Path) -> None:
         """Give a generation that is no copy the files that the user has put among the packages."""
@@ -208,7 +233,8 @@ class Generations:
         if current and _is_finished(generation):
             if _is_running(generation):
                 return
-            folders = {entry.name for entry in generation.iterdir()} - {"kiln", "lib64"}
+            # What lies behind a link is not removed.
+            folders = {entry.name for entry in generation.iterdir() if not entry.is_symlink()} - {"kiln"}
             for name in list_loose_files(generation, folders):
                 if not moving.is_same_file(generation / name, current / name):
                     self._save(generation, name)
@@ -225,5 +251,6 @@ class Generations:
                 get_reporter().warn(f"{generation} is no longer needed, and could not be removed: {error}")
         if not self.has_environment:
             shutil.rmtree(self.base, ignore_errors=True)
+            self._link.unlink(missing_ok=True)
             for name in filter(self._is_linked, {*_SWITCHED, *(entry.name for entry in self.root.iterdir())}):
                 (self.root / name).unlink()

@@ -29,9 +29,9 @@ from vllm_kiln.serve.installer import Entry, Installer
 from vllm_kiln.serve.mend import apply_mend
 from vllm_kiln.serve.moving import is_same_file, redirect_activation
 from vllm_kiln.serve.nvcc import provide_cuda12, read_nvcc_pins
-from vllm_kiln.serve.packages import read_packages
+from vllm_kiln.serve.packages import has_packages_of, read_packages
 from vllm_kiln.serve.record import RECORD, InstallRecord, ServedModel, merge_models, read_record
-from vllm_kiln.serve.requirements import normalise_requirement, require_extras, split_extras
+from vllm_kiln.serve.requirements import parse_requirements, require_extras
 from vllm_kiln.serve.wheel import WheelNeeds
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.toolchain.edits import find_installed_records
@@ -78,6 +78,7 @@ def require_room_for(venv: Path, profile: Profile, update: bool) -> bool:
             "Run this on the machine that will serve, or pass --profile auto.",
         )
     folder = Generations(venv)
+    folder.require_whole()
     if folder.has_environment:
         if not update:
             raise InputError(
@@ -97,17 +98,9 @@ def require_room_for(venv: Path, profile: Profile, update: bool) -> bool:
 
 
 def _normalise(order: InstallOptions) -> InstallOptions:
-    """Check what the user wrote, and move the extras out of `--with`."""
-    extras = list(order.extras)
-    requirements = []
-    for text in order.requirements:
-        name, listed = split_extras(text)
-        if name.lower() == "vllm":
-            extras += listed
-        else:
-            requirements.append(normalise_requirement(text))
-    require_extras(order.wheel, extras)
-    return replace(order, extras=tuple(extras), requirements=tuple(requirements))
+    extras, requirements = parse_requirements(order.requirements)
+    require_extras(order.wheel, extras := (*order.extras, *extras))
+    return replace(order, extras=extras, requirements=requirements)
 
 
 def _make_venv(cache: Cache, order: InstallOptions, python: Path, generation: Path) -> None:
@@ -228,11 +221,13 @@ class Staged:
         generation = self.environment.prefix
         if find_installed_records(folder.root) != self._snapshot:
             raise BuildError(f"Something else changed the packages of {folder.venv}.", "Run the same command again.")
-        record = self.record.model_copy(update={"models": merge_models([*self.record.models, *models])})
+        added = (model.prepare_for_storing() for model in models)
+        record = self.record.model_copy(update={"models": merge_models([*self.record.models, *added])})
         write_atomically(generation / RECORD, record.model_dump_json(indent=1) + "\n")
         pylock.write_pylock(self.environment, self._entries, record)
         # The same command a second time must not cost the way back.
         is_same = is_same_file(generation / pylock.PYLOCK, folder.root / pylock.PYLOCK)
+        is_same = is_same and has_packages_of(generation, folder.root)
         folder.switch_to(generation, folder.find_previous() if is_same else None)
 
 

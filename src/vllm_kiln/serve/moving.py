@@ -80,16 +80,20 @@ def redirect_activation(generation: Path, venv: Path) -> None:
     _rewrite_scripts(generation.glob("bin/activate*"), lambda text: text.replace(bytes(generation), bytes(venv)))
 
 
+def copy_entry(source: Path, place: Path, copy: Path, origin: Origin) -> None:
+    # No hard links, through which an edit would reach both. Some file systems share the blocks instead.
+    command = ["cp", "-RP", "--preserve=mode,timestamps", "--reflink=auto", "-T", source.resolve(), place]
+    run(list(map(str, command)), f"Copying {source} failed", "Check that you may read all of it.")
+    _anchor_links(place, source.resolve(), copy, origin)
+
+
 def copy_environment(sources: Mapping[str, Path], copy: Path, origin: Origin) -> None:
     """Copy these entries by their names, so that nothing in the copy leads back to them."""
     for name, source in sources.items():
         if name == "lib64" and source.resolve() == sources["lib"].resolve():
             (copy / name).symlink_to("lib")
         elif source.exists():
-            # No hard links, through which an edit would reach both. Some file systems share the blocks instead.
-            command = ["cp", "-RP", "--preserve=mode,timestamps", "--reflink=auto", "-T", source.resolve(), copy / name]
-            run(list(map(str, command)), f"Copying {source} failed", "Check that you may read all of it.")
-            _anchor_links(copy / name, source.resolve(), copy, origin)
+            copy_entry(source, copy / name, copy, origin)
     pythons = re.compile(b"|".join(re.escape(bytes(root / "bin/python")) for root in origin.roots))
     _rewrite_scripts(copy.glob("bin/*"), lambda text: pythons.sub(lambda _: bytes(copy / "bin/python"), text))
 

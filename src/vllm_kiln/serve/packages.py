@@ -17,9 +17,12 @@ from packaging.utils import canonicalize_name
 
 from vllm_kiln.base.values import Minor
 from vllm_kiln.host.environment import Environment, read_or_empty
+from vllm_kiln.serve.moving import is_same_file
+from vllm_kiln.toolchain.edits import find_installed_records
 
 # What an installer or `install` makes again in any environment.
 _GENERATED = re.compile(r"bin/(de)?activate.*|bin/pydoc\.bat|.*/_virtualenv\.(py|pth)|.*/stubs/libcuda\.so")
+_OF_ONE_INSTALL = re.compile(r"\.dist-info/(?!METADATA$)|/__pycache__/")
 
 
 def name_of(requirement: Requirement) -> str:
@@ -115,14 +118,25 @@ def list_pins(packages: Mapping[str, Package], owners: Iterable[str], python: Mi
     ]
 
 
-def list_loose_files(prefix: Path, folders: Iterable[str]) -> Iterator[Path]:
-    """List the files that the user has put among the packages, by their paths below the environment's folder."""
-    records = prefix.glob("lib/python3*/site-packages/*.dist-info/RECORD")
-    owned = {
+def list_owned_files(prefix: Path) -> set[str]:
+    """List the whole paths of the files that belong to a package."""
+    return {
         os.path.normpath(f"{record.parent.parent}/{row[0]}")
-        for record in records
+        for record in find_installed_records(prefix)
         for row in parse_record(read_or_empty(record))
     }
+
+
+def has_packages_of(prefix: Path, other: Path) -> bool:
+    """Say whether it has every file of the other's packages, edits too. Scripts and notes name their environment."""
+    files = (Path(file) for file in list_owned_files(other) if not _OF_ONE_INSTALL.search(file))
+    sites = (file for file in files if file.is_relative_to(other / "lib") and file.is_file())
+    return all(is_same_file(file, prefix / file.relative_to(other)) for file in sites)
+
+
+def list_loose_files(prefix: Path, folders: Iterable[str]) -> Iterator[Path]:
+    """List the files that the user has put among the packages, by their paths below the environment's folder."""
+    owned = list_owned_files(prefix)
     for top in folders:
         for folder, subfolders, files in os.walk(prefix / top):
             subfolders[:] = [name for name in subfolders if name != "__pycache__" and not name.endswith(".dist-info")]

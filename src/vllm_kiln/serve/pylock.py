@@ -90,6 +90,17 @@ def _look_up_all(installer: Installer, requirements: Sequence[str], options: Seq
     return _look_up_all(installer, requirements[:half], options) + _look_up_all(installer, requirements[half:], options)
 
 
+def _look_up_own(installer: Installer, package: Package) -> dict[str, Entry]:
+    """Look up what the user once installed from a URL. That may have expired, which must not stop an update."""
+    try:
+        found = installer.look_up([f"{package.name} @ {package.direct_url['url']}"], "--no-build", failure=_FAILURE)
+    except pypi.DiskFullError:
+        raise
+    except BuildError:
+        return {}
+    return {entry["name"]: entry for entry in found if entry.get("version") == package.version}
+
+
 @contextmanager
 def _writing_lock(cache: Cache, entries: Sequence[Entry]) -> Iterator[Path]:
     with cache.scratch() as scratch:
@@ -119,7 +130,9 @@ def _keep_file(installer: Installer, package: Package, known: Entry) -> Entry | 
     """Copy the wheel into the environment, unless it is there already."""
     original = _read_path(package.direct_url["url"])
     kept = installer.environment.prefix / WHEELS / original.name
-    if package.name in installer.origins or not _is_installed_from(package, kept):
+    # A source archive has no RECORD to compare.
+    is_source = kept.suffix != ".whl" and kept.is_file() and known.get("version") == package.version
+    if package.name in installer.origins or not (is_source or _is_installed_from(package, kept)):
         if package.name not in installer.origins and not _is_installed_from(package, original):
             return None
         kept.parent.mkdir(parents=True, exist_ok=True)
@@ -156,6 +169,8 @@ def list_entries(installer: Installer, known: Mapping[str, Entry], own: Collecti
                 entries[name] = {"name": name, **found}
         elif not is_new and old.get("version") == package.version and bool(source) == ("archive" in old):
             entries[name] = old
+        elif source and not is_new:
+            entries |= _look_up_own(installer, package)
         else:
             # A stranger may have published code under the name of a private package, and it must not be run.
             options = installer.origins.get(name, ("--no-build",))

@@ -56,6 +56,19 @@ def normalise_requirement(text: str) -> str:
         return str(Requirement(text))
 
 
+def parse_requirements(texts: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Check each `--with`, and give vLLM's extras and the other requirements."""
+    extras: list[str] = []
+    requirements = []
+    for text in texts:
+        name, listed = split_extras(text)
+        if name.lower() == "vllm":
+            extras += listed
+        else:
+            requirements.append(normalise_requirement(text))
+    return tuple(extras), tuple(requirements)
+
+
 def pin_requirement(installer: Installer, text: str) -> Requirement:
     """Give a URL the name of its package, and replace a git ref by the commit that it has now."""
     if "://" in text:

@@ -1,10 +1,11 @@
 """`install`: an environment, its checks, and the kernels that its first start would have to compile."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vllm_kiln.base.documents import parse_minor
 from vllm_kiln.base.errors import BuildError, InputError, KilnError
 from vllm_kiln.base.findings import Finding, has_errors, sort_by_severity
 from vllm_kiln.base.process import make_environment
@@ -14,22 +15,23 @@ from vllm_kiln.diagnose.doctor import examine
 from vllm_kiln.diagnose.system import System
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.environment import Environment, open_environment
-from vllm_kiln.host.gpu import choose_driver, detect_hardware
+from vllm_kiln.host.gpu import choose_driver, detect_hardware, replace_driver
 from vllm_kiln.host.toolkits import choose_toolkit
 from vllm_kiln.host.variables import make_serving_variables
+from vllm_kiln.models.hub import name_for_serving
 from vllm_kiln.records.rehearsal import Recipe, Rehearsal
 from vllm_kiln.serve import flashinfer
 from vllm_kiln.serve.generations import Generations
 from vllm_kiln.serve.install import InstallOptions, Staged, staging
 from vllm_kiln.serve.packages import read_packages
-from vllm_kiln.serve.record import ServedModel, merge_models
+from vllm_kiln.serve.record import RECORD, ServedModel
 from vllm_kiln.simulator.models import SAMPLE, Model, open_models, read_samples
 from vllm_kiln.simulator.run import Setting, rehearse
 from vllm_kiln.toolchain.pypi import is_disk_full
 from vllm_kiln.workflows.first_start import compile_ahead
 
-# It is given the new environment, which does not serve yet, and its models' rehearsal if there was one.
-FinalCheck = Callable[[Environment, Rehearsal | None], Iterable[Finding]]
+# These findings say that a check was not made, or not for this machine.
+_UNDECIDED = ("not-rehearsed", "earlier-model", "other-gpu", "model-size-unknown")
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,13 @@ class KernelOptions:
 class Outcome:
     # The folder as it is now.
     system: System
-    # Those of `doctor`, of FlashInfer's compile and of the final check. The rehearsal has its own.
+    # Those of `doctor` and of FlashInfer's compile. The rehearsal has its own.
     findings: list[Finding]
     rehearsal: Rehearsal | None = None
     # False for an update that failed a check, and so changed nothing. A first install is kept.
     in_place: bool = True
+    # What `setup` found before it began.
+    planned: tuple[Finding, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -58,7 +62,7 @@ class Outcome:
     def is_ready(self) -> bool:
         """Every check passed, and none was left undecided."""
         is_shown = self.rehearsal is None or self.rehearsal.all_start
-        return self.ok and is_shown and not any(finding.id == "not-rehearsed" for finding in self.findings)
+        return self.ok and is_shown and not any(found.id in _UNDECIDED for found in (*self.findings, *self.planned))
 
 
 def _open_system(environment: Environment, profile: Profile | None) -> System:
@@ -74,16 +78,22 @@ def _examine(system: System) -> list[Finding]:
     return examine(system)
 
 
+def open_served(served: ServedModel) -> Model:
+    [model] = open_models([served.name], served.line or served.options, served.variables)
+    return model
+
+
 def _open_earlier(staged: Staged, order: InstallOptions, findings: list[Finding]) -> list[Model]:
     """Open the models of earlier installs, so that an update for one model cannot break another."""
-    named = {model.name for model in merge_models(order.models)}
+    named = {name_for_serving(model.name) for model in order.models}
     models = []
     for model in (model for model in staged.record.models if model.name not in named):
         try:
-            models += open_models([model.name], model.options)
+            models.append(open_served(model))
         except KilnError as error:
             message = f"{model.name}, which an earlier install was for, is not checked: {error.message}"
-            findings.append(Finding.warning("earlier-model", message, error.remedy))
+            remedy = f"{error.remedy} If you no longer serve it, delete it from `models` in {order.venv / RECORD}."
+            findings.append(Finding.warning("earlier-model", message, remedy))
     return models
 
 
@@ -129,7 +139,6 @@ def make_ready(
     driver: str | None = None,
     passed_over: tuple[str, ...] = (),
     models: Sequence[Model] = (),
-    final_check: FinalCheck | None = None,
 ) -> Outcome:
     """Make the environment beside the old one, check it, and put it in that one's place unless a check fails.
 
@@ -143,9 +152,11 @@ def make_ready(
     with staging(cache, order, kernels.index if kernels else None) as staged:
         environment = staged.environment
         system = _open_system(environment, order.profile)
-        findings = [finding for finding in _examine(system) if not finding.id.startswith(passed_over)]
+        # Without the GPU, `doctor` would take the platform's driver, and not the one that the wheel was chosen for.
+        judged = replace(system, profile=replace_driver(order.profile, parse_minor("--driver-cuda", driver)))
+        findings = [finding for finding in _examine(judged) if not finding.id.startswith(passed_over)]
         rehearsal = None
-        if (models or kernels) and not has_errors(findings):
+        if not has_errors(findings):
             models = [*models, *_open_earlier(staged, order, findings)]
             kernels = kernels if flashinfer.PACKAGE in read_packages(environment) else None
             # A wheel for some models need not start the sample.
@@ -153,8 +164,9 @@ def make_ready(
                 setting = Setting(order.profile, choose_driver(order.profile, driver, system.hardware))
                 rehearsal, faults = _rehearse(cache, system, setting, models, kernels)
                 findings += faults
-        if final_check and not has_errors(findings):
-            findings += final_check(environment, rehearsal)
+            elif kernels:
+                message = "No model was started, since the wheel is for some models only, and none was named."
+                findings.append(Finding.warning("not-rehearsed", message, "Run it again with --update --model MODEL."))
         findings = sort_by_severity(_name_folder(finding, environment.prefix, order.venv) for finding in findings)
         outcome = Outcome(system, findings, rehearsal)
         if in_place := outcome.ok or staged.is_first:

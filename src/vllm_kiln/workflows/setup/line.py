@@ -20,7 +20,7 @@ from vllm_kiln.models.config import (
     find_undetected_method,
     find_value,
 )
-from vllm_kiln.models.hub import list_file_sizes, read_models
+from vllm_kiln.models.hub import list_file_sizes, name_for_serving, read_models
 from vllm_kiln.models.options import ServeOptions
 from vllm_kiln.models.recipes import Recipe, Serving, find_recipe
 from vllm_kiln.models.size import can_split_heads, estimate_kv_cache_gib, get_expert_width
@@ -63,15 +63,14 @@ class ServeLine:
     def __str__(self) -> str:
         settings = (f"{name}={shlex.quote(value)}" for name, value in self.variables.items())
         name = "MODEL" if self.model.name.startswith(SAMPLE) else self.model.name
-        return " ".join([*settings, shlex.join(["vllm", "serve", name, *self.options.words])])
+        return " ".join([*settings, self.options.format_command(name)])
 
 
 def open_wanted(name: str, options: Sequence[str]) -> Wanted:
     [files] = read_models([name]).values()
     if (path := expand_user(name)).is_file() and path.name != CONFIG:
         raise InputError(f"vLLM serves a folder, and reads its {CONFIG}, not {path.name}.", "Give the model's folder.")
-    folder = path.parent if path.is_file() else path
-    return Wanted(str(folder.absolute()) if path.exists() else name.strip(), files, tuple(options))
+    return Wanted(name_for_serving(name), files, tuple(options))
 
 
 def _read_config_file(options: ServeOptions) -> ServeOptions:

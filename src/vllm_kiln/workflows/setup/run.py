@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_kiln.base.errors import KilnError
+from vllm_kiln.base.errors import InputError, KilnError
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.models.options import ServeOptions
 from vllm_kiln.pipeline.build import build_wheel
@@ -13,10 +13,10 @@ from vllm_kiln.policy.parts import LeftOut
 from vllm_kiln.serve.install import InstallOptions
 from vllm_kiln.serve.record import InstallRecord, ServedModel
 from vllm_kiln.serve.wheel import read_wheel_needs
-from vllm_kiln.simulator.models import Model
-from vllm_kiln.workflows.install import KernelOptions, Outcome, make_ready
+from vllm_kiln.simulator.models import SAMPLE
+from vllm_kiln.workflows.install import KernelOptions, Outcome, make_ready, open_served
 from vllm_kiln.workflows.setup.advice import Route
-from vllm_kiln.workflows.setup.line import Wanted, open_wanted
+from vllm_kiln.workflows.setup.line import ServeLine, Wanted, open_wanted
 from vllm_kiln.workflows.setup.planning import Goal, Plan
 
 
@@ -27,6 +27,9 @@ def open_earlier(
 
     The user's `options` are for these if no model is named.
     """
+    if narrow and record and not record.python:
+        message = "Release 0.1.0 made this environment and did not record its models, whose kernels must stay."
+        raise InputError(message, "Leave --narrow out, or choose a new --venv.")
     added = ServeOptions.parse(() if named else options)
     earlier = []
     for model in record.models if record else ():
@@ -56,19 +59,23 @@ def _make_wheel(cache: Cache, goal: Goal, plan: Plan, out: Path) -> Path:
     return next(cache.ensure_checked(advice.entry, retarget).rglob("*.whl"))
 
 
+def _describe_served(line: ServeLine) -> ServedModel:
+    # The simulated GPU is none of this machine's, and neither are those of the next one to read the lock.
+    variables = {name: value for name, value in line.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
+    return ServedModel(name=line.model.name, options=line.model.options, line=line.options.words, variables=variables)
+
+
 def carry_out(
     cache: Cache, goal: Goal, plan: Plan, order: Callable[..., InstallOptions], kernels: KernelOptions | None
 ) -> tuple[Outcome, LeftOut]:
     """Make the environment that `order` describes, given a wheel, and say what that wheel lacks."""
-    models = [
-        Model(line.model.name, line.model.files, serve_options=line.options.words, variables=line.variables)
-        for line in plan.lines
-    ]
-    # The user's options alone, since the next update may have another GPU or other recipes.
-    served = tuple(ServedModel(name=model.name, options=model.options) for model in (*goal.earlier, *goal.models))
+    served = [_describe_served(line) for line in plan.lines]
+    models = [open_served(model) for model in served]
+    recorded = tuple(model for model in served if not model.name.startswith(SAMPLE))
     # An official wheel may then fail for other models, and the rehearsal judges it for these.
     passed_over = ("kernels-", "ptx-") if plan.narrowing.models and plan.advice.route is Route.OFFICIAL else ()
     with cache.scratch() as out:
         wheel = read_wheel_needs(_make_wheel(cache, goal, plan, out))
-        outcome = make_ready(cache, order(wheel, models=served), kernels, str(goal.machine.driver), passed_over, models)
-    return outcome, wheel.lock.left_out if wheel.lock else LeftOut()
+        driver = str(goal.machine.driver)
+        outcome = make_ready(cache, order(wheel, models=recorded), kernels, driver, passed_over, models)
+    return replace(outcome, planned=tuple(plan.findings)), wheel.lock.left_out if wheel.lock else LeftOut()

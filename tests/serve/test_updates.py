@@ -36,7 +36,7 @@ from vllm_kiln.serve.pylock import read_locked
 from vllm_kiln.serve.record import InstallRecord, read_record
 from vllm_kiln.simulator.models import open_models
 from vllm_kiln.toolchain.pypi import DiskFullError
-from vllm_kiln.workflows.install import make_ready
+from vllm_kiln.workflows.install import Outcome, make_ready
 from vllm_kiln.workflows.setup.advice import Advice, Narrowing, Route
 from vllm_kiln.workflows.setup.line import ServeLine, open_wanted
 from vllm_kiln.workflows.setup.machine import Machine
@@ -408,3 +408,8 @@ def test_deleting_the_wrong_generation_does_not_cost_the_other(site):
     shutil.rmtree(site.venv / "kiln/generations/1")
     site.install(site.new)
     assert read_state(site.venv) == "new"
+
+
+def test_an_environment_for_another_gpu_than_the_machines_is_not_called_ready():
+    outcome = Outcome(None, [Finding.warning("other-gpu", "The checks are for another GPU.")])
+    assert (outcome.ok, outcome.is_ready) == (True, False)

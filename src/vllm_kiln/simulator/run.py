@@ -76,7 +76,7 @@ def _note_compiled(modules: Collection[str]) -> Iterator[Finding]:
 def _note_limits(results: Sequence[ModelResult]) -> Iterator[Finding]:
     if modules := {name: units for result in results for name, units in result.flashinfer.items()}:
         message = "The first start on the GPU will compile these modules of FlashInfer. Their kernels were not checked."
-        remedy = "`vllm-kiln install --model MODEL` compiles them ahead."
+        remedy = "`vllm-kiln install --model MODEL` compiles them ahead, except those in the CuTe DSL."
         evidence = sample((f"{name}: {units} units" for name, units in modules.items()), 20)
         yield Finding.note("flashinfer-jit", message, remedy, evidence)
     message = "The GPU was simulated: no kernel was run, and no number was checked. cuBLAS and cuDNN were left out."

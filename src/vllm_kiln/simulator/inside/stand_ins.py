@@ -49,15 +49,19 @@ def note_flashinfer_builds(modules: dict[str, int], recipes: dict[str, Any] | No
         return
     spec = importlib.import_module("flashinfer.jit.core").JitSpec
     build_and_load = spec.build_and_load
+    units: dict[str, set[object]] = {}
 
     def load_if_built(self: Any, *arguments: object, **options: object) -> object:
         if getattr(self, "is_aot", False):
             return build_and_load(self, *arguments, **options)
-        modules[self.name] = len(getattr(self, "sources", ()))
+        # In the CuTe DSL, each kernel is compiled alone, and is called MODULE/KERNEL.
+        name, _, kernel = self.name.partition("/")
+        units.setdefault(name, set()).update([kernel] if kernel else getattr(self, "sources", ()))
+        modules[name] = len(units[name])
         if recipes is not None and hasattr(self, "write_ninja"):
             self.write_ninja()
             places = {"folder": self.ninja_path.parent, "library": self.jit_library_path, "destination": self.aot_path}
-            recipes[self.name] = {"name": self.name, "units": modules[self.name], **places}
+            recipes[self.name] = {"name": self.name, "units": modules[name], **places}
         return StubModule(1)
 
     spec.build_and_load = load_if_built

@@ -50,6 +50,8 @@ def loop(profiles, arm_wheel, cache, tmp_path_factory):
     (checkout / "PKG-INFO").unlink()
     append(checkout / "CMakeLists.txt", GENERATING)
     setup = (TOY / "setup.py").read_text().replace("NAMES = ", IMPORTING)
+    write_files(checkout, {"tests/mark.h": ""})
+    append(checkout / "csrc/moe/topk.cu", '#include "../../tests/mark.h"\n')
     commit(checkout, {"setup.py": setup, "csrc/table.h": "", "vllm/sizes.py": "", "vllm/old/gone.py": ""})
     git(checkout, "tag", "v0.35.0")
     request = Request(profiles["thor"], vllm=checkout, release_wheel=arm_wheel, cutlass="bundled")
@@ -74,6 +76,22 @@ def test_the_same_inputs_get_the_same_wheel_with_no_tool_run(loop, cache):
     assert (again.manifest.origins["vllm/_C.abi3.so"], again.manifest.units) == ("reused", ())
 
 
+def test_a_damaged_record_of_a_wheel_is_not_believed(loop, cache):
+    with planning(loop.request, cache) as ready:
+        record = cache.root / ready.libraries_entry / "record.json"
+    sound = record.read_text()
+    record.write_text(sound.replace("vllm/_C.abi3.so", "vllm/_B.abi3.so", 1))
+    with planning(loop.request, cache) as ready:
+        record.write_text(sound)
+        assert (ready.reused, ready.is_supply_kept) == (None, True)
+        assert ready.describe_families()["fa2"].archs == ["sm_110"]
+
+
+def test_a_header_counts_wherever_it_lies(loop):
+    append(loop.checkout / "tests/mark.h", f'const char* mark = "{(mark := uuid.uuid4())}";\n')
+    assert str(mark).encode() in zipfile.ZipFile(loop.build("Header").wheel).read("vllm/_moe_C.abi3.so")
+
+
 def test_edits_of_python_and_of_a_kernel_need_no_cmake_and_give_a_cold_builds_bytes(loop, cache):
     write_files(loop.checkout, {"vllm/new/added.py": "", "docs/new.md": ""})
     append(loop.checkout / "vllm/engine.py", "FIXED = 1\n")
@@ -87,6 +105,9 @@ def test_edits_of_python_and_of_a_kernel_need_no_cmake_and_give_a_cold_builds_by
         for object_ in ready.workspace.build.rglob("*.o"):
             os.utime(object_, (2**32, 2**32))
     append(loop.checkout / "csrc/moe/topk.cu", f'const char* edit = "{(mark := uuid.uuid4())}";\n')
+    # So is a library that is newer than an object which a stopped build has made.
+    with planning(loop.request, cache) as ready:
+        assert [library.name for library in ready.workspace.build.glob("*.so")] == ["_C.abi3.so"]
     git(loop.checkout, "tag", "v0.35.1rc0")
     kernel = loop.build("Kernel")
     assert (kernel.configured, kernel.compiled, len(kernel.manifest.units)) == (False, ["csrc/moe/topk.cu"], 6)

@@ -142,6 +142,14 @@ def test_a_group_that_fails_is_compiled_apart(build, small, tmp_path, hidden, re
     assert set(SMALL) <= {unit["source"] for unit in result.json["manifest"]["units"]}
 
 
+def test_a_group_is_not_blamed_for_what_fails_apart_too(build, small, profiles, arm_wheel):
+    append(small / SMALL[0], "#error as if the disk were full\n")
+    assert "so compile apart" in " ".join(build().err.split())
+    options = ["--profile", profiles["thor"], "--cutlass", "bundled", "--release-wheel", arm_wheel]
+    units = kiln("plan", *options, "--vllm", small).json["units"]
+    assert "csrc/merged/activation_kernels_and_2_more.cu" in [unit["source"] for unit in units]
+
+
 def test_only_a_source_that_needs_the_real_headers_gets_them(build, small, cache):
     # These are found after the lean ones, and before CUDA's own, which take long to parse.
     stand_ins = {

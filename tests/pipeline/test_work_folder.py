@@ -54,6 +54,18 @@ def test_after_a_kill_objects_stay_and_libraries_are_linked_again(space):
     assert not space.supplied.exists()
 
 
+def test_after_a_kill_a_script_makes_its_library_again(space, arm):
+    rules = "rule run\n  command = touch $out $also && echo $out >>ran\n"
+    rules += "build a.o: run\nbuild .built: run\n  also = own.so\n"
+    Seal(space).check()
+    write_files(space.build, {"build.ninja": rules})
+    arm.run("ninja", "-C", space.build)
+    (space.build / "ran").unlink()
+    assert is_kept(space)
+    arm.run("ninja", "-C", space.build)
+    assert ((space.build / "own.so").exists(), (space.build / "ran").read_text()) == (True, ".built\n")
+
+
 def test_an_edit_during_the_build_stops_it_and_is_not_kept(space):
     with sealing(space) as seal:
         seal.settle()

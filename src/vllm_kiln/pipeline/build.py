@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.findings import sample
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
@@ -19,7 +19,8 @@ from vllm_kiln.pipeline.compile.stage import run_compile_stage
 from vllm_kiln.pipeline.finish.deliver import require_writable
 from vllm_kiln.pipeline.finish.stage import Built, Gate3, Published, finish, publish_again
 from vllm_kiln.pipeline.finish.staging import Staged, complete_staging
-from vllm_kiln.pipeline.libraries.earlier_build import Record, keep_wheel, take_latest
+from vllm_kiln.pipeline.follow.state import forget_failed_groups
+from vllm_kiln.pipeline.libraries.earlier_build import Record, keep_wheel, list_also_compiled, take_latest
 from vllm_kiln.pipeline.planned import Planned
 from vllm_kiln.pipeline.planning import planning
 from vllm_kiln.pipeline.request import Request
@@ -37,13 +38,13 @@ def _compile(ready: Planned) -> list[UnitCost]:
     space = ready.workspace
     request = ready.inputs.request
     if ready.reused:
-        apply_rewrite(space.cache, ready.pending_rewrite, request.measure_capacity())
+        apply_rewrite(space.cache, ready.supply.rewrite, request.measure_capacity())
         return []
     (space.root / UNFINISHED).write_text(ready.lock.compilation.cutlass.route)
     if ready.reference:
         drop_objects_without_ptx(space)
     thinned = [unit.source for unit in ready.plan.units if find_emptied_sources(unit, space.left_out)]
-    run_compile_stage(space, ready.plan, ready.costs, ready.pending_rewrite, request, thinned)
+    run_compile_stage(space, ready.plan, ready.costs, ready.supply.rewrite, request, thinned)
     (space.root / UNFINISHED).unlink()
     if space.cache.is_cold:
         space.forget()
@@ -82,13 +83,21 @@ def _publish(ready: Planned, out: Path, gate3: Gate3 | None) -> Published:
     # What workers made is not kept, so that a later build's bytes rest on this machine alone.
     if not (space.cache.is_cold or any(unit.distributed for unit in units)):
         first = earlier.record.compiled_for if earlier else published.manifest.wheel
-        record = Record(compiled_for=first, installed=staged.installed, manifest=published.manifest, inputs=inputs)
+        also = earlier.record.also_compiled if earlier else list_also_compiled(space, ready.tree.fingerprints)
+        record = Record(
+            compiled_for=first,
+            installed=staged.installed,
+            also_compiled=also,
+            manifest=published.manifest,
+            inputs=inputs,
+        )
         keep_wheel(space, ready.libraries_entry, published.wheel, record)
     return published
 
 
 def carry_out(request: Request, cache: Cache, work: Callable[[Planned], Outcome]) -> Outcome:
     """Do the work on a plan. Where a unit that we merged or split fails, plan without it and do the work again."""
+    has_parted_groups = False
     while True:
         with planning(request, cache) as ready:
             try:
@@ -101,11 +110,17 @@ def carry_out(request: Request, cache: Cache, work: Callable[[Planned], Outcome]
                         f"The sources of {unit} do not compile together, and so compile apart: {reason}"
                     )
                     (ready.workspace.source / unit).unlink()
+                has_parted_groups = True
             except PieceError as error:
                 if ready.inputs.repeated_lock or error.patch in request.skip_patches:
                     raise
                 get_reporter().warn(f"The patch '{error.patch}' is left out, since {error.message}")
                 request = replace(request, skip_patches=(*request.skip_patches, error.patch))
+            except BuildError:
+                # It fails apart too, as on a full disk, so nothing speaks against the groups.
+                if has_parted_groups:
+                    forget_failed_groups(ready.workspace)
+                raise
 
 
 def build_wheel(request: Request, cache: Cache, out: Path) -> Published:

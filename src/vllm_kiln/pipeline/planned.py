@@ -7,13 +7,13 @@ from vllm_kiln.base.files import hash_text
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.kernels.verify import Check
-from vllm_kiln.native.rewrite import Rewrite
 from vllm_kiln.pipeline.compare.reference import Reference
 from vllm_kiln.pipeline.compile.costs import Cost
 from vllm_kiln.pipeline.compile.schedule import Schedule
 from vllm_kiln.pipeline.compile.stage import schedule_pending
 from vllm_kiln.pipeline.inputs.gathering import Inputs
 from vllm_kiln.pipeline.libraries.earlier_build import Earlier
+from vllm_kiln.pipeline.libraries.kept_supply import SupplyRecord
 from vllm_kiln.pipeline.libraries.place import Supply
 from vllm_kiln.pipeline.workspace.emptied import is_emptied
 from vllm_kiln.pipeline.workspace.folder import Workspace
@@ -39,8 +39,8 @@ class Planned:
     lock: BuildLock
     plan: Plan
     supply: Supply
-    # What the work folder keeps the supplied libraries under, and whether it has them, native already.
-    supply_key: str
+    # What the work folder keeps with the supplied libraries, and whether it has them, native already.
+    supply_record: SupplyRecord
     is_supply_kept: bool
     check: Check
     costs: dict[str, Cost]
@@ -53,10 +53,6 @@ class Planned:
     # What the wheel is to be compared with, if that was asked for.
     reference: Reference | None
 
-    @property
-    def pending_rewrite(self) -> Rewrite:
-        return Rewrite() if self.is_supply_kept else self.supply.rewrite
-
     def hash_inputs(self) -> str:
         """Hash all that decides the wheel. The lock lacks the files' modes, and how much the official wheel gives."""
         changes = self.inputs.externals.changes
@@ -66,13 +62,13 @@ class Planned:
     def schedule(self) -> Schedule:
         if self.reused:
             return schedule_pending(self.workspace, {}, self.inputs.request)
-        return schedule_pending(self.workspace, self.costs, self.inputs.request, self.pending_rewrite.assemblies)
+        return schedule_pending(self.workspace, self.costs, self.inputs.request, self.supply.rewrite.assemblies)
 
     def estimate_seconds(self) -> float:
         """Add the time for PTX, unless an earlier build has assembled it or a local compile has scheduled it."""
         request = self.inputs.request
         is_unscheduled = self.reused.origin == "release" if self.reused else request.distribute
-        assembling = self.pending_rewrite.cpu_seconds if is_unscheduled else 0
+        assembling = self.supply.rewrite.cpu_seconds if is_unscheduled else 0
         return self.schedule().seconds + assembling / request.measure_capacity().cores
 
     def describe_families(self) -> dict[str, FamilyPlan]:
@@ -85,8 +81,7 @@ class Planned:
             elif units:
                 archs = sorted({arch.sm for unit in units for arch in unit.sass})
                 found[name] = FamilyPlan(origin="reused" if self.reused else "compiled", units=len(units), archs=archs)
-            elif name in self.supply.families:
-                edits = [edit for edit in self.supply.rewrite.edits if name in edit.families and not edit.left_out]
-                archs = sorted({edit.arch.sm for edit in edits})
-                found[name] = FamilyPlan(origin="release", units=len(edits), archs=archs)
+            elif (supplied := self.supply_record.archs.get(name)) is not None:
+                archs = sorted({arch.sm for arch in supplied})
+                found[name] = FamilyPlan(origin="release", units=len(supplied), archs=archs)
         return found

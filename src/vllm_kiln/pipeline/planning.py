@@ -19,7 +19,7 @@ from vllm_kiln.pipeline.compile import costs
 from vllm_kiln.pipeline.follow.state import follow
 from vllm_kiln.pipeline.inputs.gathering import Inputs, gather_inputs
 from vllm_kiln.pipeline.libraries.earlier_build import Earlier, name_libraries_entry, take_earlier
-from vllm_kiln.pipeline.libraries.kept_supply import read_kept_supply
+from vllm_kiln.pipeline.libraries.kept_supply import SupplyRecord, read_kept_supply
 from vllm_kiln.pipeline.libraries.place import Supply
 from vllm_kiln.pipeline.plan.cmake import find_idle_patches
 from vllm_kiln.pipeline.plan.gate1 import check_plan, list_plan_notes
@@ -68,13 +68,12 @@ def _empty_left_out(space: Workspace, plan: Plan) -> Plan:
 
 def _hash_supply_inputs(inputs: Inputs, plan: Plan, check: Check) -> str:
     """Hash what decides the supplied libraries, beyond the setting of the work folder that keeps them."""
-    locked = inputs.request.locked
     libraries = sorted({unit.library for unit in plan.units})
     changes = inputs.externals.changes
     offer = (inputs.compilation.taken, inputs.release_wheel, inputs.externals.declared)
     # It decides whether a library that the plan lacks is taken from the wheel.
     has_other_cmake = bool(changes and "CMakeLists.txt" in changes.files)
-    return hash_text(repr((offer, has_other_cmake, libraries, check.driver, locked and locked.assembler)))
+    return hash_text(repr((offer, has_other_cmake, libraries, check.driver)))
 
 
 def _stage_supply(space: Workspace, inputs: Inputs, plan: Plan, check: Check) -> Supply:
@@ -122,27 +121,32 @@ def planning(request: Request, cache: Cache) -> Iterator[Planned]:
         shutil.rmtree(space.staging, ignore_errors=True)
         for rejected in root.glob("*.whl"):
             rejected.unlink()
-        kept_supply = read_kept_supply(space, supply_key := _hash_supply_inputs(inputs, state.plan, check))
-        supply = kept_supply or _stage_supply(space, inputs, state.plan, check)
+        supply_key = _hash_supply_inputs(inputs, state.plan, check)
+        kept_supply = read_kept_supply(
+            space, supply_key, inputs.request.locked.assembler if inputs.request.locked else ()
+        )
+        supply = kept_supply.make_supply() if kept_supply else _stage_supply(space, inputs, state.plan, check)
+        supply_record = kept_supply or SupplyRecord.of(supply_key, supply)
         notes = _pass_gate_1(space, inputs, state.plan, supply)
         plan = _empty_left_out(space, state.plan)
         seal.settle()
 
         entry = name_libraries_entry(space, compilation, plan, state.list_read_by_cmake())
         # A locked or cold build is asked for in order to see the compile come out the same. A comparison needs its PTX.
-        earlier = None if request.locked or request.compare or cache.is_cold else take_earlier(space, entry)
+        must_compile = request.locked or request.compare or cache.is_cold
+        earlier = None if must_compile else take_earlier(space, entry, tree.fingerprints)
         if reused := _name_reused(inputs, earlier):
             get_reporter().step(f"No compiled input has changed, so the libraries of {reused.wheel.name} are reused")
-        if supply.rewrite.assembler:
-            provision_assembler(cache, supply.rewrite.assembler)  # Now, so that `plan` fetches everything.
-            warn_of_ptxas(supply.rewrite.assembler, supply.rewrite.assembled_for)
+        if supply_record.assembler:
+            provision_assembler(cache, supply_record.assembler)  # Now, so that `plan` fetches everything.
+            warn_of_ptxas(supply_record.assembler, supply_record.assembled_for)
         lock = inputs.repeated_lock or BuildLock(
             profile=target.profile,
             vllm=target.vllm,
             driver_cuda=check.driver,
             externals_route=inputs.externals.route,
             release_wheel=inputs.release_wheel,
-            assembler=supply.rewrite.assembler,
+            assembler=supply_record.assembler,
             compilation=compilation,
             merged=tuple(unit.merges for unit in plan.units if is_derived(space.source, unit.source)),
         )
@@ -156,7 +160,7 @@ def planning(request: Request, cache: Cache) -> Iterator[Planned]:
             lock=lock,
             plan=plan,
             supply=supply,
-            supply_key=supply_key,
+            supply_record=supply_record,
             is_supply_kept=kept_supply is not None,
             check=check,
             costs=unit_costs,

@@ -46,7 +46,7 @@ def complete_staging(ready: Planned) -> Staged:
     if ready.is_supply_kept:
         stage_kept_supply(space)
     else:
-        keep_supply(space, ready.supply_key, ready.supply)
+        keep_supply(space, ready.supply_record)
     supplied = {*ready.supply.dropped, *ready.supply.origins}
     # A folder may also hold what an earlier build in it has made.
     made = {VERSION_MODULE, *supplied}

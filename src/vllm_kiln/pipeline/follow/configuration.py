@@ -12,6 +12,7 @@ from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.pipeline.compile import costs
 from vllm_kiln.pipeline.merge.groups import Group, choose_groups, is_grouping_ours, locate_group, write_groups
+from vllm_kiln.pipeline.merge.names import IncludeTree
 from vllm_kiln.pipeline.plan.arch_sets import write_arch_sets
 from vllm_kiln.pipeline.plan.cmake import configure, read_flag_sets
 from vllm_kiln.pipeline.workspace.folder import Workspace
@@ -97,8 +98,11 @@ def configure_apart(space: Workspace, tree: Tree) -> Configuration:
     return Configuration(plan=plan, reading=reading, apart=plan, flags=flags)
 
 
-def _may_read(group: Group, names: Iterable[str]) -> bool:
-    return any(name in group or (name.endswith(_NATIVE) and not name.endswith(".cu")) for name in names)
+def _may_read(source: Path, group: Group, names: Iterable[str]) -> bool:
+    """Any header counts, since other include folders may lead to it. A source counts if the group includes it."""
+    tree = IncludeTree(source / "csrc")
+    included = {file for member in group for file in tree.find_closure(source / member)}
+    return any(not name.endswith(".cu") or (source / name).resolve() in included for name in names)
 
 
 def regroup(
@@ -109,7 +113,9 @@ def regroup(
         return earlier
     # A build removes the file of a group that fails.
     removed = [group for group in earlier.groups if not locate_group(space.source, group).exists()]
-    failed = tuple(group for group in (*earlier.failed, *removed) if not _may_read(group, edited))
+    failed = tuple(
+        group for group in (*earlier.failed, *removed) if not (edited and _may_read(space.source, group, edited))
+    )
     chosen = None if edited else earlier.chosen
     if chosen is None and pinned is None:
         alone = costs.estimate_by_reference(earlier.apart.units, space.target.profile, space.target.vllm)

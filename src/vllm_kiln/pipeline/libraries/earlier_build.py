@@ -9,11 +9,14 @@ from pathlib import Path
 from vllm_kiln.base.files import hash_file, hash_text, replacing, write_atomically
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Frozen
+from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.kinds import is_ours
 from vllm_kiln.pipeline.workspace.folder import VERSION, Workspace
+from vllm_kiln.records.code import hash_code
 from vllm_kiln.records.lock import Compilation, Pinned
 from vllm_kiln.records.manifest import Manifest
 from vllm_kiln.records.plan import Plan
+from vllm_kiln.sources.compiled import is_compiled_input
 from vllm_kiln.wheels.pack import COMPRESSOR
 
 _KIND = "libraries"
@@ -26,6 +29,8 @@ class Record(Frozen):
     # The wheel that the libraries were compiled for, and the members that CMake put into it.
     compiled_for: Pinned
     installed: tuple[str, ...]
+    # The fingerprints of the files that went into them although they are not compiled inputs by name.
+    also_compiled: dict[str, str]
     # Of the last wheel that was published with them, which lies beside the record, and a hash of all its inputs.
     manifest: Manifest
     inputs: str
@@ -47,16 +52,23 @@ class Earlier:
 def name_libraries_entry(space: Workspace, compilation: Compilation, plan: Plan, also_read: Mapping[str, str]) -> str:
     """Hash all that decides the libraries' bytes. The source and its patches count by the files that they leave."""
     parts = (
-        list(Record.model_fields),  # An entry of another form is then not taken for a damaged one.
+        hash_code(),
         space.hash_compiled_inputs(plan.targets),
         also_read,
         plan.digest(),
         compilation.toolchain.digest(),
         compilation.cutlass.revision,
+        space.list_header_wheels(compilation.taken),
         [(pin.name, pin.revision) for pin in compilation.externals],
         {name: value for name, value in compilation.environment.items() if name != VERSION},
     )
     return f"{_KIND}/{hash_text(repr(parts))[:16]}"
+
+
+def list_also_compiled(space: Workspace, files: Mapping[str, str]) -> dict[str, str]:
+    """List the files that only the compile has shown to count, such as a header among the tests."""
+    names = sorted(space.list_read_by_ninja() & files.keys())
+    return {name: files[name] for name in names if not is_compiled_input(name)}
 
 
 def _list_entries(space: Workspace) -> list[str]:
@@ -72,19 +84,22 @@ def keep_wheel(space: Workspace, entry: str, wheel: Path, record: Record) -> Non
         with replacing(folder / _WHEEL) as partial:
             shutil.copyfile(wheel, partial)
         write_atomically(folder / _RECORD, record.model_dump_json())
+        record_checksum(folder / _RECORD)
     for old in _list_entries(space)[_KEPT_BUILDS:]:
         with space.cache.locked(old) as folder:
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def _copy_out(space: Workspace, folder: Path) -> Earlier:
+    if not is_sound(folder / _RECORD):
+        raise ValueError
     record = Record.model_validate_json((folder / _RECORD).read_bytes())
     if hash_file(shutil.copyfile(folder / _WHEEL, space.earlier_wheel)) != record.manifest.wheel.sha256:
         raise ValueError
     return Earlier(space.earlier_wheel, record)
 
 
-def take_earlier(space: Workspace, entry: str) -> Earlier | None:
+def take_earlier(space: Workspace, entry: str, files: Mapping[str, str]) -> Earlier | None:
     """Take the wheel of a build that had these very compiled inputs, if its files are sound."""
     if not (space.cache.root / entry).exists():
         return None
@@ -95,7 +110,7 @@ def take_earlier(space: Workspace, entry: str) -> Earlier | None:
             get_reporter().warn(f"The libraries kept in {folder} are damaged, so they are built again.")
             return None
         (folder / _RECORD).touch()
-    return earlier
+    return earlier if earlier.record.also_compiled.items() <= files.items() else None
 
 
 def take_latest(space: Workspace) -> Earlier | None:

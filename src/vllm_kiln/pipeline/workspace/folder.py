@@ -20,6 +20,7 @@ from vllm_kiln.pipeline.workspace.emptied import keep_registrations
 from vllm_kiln.pipeline.workspace.launcher import HOST_UNITS, PTX_FOLDER
 from vllm_kiln.pipeline.workspace.tree import Tree
 from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
+from vllm_kiln.records.lock import TakenWheel
 from vllm_kiln.sources.compiled import hash_compiled_inputs
 from vllm_kiln.toolchain.layout import Toolchain, quote_for_cmake
 from vllm_kiln.toolchain.pypi import make_uv_environment
@@ -126,6 +127,11 @@ class Workspace:
         variables = {name: value for name, value in self.variables.items() if name != VERSION}
         return repr((self.toolchain.root, self.cutlass, self.cache.compiled, self._format_settings(), variables))
 
+    def list_header_wheels(self, taken: Iterable[TakenWheel]) -> list[str]:
+        """List the hashes of the official wheels whose headers are compiled. CMake is told only where those lie."""
+        settings = self.externals.get_cmake_settings(self)
+        return [wheel.sha256 for wheel in taken if any(f"{name}_SOURCE_DIR" in settings for name in wheel.projects)]
+
     def prepare(self, tree: Tree) -> None:
         """Make the folder anew."""
         self.forget()
@@ -150,6 +156,14 @@ class Workspace:
         names = {line for _, lines in records for line in lines.splitlines()}
         paths = {name: Path(os.path.normpath(self.build / name.strip())) for name in names}
         return {self.build / object_: {paths[name] for name in lines.splitlines()} for object_, lines in records}
+
+    def list_read_by_ninja(self) -> set[str]:
+        """List the source's files that a compiler has read, or that a custom command depends on."""
+        if not (self.build / "build.ninja").exists():
+            return set()
+        # ccache gives paths from the build folder, and CMake gives whole ones.
+        listed = (self.ask_ninja("deps") + self.ask_ninja("targets", "rule") + "\n").replace(str(self.root), "..")
+        return {os.path.normpath(name) for name in set(re.findall(rf"\.\./{self.source.name}/(.+)", listed))}
 
     def hash_compiled_inputs(self, targets: Iterable[str]) -> str:
         """Hash the compiled inputs as they are now, and how this folder has them compiled, wherever it lies."""

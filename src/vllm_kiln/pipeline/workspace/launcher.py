@@ -15,6 +15,7 @@ import sys
 import time
 import uuid
 import zipfile
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
@@ -25,6 +26,8 @@ _IGNORE_CTIME = {"CCACHE_SLOPPINESS": "include_file_ctime"}
 # An error at a line of a source, as nvcc and GCC write it. A compiler that was killed reports none.
 _SOURCE_ERROR = re.compile(rb"\d\)?: error\b")
 _LEAN_FOLDER = re.compile(r"-I.*/lean-(cub|headers)")
+_INCLUDE_FOLDER = re.compile(r" -(?:I|isystem[ =])(\S+)")
+_INCLUDE = re.compile(r'#\s*include\s*(["<])(.+?)[">]')
 # Names the program that hands a compiler command to the workers.
 DISTRIBUTOR = "KILN_DISTRIBUTOR"
 # Names the socket that gives out turns. It gets the unit's name, answers when that may start, and hears of a good end.
@@ -101,18 +104,61 @@ def append_event(journal: str, **event: object) -> None:
         stream.write(json.dumps(event).encode() + b"\n")
 
 
-def run_ccache(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes]:
+def _list_includes(file: str) -> Iterator[tuple[str, str]]:
+    """List each name that it includes, with the file beside it that a name in quotes would find first, if any."""
+    for opening, name in _INCLUDE.findall(os.fsdecode(Path(file).read_bytes())):
+        beside = Path(file).parent / name
+        yield name, os.path.normpath(beside) if opening == '"' and beside.is_file() else ""
+
+
+def find_hiding_headers(root: str, command: list[str], read: set[str]) -> Iterator[str]:
+    """Find the files below `root` that a compiler would now take in place of one of those that it has `read`."""
+    folders = [f"{os.path.normpath(Path.cwd() / name)}/" for name in _INCLUDE_FOLDER.findall(" ".join(command))]
+    # By the name that finds them in an include folder, ahead of a later folder's file.
+    ahead: dict[str, str] = {}
+    for number, folder in enumerate(folders):
+        tops = [entry.name for entry in Path(folder).glob("*")] if folder.startswith(root) else []
+        for later in folders[number + 1 :] if tops else ():
+            starts = tuple(later + top for top in tops)
+            names = (file.removeprefix(later) for file in read if file.startswith(starts))
+            ahead |= {
+                name: folder + name for name in names if folder + name not in read and Path(folder, name).is_file()
+            }
+    for file in read if ahead else (file for file in read if file.startswith(root)):
+        for name, beside in _list_includes(file):
+            found = beside or ahead.get(name, "")
+            is_new = found.startswith(root) and found not in read
+            if is_new and any(os.path.normpath(folder + name) in read for folder in folders):
+                yield found
+
+
+def is_stale_hit(root: str, command: list[str], stats: Path) -> bool:
+    """ccache checks only the files that were read last time, and so misses a new header that hides one of them."""
+    if "-MF" not in command or not is_hit(stats):
+        return False
+    rule = os.fsdecode(Path(command[command.index("-MF") + 1]).read_bytes()).replace("\\\n", " ")
+    here = f"{Path.cwd()}/"
+    read = {os.path.normpath(word if word.startswith("/") else here + word) for word in rule.partition(":")[2].split()}
+    try:
+        return any(find_hiding_headers(f"{root}/", command, read))
+    except FileNotFoundError:  # A name has a space in it, so the list cannot be relied on.
+        return True
+
+
+def run_ccache(root: str, command: list[str], stats: Path, **settings: str) -> tuple[int, bytes]:
     stats.unlink(missing_ok=True)
     env = _IGNORE_CTIME | os.environ | settings | {"CCACHE_STATSLOG": str(stats.absolute())}
     done = subprocess.run(["ccache", *command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, check=False)
+    if "CCACHE_RECACHE" not in settings and is_stale_hit(root, command, stats):
+        return run_ccache(root, command, stats, **settings, CCACHE_RECACHE="1")
     return done.returncode, done.stdout
 
 
-def compile_lean_or_whole(command: list[str], stats: Path, **settings: str) -> tuple[int, bytes]:
-    status, printed = run_ccache(command, stats, **settings)
+def compile_lean_or_whole(root: str, command: list[str], stats: Path, **settings: str) -> tuple[int, bytes]:
+    status, printed = run_ccache(root, command, stats, **settings)
     whole = [word for word in command if not _LEAN_FOLDER.fullmatch(word)]
     if status and _SOURCE_ERROR.search(printed) and whole != command:
-        status, printed = run_ccache(whole, stats, **settings)
+        status, printed = run_ccache(root, whole, stats, **settings)
         printed = (b"" if status else b"Compiled again without the lean headers.\n") + printed
     return status, printed
 
@@ -132,16 +178,18 @@ def compile_unit(unit: str, journal: str, root: str, compiler: str, *arguments: 
     # With workers, the first try only looks among what local builds have cached: a miss runs `false`.
     first = {"CCACHE_READONLY": "1", "CCACHE_PREFIX": "false"} if distributor else {"CCACHE_PREFIX": check}
     ptx_folder = None if as_host_code or distributor or not compiler.endswith("nvcc") else os.environ.get(PTX_FOLDER)
-    status, printed = compile_lean_or_whole(command, stats, **first, **(_KEEP if ptx_folder else {}))
+    status, printed = compile_lean_or_whole(root, command, stats, **first, **(_KEEP if ptx_folder else {}))
     if ptx_folder:
         if NEEDS_PTX in os.environ and is_hit(stats) and not name_ptx_archive(Path(ptx_folder), Path(output)).exists():
-            status, printed = compile_lean_or_whole(command, stats, **first, **_KEEP, CCACHE_RECACHE="1")
+            status, printed = compile_lean_or_whole(root, command, stats, **first, **_KEEP, CCACHE_RECACHE="1")
         keep_ptx(Path(ptx_folder), Path(output), compiled=not status and not is_hit(stats))
     if distributed := bool(distributor and status):
         # sccache fails on this flag. What workers make is cached apart, where no local build looks.
         command = [word for word in command if word != "--objdir-as-tempdir"]
         prefix = check + distributor
-        status, printed = compile_lean_or_whole(command, stats, CCACHE_NAMESPACE="distributed", CCACHE_PREFIX=prefix)
+        status, printed = compile_lean_or_whole(
+            root, command, stats, CCACHE_NAMESPACE="distributed", CCACHE_PREFIX=prefix
+        )
     sys.stdout.buffer.write(printed)
     # Of all the tries, since the next build will make them again.
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)

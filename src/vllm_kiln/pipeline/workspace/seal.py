@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.files import write_atomically
@@ -27,6 +28,16 @@ _SHIPPED = re.compile(r"src(/(vllm|csrc)(/(?!merged/).*)?)?", re.DOTALL)
 
 def _name_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
     return ", ".join(sample(sorted({name for name, _ in before.items() ^ now.items()})))
+
+
+def _drop_all_but_objects(build: Path) -> None:
+    """Have ninja make the rest again. It notices a changed object, and not a changed library."""
+    for library in build.rglob("*.so"):
+        if not library.is_symlink():
+            library.unlink()
+    # It knows a script's library only by a marker file, and runs any command that its log lacks.
+    if (log := build / ".ninja_log").exists():
+        log.write_bytes(b"".join(re.findall(rb"(?m)^(?:#.*|.*\.o\t\w+)\n", log.read_bytes())))
 
 
 @dataclass
@@ -55,9 +66,8 @@ class Seal:
             self.space.forget()
             return
         if not closed:
-            # After a kill nothing vouches for what was made. ninja notices a changed object, and not a changed library.
-            for library in self.space.build.rglob("*.so"):
-                library.unlink()
+            # After a kill nothing vouches for what was made.
+            _drop_all_but_objects(self.space.build)
             shutil.rmtree(self.space.supplied, ignore_errors=True)
         self._write({name: value for name, value in before.items() if not _MADE.fullmatch(name)}, closed=False)
 

@@ -146,7 +146,7 @@ def test_a_group_is_not_blamed_for_what_fails_apart_too(build, small, profiles, 
     append(small / SMALL[0], "#error as if the disk were full\n")
     assert "so compile apart" in " ".join(build().err.split())
     options = ["--profile", profiles["thor"], "--cutlass", "bundled", "--release-wheel", arm_wheel]
-    units = kiln("plan", *options, "--vllm", small).json["units"]
+    units = kiln("plan", *options, "--vllm", small, "--json").json["units"]
     assert "csrc/merged/activation_kernels_and_2_more.cu" in [unit["source"] for unit in units]
 
 

@@ -148,6 +148,7 @@ def test_code_that_has_outgrown_its_place_is_what_the_library_registers(x86, cac
 
 
 def test_a_b200_build_finds_deepgemms_headers_in_the_release_wheel(toy, cache, tmp_path):
+    (toy / "cmake/external_projects/deepgemm.cmake").write_text("add_custom_target(_deep_gemm_C)\n")
     header = "vllm/third_party/deep_gemm/include/deep_gemm/utils.cuh"
     cutlass = {f"vllm/third_party/fmha/cutlass/{name}": text for name, text in CUTLASS_FILES.items()}
     wheel = make_wheel(tmp_path, "x86_64", {header: "", **cutlass})

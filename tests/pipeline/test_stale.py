@@ -51,7 +51,7 @@ def test_a_new_header_that_hides_another_is_compiled(arm, tmp_path, monkeypatch,
 
 
 def test_another_wheel_of_the_same_name_gives_its_own_headers(toy, cache, tmp_path):
-    write_files(toy, {"cmake/external_projects/deepgemm.cmake": ""})
+    write_files(toy, {"cmake/external_projects/deepgemm.cmake": "add_custom_target(_deep_gemm_C)\n"})
     header = "vllm/third_party/deep_gemm/include/utils.cuh"
     cutlass = {f"vllm/third_party/fmha/cutlass/{name}": text for name, text in CUTLASS_FILES.items()}
     profile = small_profile(tmp_path, "thor", ["core", "sm100_fused"])

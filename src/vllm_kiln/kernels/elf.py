@@ -56,9 +56,6 @@ class Library:
     # What `list_kernels` has learnt of its images, by the catalogue of families that it went by.
     readers: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "readers": {}}
-
     @cached_property
     def python_modules(self) -> frozenset[str]:
         """These are the names under which Python can import it."""

@@ -200,7 +200,8 @@ def patched(thor, arm_wheel, tmp_path_factory):
     cutlass = ["--cutlass", "pinned", "--cutlass-url", (folder / "cutlass").as_uri()]
     result = kiln("build", *thor, *inputs, *cutlass, "--with-patch", OPT_IN, "--skip-patch", SKIPPED, "--out", folder)
     assert result.code == 0, result.err
-    return SimpleNamespace(wheel=folder / WHEEL, lock=folder / "kiln.lock", inputs=inputs, cutlass=revision)
+    [wheel] = folder.glob("vllm-0.35.0+thor.cu130.p*.whl")
+    return SimpleNamespace(wheel=wheel, lock=folder / "kiln.lock", inputs=inputs, cutlass=revision)
 
 
 def test_pinned_cutlass_and_a_patch_saved_with_crlf(patched):
@@ -216,7 +217,7 @@ def test_a_lock_of_this_code_gives_the_same_bytes(patched, tmp_path):
     result = kiln("build", "--locked", patched.lock, *patched.inputs, "--out", tmp_path, "--json")
     assert result.code == 0, result.err
     assert (len(result.json["manifest"]["units"]), "may differ" in result.err) == (6, False)
-    assert hash_file(tmp_path / WHEEL) == hash_file(patched.wheel)
+    assert hash_file(tmp_path / patched.wheel.name) == hash_file(patched.wheel)
 
 
 def test_a_lock_of_this_code_holds_our_patches_to_their_hashes(patched, tmp_path):
@@ -231,7 +232,8 @@ def as_written_by_0_1(path):
     """Take out of a lock what that version did not write. Its patches had other hashes, and one was yet to come."""
     lock = json.loads(path.read_text()) | {"kiln": "0.1.0"}
     compilation = lock["compilation"]
-    del lock["code"], lock["kind"], lock["externals_route"], compilation["skipped_patches"]
+    del lock["code"], lock["kind"], lock["externals_route"], compilation["skipped_patches"], compilation["taken"]
+    compilation["environment"]["VLLM_VERSION_OVERRIDE"] = "0.35.0+thor.cu130"
     lock["profile"] = {key: value for key, value in lock["profile"].items() if key not in ("cards", "costs")}
     compilation["patches"] = [pin for pin in compilation["patches"] if pin["name"] != "profile-arch-sets"]
     for pin in compilation["patches"]:
@@ -257,7 +259,7 @@ def test_a_lock_of_0_1_builds_by_todays_rules_and_gets_a_new_lock(patched, old_l
     # The profile stays the old lock's.
     expected = json.loads(patched.lock.read_text()) | {"profile": json.loads(old_lock.read_text())["profile"]}
     assert json.loads((tmp_path / "kiln.lock").read_text()) == expected
-    wheels = [zipfile.ZipFile(wheel) for wheel in (patched.wheel, tmp_path / WHEEL)]
+    wheels = [zipfile.ZipFile(wheel) for wheel in (patched.wheel, result.json["wheel"])]
     first, second = ({name: wheel.read(name) for name in wheel.namelist() if "-info/" not in name} for wheel in wheels)
     assert first == second
 

@@ -45,6 +45,7 @@ def test_added_renamed_deleted_and_linked_files_are_as_the_source_has_them(built
     names = zipfile.ZipFile(built.wheel).namelist()
     assert {name for name in names if name.startswith("vllm/") and name.endswith((".py", ".json"))} == {
         *("vllm/__init__.py", "vllm/core.py", "vllm/plugin/__init__.py", "vllm/tuned.json", "vllm/configs/E=8.json"),
+        *("vllm/entrypoints.py", "vllm/model_executor.py", "vllm/v1.py"),
         *("vllm/envs.py", "vllm/third_party/triton_kernels/__init__.py"),
     }
 

@@ -34,8 +34,7 @@ def test_an_import_upward_sideways_or_of_a_later_stage_is_refused(tmp_path):
 
 
 def test_no_command_waits_for_the_http_client_to_import():
-    # `--help` loads every command.
-    code = "import atexit, sys, runpy; atexit.register(lambda: print(*sys.modules)); runpy.run_module('vllm_kiln')"
-    modules = set(subprocess.check_output([sys.executable, "-c", code, "--help"], text=True).splitlines()[-1].split())
+    code = "import sys; from vllm_kiln.cli.main import make_application; make_application(); print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "vllm_kiln.sources.index" in modules
     assert modules.isdisjoint({"requests", "pypi_simple"})

@@ -105,7 +105,9 @@ def test_the_toolchain_follows_a_patch_that_moves_torch(gathered, toy, tmp_path,
     inputs, _ = gathered(patches=(tmp_path / "torch.patch",))
     pins = inputs.compilation.toolchain
     assert (pins.versions()["torch"], runtime_of(pins)[:4]) == (torch, cuda)
-    assert inputs.compilation.environment["VLLM_VERSION_OVERRIDE"] == f"0.35.0+thor.cu{cuda.replace('.', '')}"
+    assert inputs.compilation.environment["VLLM_VERSION_OVERRIDE"].startswith(
+        f"0.35.0+thor.cu{cuda.replace('.', '')}.p"
+    )
 
 
 def test_a_faulty_compiler_that_is_asked_for_gets_a_warning(gathered, cache):

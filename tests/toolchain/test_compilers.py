@@ -97,6 +97,12 @@ def test_the_compiler_follows_the_source_and_the_runtime_and_name_follow_torch(g
         assert inputs.target.wheel_version == "0.35.0+thor.cu130"
 
 
+def test_another_torch_can_be_asked_for(gathered):
+    compilation = gathered(torch="2.14.1")[0].compilation
+    assert (compilation.toolchain.versions()["torch"], compilation.torch) == ("2.14.1", "2.14.1")
+    assert compilation.environment["VLLM_VERSION_OVERRIDE"] == "0.35.0+thor.cu130.torch2.14.1"
+
+
 @pytest.mark.parametrize(("torch", "cuda"), [("2.14.1", "13.0"), ("2.16.0", "13.2")])
 def test_the_toolchain_follows_a_patch_that_moves_torch(gathered, toy, tmp_path, torch, cuda):
     commit(toy)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import hash_file
 from vllm_kiln.host.git import run_git
 
 _NOT_SOURCE = {".git", ".venv", ".deps", "build", "dist", "__pycache__"}
@@ -19,32 +18,39 @@ def copy_tree(tree: Path, destination: Path, only: Iterable[str | Path] | None =
         shutil.copy(tree / relative, destination / relative)
 
 
-def _walk(tree: Path, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+def _walk(tree: Path, prefix: str, above: frozenset[str]) -> Iterator[str]:
     """List the files. A link to a folder counts as that folder, unless it leads back to one that it lies in."""
-    real = (tree / folder).resolve()
-    if any(outer.is_relative_to(real) for outer in above):
+    real = os.path.realpath(f"{tree}/{prefix}").rstrip("/") + "/"
+    if any(outer.startswith(real) for outer in above):
         return
-    skipped = {"__pycache__"} if folder.parts else _NOT_SOURCE
-    for entry in sorted(os.scandir(tree / folder), key=lambda entry: entry.name):
+    skipped = {"__pycache__"} if prefix else _NOT_SOURCE
+    for entry in sorted(os.scandir(f"{tree}/{prefix}"), key=lambda entry: entry.name):
         if os.path.isfile(entry):  # noqa: PTH113
-            yield folder / entry.name
+            yield prefix + entry.name
         elif os.path.isdir(entry) and entry.name not in skipped:  # noqa: PTH112
-            yield from _walk(tree, folder / entry.name, above | {real})
+            yield from _walk(tree, f"{prefix}{entry.name}/", above | {real})
 
 
-def list_tree_files(tree: Path) -> Iterator[Path]:
-    """List what git would commit in a checkout, and elsewhere all but the usual build products."""
+def _split(name: str) -> list[str]:
+    return name.split("/")
+
+
+def list_tree_files(tree: Path) -> Iterator[str]:
+    """List what git would commit in a checkout, and elsewhere all but the usual build products.
+
+    The names are text, since making a Path of each takes longer than hashing the file.
+    """
     if not (tree / ".git").exists():
-        yield from _walk(tree, Path(), frozenset())
+        yield from _walk(tree, "", frozenset())
         return
     listed = run_git("ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=tree)
-    for path in sorted({Path(name) for name in listed.split("\0") if name}):
-        if (tree / path).is_file():
-            yield path
-        elif (tree / path / ".git").exists():
-            yield from (path / inner for inner in list_tree_files(tree / path))  # A submodule.
-        elif (tree / path).is_symlink() and (tree / path).is_dir():
-            yield from _walk(tree, path, frozenset([(tree / path).parent.resolve()]))
+    for name in sorted({name.rstrip("/") for name in listed.split("\0") if name}, key=_split):
+        if os.path.isfile(f"{tree}/{name}"):  # noqa: PTH113
+            yield name
+        elif (tree / name / ".git").exists():
+            yield from (f"{name}/{inner}" for inner in list_tree_files(tree / name))  # A submodule.
+        elif (tree / name).is_symlink() and (tree / name).is_dir():
+            yield from _walk(tree, f"{name}/", frozenset([f"{(tree / name).parent.resolve()}/"]))
 
 
 def require_inner_links(tree: Path, name: str) -> None:
@@ -59,8 +65,13 @@ def require_inner_links(tree: Path, name: str) -> None:
                 )
 
 
+def hash_member(tree: Path, name: str) -> str:
+    with open(f"{tree}/{name}", "rb", buffering=0) as stream:  # noqa: PTH123
+        return hashlib.sha256(stream.read()).hexdigest()
+
+
 def hash_tree(tree: Path) -> str:
-    listing = "".join(f"{hash_file(tree / path)} {path}\n" for path in sorted(list_tree_files(tree)))
+    listing = "".join(f"{hash_member(tree, name)} {name}\n" for name in sorted(list_tree_files(tree), key=_split))
     return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
 

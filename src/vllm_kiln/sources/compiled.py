@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from vllm_kiln.base.files import hash_file
-from vllm_kiln.host.trees import list_tree_files
+from vllm_kiln.host.trees import hash_member, list_tree_files
 from vllm_kiln.sources.vllm import Source
 
 # Named are the files that cannot, so that a folder which upstream adds counts until it is known not to.
@@ -23,8 +22,7 @@ def is_compiled_input(path: str) -> bool:
 
 def hash_compiled_inputs(tree: Path) -> dict[str, str]:
     """Give the SHA-256 of each compiled input, by its path."""
-    paths = sorted(path.as_posix() for path in list_tree_files(tree))
-    return {path: hash_file(tree / path) for path in paths if is_compiled_input(path)}
+    return {name: hash_member(tree, name) for name in sorted(list_tree_files(tree)) if is_compiled_input(name)}
 
 
 def find_changed_inputs(source: Source, other: Source) -> set[str]:

@@ -67,7 +67,7 @@ class Source:
         return decode_text(self.content(relative) or b"", self.tree / relative)
 
     def files(self, folder: str = "") -> list[str]:
-        names = {path.as_posix() for path in list_tree_files(self.tree)} | self.edits.keys()
+        names = {*list_tree_files(self.tree), *self.edits}
         return sorted(name for name in names if name.startswith(folder) and self.edits.get(name, b"") is not None)
 
     @property

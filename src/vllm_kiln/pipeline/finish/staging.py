@@ -33,7 +33,7 @@ def _stage_installed(ready: Planned) -> tuple[str, ...]:
         with open_wheel(ready.earlier.wheel) as wheel:
             unpack(wheel, ready.earlier.record.installed, space.staging)
         return ready.earlier.record.installed
-    installed = () if ready.reused else tuple(map(str, list_tree_files(space.installed)))
+    installed = () if ready.reused else tuple(list_tree_files(space.installed))
     copy_tree(space.installed, space.staging, installed)
     shutil.rmtree(space.installed, ignore_errors=True)
     return installed

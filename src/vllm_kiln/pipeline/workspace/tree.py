@@ -81,7 +81,7 @@ def _list_touched(patch: Patch | ShippedPatch) -> Iterable[str]:
 
 def read_tree(source: Source, patches: Sequence[Patch | ShippedPatch]) -> Tree:
     """Apply the patches to a copy of only the files that they touch."""
-    names = set(map(str, list_tree_files(source.tree)))
+    names = set(list_tree_files(source.tree))
     touched = {name for patch in patches for name in _list_touched(patch)}
     fingerprints = {name: _fingerprint(f"{source.tree}/{name}") for name in names - touched}
     with tempfile.TemporaryDirectory() as scratch:

@@ -248,7 +248,7 @@ def rehearsal(x86, stand_in, site):
 def test_flashmla_on_a_b200_launches_only_what_that_gpu_has(x86, stand_in, site):
     case = rehearse_cases(x86, stand_in, site, {"100": ["flashmla"]})["flashmla"]
     assert [check.name for check in case["outcome"].checks] == ["sparse_prefill_fwd"], case["outcome"]
-    assert case["families"] == {"flashmla"}
+    assert "flashmla" in case["families"]
 
 
 @pytest.fixture

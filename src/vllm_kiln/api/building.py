@@ -7,6 +7,7 @@ from vllm_kiln.base.files import expand_user
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.progress import Reporter
 from vllm_kiln.base.values import Frozen
+from vllm_kiln.gpus.target import VERSION_VARIABLE
 from vllm_kiln.host.gpu import find_target
 from vllm_kiln.pipeline.build import build_wheel
 from vllm_kiln.pipeline.finish.stage import Published
@@ -69,7 +70,7 @@ def plan(
         return BuildPlan(
             profile=ready.lock.profile.name,
             vllm=ready.lock.vllm,
-            version=compilation.environment["VLLM_VERSION_OVERRIDE"],
+            version=compilation.environment[VERSION_VARIABLE],
             toolchain=compilation.toolchain.versions(),
             cutlass=compilation.cutlass,
             externals=ExternalsPlan(

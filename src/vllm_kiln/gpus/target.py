@@ -10,6 +10,7 @@ from vllm_kiln.policy.manylinux import GLIBC
 from vllm_kiln.policy.releases import find_release, parse_release
 
 ARCH_SETS = ("cutlass", "fa2", "fa3", "marlin")
+VERSION_VARIABLE = "VLLM_VERSION_OVERRIDE"
 
 
 class Target(Frozen):
@@ -55,7 +56,7 @@ class Target(Frozen):
                 for name in ARCH_SETS
             },
             "VLLM_TARGET_DEVICE": "cuda",
-            "VLLM_VERSION_OVERRIDE": self.wheel_version,
+            VERSION_VARIABLE: self.wheel_version,
             "VLLM_DISABLE_SCCACHE": "1",
             "NVCC_THREADS": "1",
         }

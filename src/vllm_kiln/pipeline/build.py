@@ -97,6 +97,8 @@ def _publish(ready: Planned, out: Path, gate3: Gate3 | None) -> Published:
 
 def carry_out(request: Request, cache: Cache, work: Callable[[Planned], Outcome]) -> Outcome:
     """Do the work on a plan. Where a unit that we merged or split fails, plan without it and do the work again."""
+    if request.externals == "none":
+        raise InputError("vLLM does not import without flash-attention.", "Use --externals none with `plan` only.")
     has_parted_groups = False
     while True:
         with planning(request, cache) as ready:
@@ -124,8 +126,6 @@ def carry_out(request: Request, cache: Cache, work: Callable[[Planned], Outcome]
 
 
 def build_wheel(request: Request, cache: Cache, out: Path) -> Published:
-    if request.externals == "none":
-        raise InputError("vLLM does not import without flash-attention.", "Use --externals none with `plan` only.")
     require_writable(out)
     memory_mib = request.measure_capacity().memory_mib if request.memory else None
     setting = Setting(request.profile, choose_driver(request.profile), memory_mib=memory_mib)

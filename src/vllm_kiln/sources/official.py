@@ -14,9 +14,16 @@ from vllm_kiln.sources.mirror import fetch_ref
 from vllm_kiln.sources.urls import VLLM_REPOSITORY
 
 
-def _fetch_commit_wheel(wheels: CommitWheels, name: str) -> Path:
-    if not re.fullmatch(rf"[0-9a-f]{{7,40}}|{NIGHTLY}", name):
-        raise InputError(f"'{name}' is not a commit's hash.", f"Write vllm@HASH, vllm@{NIGHTLY} or vllm==VERSION.")
+def read_named_commit(name: str) -> str | None:
+    """Give the hash in `vllm@HASH`, or `nightly`."""
+    named = re.fullmatch(rf"vllm *@ *([0-9a-f]{{7,40}}|{NIGHTLY})", name.lower())
+    return named[1] if named else None
+
+
+def _fetch_commit_wheel(wheels: CommitWheels, spelled: str) -> Path:
+    if not (name := read_named_commit(spelled)):
+        message = f"'{spelled.removeprefix('vllm@')}' is not a commit's hash."
+        raise InputError(message, f"Write vllm@HASH, vllm@{NIGHTLY} or vllm==VERSION.")
     # The wheels lie under whole hashes, which only git can tell from their start.
     commit = name if len(name) == 40 or name == NIGHTLY else fetch_ref(wheels.cache, VLLM_REPOSITORY, name)[1]
     if not (wheel := wheels.fetch(commit)):
@@ -35,5 +42,5 @@ def fetch_named_wheel(cache: Cache, name: str | Path, cpu: str, commit_wheels: s
     if spelled.startswith("vllm=="):
         return Index(cache).fetch_wheel("vllm", str(parse_release(spelled)), cpu)
     if spelled.startswith("vllm@") and not Path(name).exists():
-        return _fetch_commit_wheel(CommitWheels(cache, cpu, commit_wheels), spelled.removeprefix("vllm@"))
+        return _fetch_commit_wheel(CommitWheels(cache, cpu, commit_wheels), spelled)
     return expand_user(name)

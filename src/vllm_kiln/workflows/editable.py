@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from email.parser import BytesHeaderParser
 from pathlib import Path
 
-from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import hash_text
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.host.environment import read_or_empty
@@ -50,8 +49,6 @@ def install_editable(
 
     `install` is given a wheel of the metadata alone, if the environment is new, needs other packages or is to `update`.
     """
-    if request.externals == "none":
-        raise InputError("vLLM does not import without flash-attention.", "Leave --externals none out.")
     checkout = Checkout(Path(request.vllm or "").resolve())
     site = find_site_packages(venv, "vllm") if venv.is_dir() else None
     require_room_for(venv, request.profile, update or (site is not None and find_checkout(site) == checkout.root))

@@ -15,6 +15,7 @@ from vllm_kiln.host.machine import Capacity, measure_capacity
 from vllm_kiln.host.variables import HEAVY_JOB_MIB, LIGHT_JOB_MIB
 from vllm_kiln.pipeline.compile.budgets import OVERHEAD_MIB, LocalBudget
 from vllm_kiln.pipeline.compile.costs import Cost
+from vllm_kiln.pipeline.compile.run import OUT_OF_MEMORY
 from vllm_kiln.pipeline.compile.schedule import replay_turns
 from vllm_kiln.pipeline.compile.turn_keeper import keeping_turns
 from vllm_kiln.records.rehearsal import Recipe
@@ -25,7 +26,6 @@ _LIGHT = Cost(40, LIGHT_JOB_MIB)
 _HEAVY = Cost(100, HEAVY_JOB_MIB)
 # Modules made of CUTLASS's templates.
 _HEAVY_NAMES = re.compile("cutlass|gemm|moe|mla|fmha")
-_KILLED = re.compile(r"signal 9|\bKilled\b|out of memory|bad_alloc|cannot allocate memory", re.IGNORECASE)
 
 
 class _Expected(NamedTuple):
@@ -77,7 +77,7 @@ def _compile_in_turns(compiler: ModuleCompiler, pending: Sequence[tuple[Module, 
         try:
             compiler.provide(module, unit)
         except BuildError as error:
-            if not _KILLED.search(error.message):
+            if not OUT_OF_MEMORY.search(error.message):
                 raise
             killed.append((module, unit))
 

@@ -19,7 +19,7 @@ from vllm_kiln.pipeline.workspace.launcher import DISTRIBUTOR, NEEDS_PTX, is_der
 from vllm_kiln.records.plan import PIECES, Plan
 from vllm_kiln.sources.vllm import PACKAGE
 
-_OUT_OF_MEMORY = re.compile(r"signal 9|\bKilled\b|out of memory|bad_alloc|cannot allocate memory", re.IGNORECASE)
+OUT_OF_MEMORY = re.compile(r"signal 9|\bKilled\b|out of memory|bad_alloc|cannot allocate memory", re.IGNORECASE)
 
 
 class MergeError(BuildError):
@@ -40,7 +40,7 @@ class PieceError(BuildError):
 
 
 def _is_out_of_memory(event: Event) -> bool:
-    return event.status in (-9, 137) or bool(_OUT_OF_MEMORY.search(event.output))
+    return event.status in (-9, 137) or bool(OUT_OF_MEMORY.search(event.output))
 
 
 def _quote_errors(output: str, most: int = 20) -> str:

@@ -9,7 +9,8 @@ from uv import find_uv_bin
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.process import Command, read_tail
 from vllm_kiln.base.values import Frozen, Minor
-from vllm_kiln.pipeline.workspace.folder import VERSION, Workspace
+from vllm_kiln.gpus.target import VERSION_VARIABLE
+from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.pipeline.workspace.tree import Changes, Tree
 from vllm_kiln.pipeline.workspace.watch import watching
 from vllm_kiln.sources.vllm import PACKAGE
@@ -28,7 +29,7 @@ class Packaging(Frozen):
 
     def holds_after(self, space: Workspace, changes: Changes) -> bool:
         is_read = bool(changes.edited) if self.opened is None else not self.opened.isdisjoint(changes.edited)
-        return self.version == space.environment()[VERSION] and not is_read and not changes.added_or_removed
+        return self.version == space.environment()[VERSION_VARIABLE] and not is_read and not changes.added_or_removed
 
 
 def find_bare_wheel(space: Workspace) -> Path:
@@ -56,7 +57,7 @@ def package(space: Workspace, tree: Tree) -> Packaging:
             message = f"vLLM's setup.py could not package it:\n{read_tail(space.log)}"
             raise BuildError(message, f"The full log is {space.log}")
     return Packaging(
-        version=env[VERSION],
+        version=env[VERSION_VARIABLE],
         opened=frozenset(tree.fingerprints.keys() & opened.names) if opened.is_complete else None,
         cmake_command=(space.packaging / "cmake.txt").read_text(),
     )

@@ -9,7 +9,7 @@ from vllm_kiln.base.errors import InputError
 from vllm_kiln.base.files import has_pattern, hash_file, hash_text, require_disk
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.gpus.target import Target, require_python
+from vllm_kiln.gpus.target import VERSION_VARIABLE, Target, require_python
 from vllm_kiln.pipeline.inputs.locked import accept_lock, fill_request, find_locked_patches, require_as_locked
 from vllm_kiln.pipeline.inputs.opening import (
     leave_out_families,
@@ -46,8 +46,6 @@ from vllm_kiln.sources.shipped import ShippedPatch, choose_patches
 from vllm_kiln.sources.vllm import Source
 from vllm_kiln.toolchain import provision
 from vllm_kiln.toolchain.pins import pin_toolchain, warn_of_faults
-
-_VERSION = "VLLM_VERSION_OVERRIDE"
 
 
 @dataclass(frozen=True)
@@ -151,7 +149,7 @@ def _pin_inputs(
         skipped_patches=tuple(sorted({*request.skip_patches})),
         cutlass=cutlass.pin,
         toolchain=pins,
-        environment=target.environment() | {_VERSION: version},
+        environment=target.environment() | {VERSION_VARIABLE: version},
         flags=_choose_flags(request),
         externals=compiled,
         taken=tuple(taken.values()),
@@ -174,7 +172,9 @@ def _gather_as_locked(request: Request, lock: BuildLock, cache: Cache) -> Inputs
     named = {key: getattr(pinned, key) for key in ("source", "cutlass", "externals")}
     named |= {"taken": pinned.taken or inputs.compilation.taken, "commit": pinned.commit or inputs.compilation.commit}
     version = (
-        {_VERSION: pinned.environment[_VERSION]} if lock.is_by_this_code and _VERSION in pinned.environment else {}
+        {VERSION_VARIABLE: pinned.environment[VERSION_VARIABLE]}
+        if lock.is_by_this_code and VERSION_VARIABLE in pinned.environment
+        else {}
     )
     compilation = inputs.compilation.model_copy(update={"environment": inputs.compilation.environment | version})
     require_as_locked(lock, compilation, inputs.release_wheel)

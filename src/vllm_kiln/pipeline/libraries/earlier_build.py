@@ -11,7 +11,8 @@ from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.values import Frozen
 from vllm_kiln.cache.checksums import is_sound, record_checksum
 from vllm_kiln.cache.kinds import is_ours
-from vllm_kiln.pipeline.workspace.folder import VERSION, Workspace
+from vllm_kiln.gpus.target import VERSION_VARIABLE
+from vllm_kiln.pipeline.workspace.folder import Workspace
 from vllm_kiln.records.code import hash_code
 from vllm_kiln.records.lock import Compilation, Pinned
 from vllm_kiln.records.manifest import Manifest
@@ -60,7 +61,7 @@ def name_libraries_entry(space: Workspace, compilation: Compilation, plan: Plan,
         compilation.cutlass.revision,
         space.list_header_wheels(compilation.taken),
         [(pin.name, pin.revision) for pin in compilation.externals],
-        {name: value for name, value in compilation.environment.items() if name != VERSION},
+        {name: value for name, value in compilation.environment.items() if name != VERSION_VARIABLE},
     )
     return f"{_KIND}/{hash_text(repr(parts))[:16]}"
 

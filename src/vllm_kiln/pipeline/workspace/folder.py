@@ -15,7 +15,7 @@ from vllm_kiln.base.files import Subpath, hash_file, hash_text
 from vllm_kiln.base.process import COMPILER_HEAP, Command, redact_log, run, supervise
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.diagnose.explain import explain_file
-from vllm_kiln.gpus.target import Target
+from vllm_kiln.gpus.target import VERSION_VARIABLE, Target
 from vllm_kiln.pipeline.workspace.emptied import keep_registrations
 from vllm_kiln.pipeline.workspace.launcher import HOST_UNITS, PTX_FOLDER
 from vllm_kiln.pipeline.workspace.tree import Tree
@@ -27,7 +27,6 @@ from vllm_kiln.toolchain.pypi import make_uv_environment
 
 DISK_GIB = 4
 UNFINISHED = "unfinished"
-VERSION = "VLLM_VERSION_OVERRIDE"
 # Upstream's level without its -g. In a .cu file the host code only launches kernels, and -O1 does for that.
 # None of these reaches device code, which nvcc always optimises in full.
 FLAGS = {"compile": "-O2 -DNDEBUG", "link": "-s", "compile_cuda": "-Xcompiler=-O1 -DNDEBUG"}
@@ -124,7 +123,7 @@ class Workspace:
 
     def describe_setting(self) -> str:
         """Give a text that changes with the tools, their settings and the variables, but not with the version."""
-        variables = {name: value for name, value in self.variables.items() if name != VERSION}
+        variables = {name: value for name, value in self.variables.items() if name != VERSION_VARIABLE}
         return repr((self.toolchain.root, self.cutlass, self.cache.compiled, self._format_settings(), variables))
 
     def list_header_wheels(self, taken: Iterable[TakenWheel]) -> list[str]:

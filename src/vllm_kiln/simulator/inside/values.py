@@ -117,6 +117,7 @@ def computing_small_tensors() -> Any:
     shadow = Shadow()
 
     class Mode(importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode):  # type: ignore[misc]
+        # torch asks this, and would otherwise turn torch.compile off in the context.
         @classmethod
         def ignore_compile_internals(cls) -> bool:
             return True

@@ -16,7 +16,7 @@ from vllm_kiln.cache.store import Cache
 from vllm_kiln.policy.releases import parse_release
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.mirror import fetch_ref, retry_if_damaged
-from vllm_kiln.sources.official import fetch_named_wheel
+from vllm_kiln.sources.official import fetch_named_wheel, read_named_commit
 from vllm_kiln.sources.remote import fetch_source
 from vllm_kiln.sources.urls import split_url
 from vllm_kiln.sources.vllm import open_source
@@ -65,9 +65,8 @@ def _parse_git_entry(text: str) -> VllmEntry | None:
 
 
 def _parse_wheel_entry(text: str, folder: Path) -> VllmEntry | None:
-    if re.fullmatch(r"vllm ?@ ?(nightly|[0-9a-f]{7,40})", text.lower()):
-        name = text.lower().replace(" ", "")
-        return VllmEntry("wheel", name, name, _make_label(name[: len("vllm@") + 12]))
+    if commit := read_named_commit(text):
+        return VllmEntry("wheel", f"vllm@{commit}", f"vllm@{commit}", _make_label(f"vllm@{commit[:12]}"))
     if not (file := re.search(r"([^/]+)\.whl$", redact(text))):
         return None
     value = text if re.match(r"(?i)https?://", text) else str((folder / expand_user(text)).resolve())

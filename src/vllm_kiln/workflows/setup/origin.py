@@ -17,8 +17,9 @@ from vllm_kiln.cache.store import Cache
 from vllm_kiln.pipeline.inputs.opening import open_request, read_user_patches
 from vllm_kiln.pipeline.request import OPTIONS, Request
 from vllm_kiln.policy.releases import find_release, parse_release
+from vllm_kiln.sources.commits import NIGHTLY
 from vllm_kiln.sources.index import Index
-from vllm_kiln.sources.official import fetch_named_wheel
+from vllm_kiln.sources.official import fetch_named_wheel, read_named_commit
 from vllm_kiln.sources.patching import patch_source
 from vllm_kiln.sources.urls import VLLM_REPOSITORY
 from vllm_kiln.sources.vllm import Source, open_source
@@ -102,8 +103,8 @@ def open_origin(cache: Cache, request: Request, machine: Machine, index: str | N
             )
         if not index:
             wheel = fetch_named_wheel(cache, wanted, request.profile.cpu, request.commit_wheels)
-            commit = re.fullmatch(r"vllm\s*@\s*([0-9a-f]{7,40})", wanted.lower())
-            buildable = replace(request, vllm=f"{VLLM_REPOSITORY}@{commit[1]}") if commit else None
+            commit = read_named_commit(wanted)
+            buildable = None if commit in (None, NIGHTLY) else replace(request, vllm=f"{VLLM_REPOSITORY}@{commit}")
             return replace(_open_wheel(cache, wheel), request=buildable)
         version = str(parse_release(wanted)) if request.vllm and wanted.lower() != "latest" else None
         return _open_wheel(cache, fetch_published_wheel(cache, index, request.profile, version))

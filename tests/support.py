@@ -233,3 +233,10 @@ def dumped_images(cuobjdump, library):
     found = re.findall(r"Fatbin (elf|ptx) code:\n=+\narch = (\w+)", text)
     kinds = {"cubin": "elf", "ptx": "ptx"}
     return {name: dict(Counter(arch for kind, arch in found if kind == word)) for name, word in kinds.items()}
+
+
+def write_header(file, types):
+    """Write a safetensors file whose tensors have these names and types."""
+    tensors = {name: {"dtype": dtype, "shape": [1024]} for name, dtype in types.items()}
+    header = json.dumps(tensors | {"__metadata__": {"format": "pt"}}).encode()
+    file.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4096))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from support import ROOT, TOY, kiln, small_profile
+from support import ROOT, TOY, kiln, small_profile, write_files, write_header
 
 from vllm_kiln.api import rehearsing
 from vllm_kiln.base.process import get_host_cpu
@@ -196,19 +196,51 @@ def real(cache, tmp_path_factory):
         },
         "embedding": {"architectures": ["BertModel"], "model_type": "bert", "hidden_size": 384},
         "draft": dense | {"head_dim": 64},
+        "sentences": dense,
+        "own code": dense
+        | {"architectures": ["Qwen3ForCausalLM"], "model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}},
+        # Its tower drops the images that are all padding, and the patches that a mask hides.
+        "masks": {
+            "architectures": ["Idefics3ForConditionalGeneration"],
+            "model_type": "idefics3",
+            "text_config": text | {"model_type": "llama", "vocab_size": 130000},
+            "vision_config": {"num_hidden_layers": 2, "image_size": 364, "patch_size": 14, "hidden_size": 1024},
+        },
+        # Its language part leaves the count of layers to its class, and its processor has tokens of its own.
+        "terse": {
+            "architectures": ["Mistral3ForConditionalGeneration"],
+            "model_type": "mistral3",
+            "text_config": {"model_type": "mistral", "architectures": ["MistralForCausalLM"]},
+            "vision_config": {"model_type": "pixtral", "num_hidden_layers": 2, "patch_size": 14},
+        },
     }
+    # The width of its MLP does not suit AWQ, and only the weights say that this is not quantised.
+    awq = read_samples().model("awq").files["config.json"]
+    configs |= dict.fromkeys(("with headers", "without headers"), awq | {"intermediate_size": 4304})
     for name, config in configs.items():
-        (folder / name).mkdir()
-        (folder / name / "config.json").write_text(json.dumps(config))
+        write_files(folder / name, {"config.json": json.dumps(config)})
+    pooling = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+    files = {"modules.json": json.dumps(pooling), "1_Pooling/config.json": '{"pooling_mode_lasttoken": true}'}
+    write_files(folder / "sentences", files)
+    code = "import transformers\nclass Config(transformers.Qwen3Config):\n    model_type = 'mine'\n"
+    write_files(folder / "own code", {"mine.py": code})
+    plain = {
+        f"model.layers.{layer}.mlp.{name}_proj.weight": "F16" for layer in (0, 1) for name in ("gate", "up", "down")
+    }
+    write_header(folder / "with headers/model.safetensors", plain | {"model.layers.0.self_attn.o_proj.qweight": "I32"})
     draft = json.dumps({"model": str(folder / "draft"), "num_speculative_tokens": 2})
     models = [
         *open_models([f"sample:{name}" for name in FAMILIES]),
-        *(replace(open_models([folder / name])[0], name=name) for name in ("vision", "embedding")),
+        *(
+            replace(open_models([folder / name], ["--trust-remote-code"] * (name == "own code"))[0], name=name)
+            for name in configs
+            if name != "draft"
+        ),
         *open_models(["sample:dense"], ["--dtype", "float16", "-tp", "2", "--speculative-config", draft]),
     ]
     setting = run.Setting(find_profile("rtx5090"), Minor(13, 2), eager=True)
     report = run.rehearse(cache, fetch_named_wheel(cache, "vllm==0.36.0", "x86_64"), setting, models)
-    assert report.all_start, report.findings
+    assert report.ok and {*report.models} - {*report.started} == {"without headers"}, report.findings
     return report.model_dump()["models"]
 
 
@@ -221,6 +253,14 @@ def test_a_tower_an_encoder_a_draft_and_a_data_type_launch_their_own_attention(r
     for part in parts:
         left_out = LeftOut.parse([part])
         assert any(left_out.narrow_to_kernel(kernel["family"], kernel["name"]) for kernel in real[name]["kernels"])
+
+
+@pytest.mark.release
+def test_the_files_beside_the_config_decide_as_they_would_for_vllm(real):
+    assert "marlin" in {kernel["family"] for kernel in real["with headers"]["kernels"]}
+    assert (real["without headers"]["verdict"], "unchecked" in real["with headers"]) == ("not-shown", False)
+    generates = {name for name in real if "sampling" in real[name]["flashinfer"]}
+    assert ("own code" in generates, "sentences" in generates, real["terse"]["layers"]) == (True, False, 2)
 
 
 @pytest.mark.release

@@ -3,6 +3,7 @@
 import ast
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support import kiln, small_profile
@@ -20,6 +21,7 @@ from vllm_kiln.simulator.models import find_draft, open_models
 from vllm_kiln.simulator.run import Setting, rehearse
 
 pytestmark = pytest.mark.skipif(get_host_cpu() != "x86_64", reason="runs x86-64 wheels")
+OWN_CODE = {"AutoConfig": "mine.Config", "AutoTokenizer": ["mine.Tokenizer", None]}
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +46,9 @@ def report(cache, x86_wheel, rtx, tmp_path_factory):
         make("bad option", "--dtype", "float17"),
         make("secret", "--hf-tokn", "https://me:hunter2@example.com"),
         make("unknown", model_type="unheard_of"),
-        make("own code", auto_map={}),
-        make("trusted code", "--trust-remote-code", auto_map={}),
+        make("own code", auto_map=OWN_CODE),
+        make("trusted code", "--trust-remote-code", auto_map=OWN_CODE),
+        make("absent code", "--trust-remote-code", auto_map=OWN_CODE | {"AutoModel": "org/other--mine.Model"}),
         make("too short when cut", toy_needs_layers=30),
         make("too short", toy_needs_layers=31),
         make("reads back", toy_reads_back=64),
@@ -54,6 +57,8 @@ def report(cache, x86_wheel, rtx, tmp_path_factory):
         make("told later", toy_tells=True),
         replace(make("variable", toy_tells=True), variables={"TOY_VARIABLE": "set"}),
     ]
+    for name in ("own code", "trusted code", "absent code"):
+        (folder / name / "mine.py").write_text(f"print('The code of {name} ran.')")
     return rehearse(cache, x86_wheel, Setting(find_profile(str(rtx)), Minor(12, 9)), models)
 
 
@@ -64,9 +69,9 @@ def read_told(report, name):
 @pytest.mark.parametrize(
     ("name", "verdict"),
     [
-        ("two GPUs", "starts"),
+        *((name, "starts") for name in ("two GPUs", "trusted code")),
         *((name, "fails") for name in ("bad option", "unknown", "own code", "too short", "quantised draft")),
-        *((name, "not-shown") for name in ("crashes", "trusted code", "too short when cut", "reads back")),
+        *((name, "not-shown") for name in ("crashes", "absent code", "too short when cut", "reads back")),
     ],
 )
 def test_only_what_the_real_gpu_would_meet_too_is_a_failure(report, name, verdict):
@@ -76,7 +81,7 @@ def test_only_what_the_real_gpu_would_meet_too_is_a_failure(report, name, verdic
 
 
 def test_the_report_counts_only_real_starts(report):
-    assert (report.ok, report.all_start, report.started) == (False, False, ("two GPUs",))
+    assert (report.ok, report.all_start, report.started) == (False, False, ("two GPUs", "trusted code"))
 
 
 def test_options_a_shortened_draft_and_variables_reach_the_engine(report):
@@ -92,6 +97,13 @@ def test_models_share_one_import_even_after_a_crash_unless_their_variables_diffe
 
 def test_what_was_set_aside_is_reported(report):
     assert report.models["two GPUs"].unchecked == ("the work of several GPUs (--tensor-parallel-size)",)
+
+
+def test_a_models_own_code_is_out_of_the_engines_reach_unless_the_user_trusts_it(report):
+    [log] = (found.remedy.rpartition(" is ")[2] for found in report.findings if "With own code," in found.message)
+    said = {name: Path(log).with_name(f"{name}-code.log").read_text() for name in ("own", "trusted")}
+    assert ("ran." in said["own"], said["trusted"].count("The code of trusted code ran.")) == (False, 2)
+    assert (report.models["trusted code"].unchecked, len(report.models["absent code"].unchecked)) == ((), 1)
 
 
 def test_a_refused_option_is_given_in_the_parsers_words_and_without_secrets(report):

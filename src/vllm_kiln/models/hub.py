@@ -35,7 +35,7 @@ def is_model_name(text: str) -> bool:
 
 
 @contextmanager
-def _silencing_hub() -> Iterator[None]:
+def silencing_hub() -> Iterator[None]:
     from huggingface_hub.utils import logging
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
@@ -130,7 +130,7 @@ def _locate(model: str | Path) -> tuple[Path, bool]:
         raise InputError(f"{text} is the address of a page.", f"Give the model's name: {page['name']}.")
     if not is_model_name(text) or path.exists():
         return path, True
-    with _silencing_hub():
+    with silencing_hub():
         config = _fetch_config(text)
         # Only ModelOpt's file can add to what the config states. `all` gives up after the first that goes unanswered.
         sidecars = [MODELOPT_SIDECAR] if list_stated_settings(read_model_files(config)[CONFIG]) else SIDECARS
@@ -154,7 +154,7 @@ def list_file_sizes(model: str) -> dict[str, int]:
     from huggingface_hub import HfApi
 
     # Its errors have no common root, and a mirror may serve the files alone.
-    with _silencing_hub(), suppress(Exception):
+    with silencing_hub(), suppress(Exception):
         entries = () if _is_offline() else HfApi().list_repo_tree(model)
         return {entry.path: getattr(entry, "size", 0) for entry in entries}
     return {}

@@ -23,7 +23,7 @@ from vllm_kiln.policy.parts import NOTHING_LEFT_OUT, LeftOut
 from vllm_kiln.wheels.package import Pins
 
 # ptxas's pace on FA2, for a first estimate of the time.
-_PTX_BYTES_A_SECOND = 190_000
+_PTX_BYTES_A_SECOND = 500_000
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,8 @@ def _may_be_our_doing(start: Start) -> bool:
     error = answer.get("error", "")
     # Until the config is read, neither the count of GPUs nor the towers' processor matters.
     is_steered = answer["stage"] != "reading" and (SEVERAL_GPUS in put_back or "made_up_processor" in answer)
-    lacks_code = OWN_CODE in put_back and _NEEDS_OWN_CODE in error
-    return bool(is_steered or lacks_code or start.observed.unmodelled or _WITHHELD.search(error))
+    lacks_files = "lacks_headers" in answer or (OWN_CODE in put_back and _NEEDS_OWN_CODE in error)
+    return bool(is_steered or lacks_files or start.observed.unmodelled or _WITHHELD.search(error))
 
 
 def is_refusal(start: Start) -> bool:

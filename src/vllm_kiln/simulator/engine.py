@@ -138,6 +138,7 @@ class Engine:
             "HOME": self._home,
             "TORCHINDUCTOR_CACHE_DIR": self._home / "inductor",
             "TMPDIR": scratch,
+            "HF_MODULES_CACHE": scratch / "modules",
             "TRITON_LIBCUDA_PATH": self._runtime.simulator,
             "KILN_DEVICE_SOCKET": scratch / "gpu",
             "KILN_DEVICE_NAME": find_device(self._gpu.profile).name,
@@ -167,7 +168,7 @@ class Engine:
                     process.hang_up()
 
     def start(self, job: Table, reply: Callable[[Table], Table], variables: Mapping[str, str], log: Path) -> Start:
-        """Start one model. `reply` is told what vLLM read in its config, and gives the files to start it with."""
+        """Start one model. `reply` is told what vLLM read in the options and the config, and gives the files."""
         if variables != self._variables:
             self.close()
             self._variables = variables

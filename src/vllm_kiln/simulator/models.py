@@ -1,9 +1,11 @@
 """The models to rehearse: the user's, or the samples that ship for each kernel family."""
 
 import json
+import re
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +17,8 @@ from vllm_kiln.kernels.subject import Subject
 from vllm_kiln.models.config import find_undetected_method, read_model_files
 from vllm_kiln.models.fit import find_needed_families
 from vllm_kiln.models.hub import locate_config
-from vllm_kiln.simulator.processor_files import list_processor_files
+from vllm_kiln.simulator.headers import Headers, read_headers
+from vllm_kiln.simulator.other_files import SETTINGS, list_files
 from vllm_kiln.simulator.shrink import shrink
 
 SAMPLE = "sample:"
@@ -37,18 +40,36 @@ class Model:
         """Name its method, if vLLM would not see by itself that it is quantised."""
         return undetected[1] if (undetected := find_undetected_method(self.files)) else None
 
-    def write(self, folder: Path, fewest_layers: int | None) -> int | None:
-        """Write its files, cut down unless `fewest_layers` is None, and say how many layers are left."""
+    def write(self, folder: Path, fewest_layers: int | None, count: int | None = None) -> int | None:
+        """Write its files, cut down unless `fewest_layers` is None, and say how many layers are left.
+
+        `count` is the number of its layers, for a config that leaves that to its class.
+        """
         config = self.files["config.json"]
-        shrunk, layers = shrink(config, {**self.files, "config.json": None}, fewest_layers or 0)
+        shrunk, layers = shrink(config, {**self.files, "config.json": None}, fewest_layers or 0, count)
         folder.mkdir()
         for name, content in (self.files | {"config.json": config if fewest_layers is None else shrunk}).items():
             (folder / name).write_text(json.dumps(content))
+        self.copy_files(folder, SETTINGS)
         return None if fewest_layers is None else layers
 
-    def link_processor_files(self, folder: Path) -> None:
-        for file in list_processor_files(self.name, self.folder) if self.folder else ():
-            (folder / file.name).symlink_to(file.resolve())
+    def copy_files(self, folder: Path, patterns: Sequence[str]) -> None:
+        """Add those that the folder lacks."""
+        if source := self.folder:
+            for file in list_files(self.name, source, patterns):
+                if not (copy := folder / file.relative_to(source)).exists():
+                    copy.parent.mkdir(exist_ok=True)
+                    shutil.copyfile(file, copy)
+
+    @cached_property
+    def headers(self) -> Headers | None:
+        """This is None if they are not at hand. A sample has no tensors to tell of."""
+        return (read_headers(self.name, self.folder) or None) if self.folder else {}
+
+    def has_its_code_in(self, folder: Path) -> bool:
+        """Say whether each module that its config names is there. One in another repository is not."""
+        named = re.findall(r'"([^"]+)\.\w+"', json.dumps(self.files["config.json"].get("auto_map")))
+        return {*named} <= {file.stem for file in folder.glob("*.py")}
 
     def list_lacking_families(self, profile: Profile, subject: Subject) -> tuple[str, ...]:
         """List the families that a build for this model would keep, and that this wheel leaves out."""

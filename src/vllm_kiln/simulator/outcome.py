@@ -17,7 +17,6 @@ from vllm_kiln.records.rehearsal import Launch, ModelResult, Verdict
 from vllm_kiln.simulator import blame
 from vllm_kiln.simulator.engine import Start
 from vllm_kiln.simulator.gpu import COMPILED_AT_RUN_TIME, DriverError, find_refusal
-from vllm_kiln.simulator.inside.options import OWN_CODE
 from vllm_kiln.simulator.inside.stand_ins import StubModule
 
 # What a function that was left out says when it is called.
@@ -51,7 +50,6 @@ class Trial:
     left_out: tuple[str, ...]
     # vLLM turned down the whole model, with the options as they were given.
     is_refused: bool
-    has_own_code: bool
     # An earlier start that stopped before its towers had run. This one is without them.
     with_towers: Start | None = None
 
@@ -169,12 +167,13 @@ def _judge_ending(trial: Trial, is_explained: bool) -> Iterator[Finding]:
 def _list_unchecked(trial: Trial) -> Iterator[str]:
     answer = trial.start.answer
     for topic, options in answer.get("put_back", {}).items():
-        if topic != OWN_CODE or trial.has_own_code:
-            yield f"{topic} ({', '.join(options)})"
+        yield f"{topic} ({', '.join(options)})"
+    if answer.get("lacks_headers"):
+        yield "which of its layers are quantised (its weights' headers are not at hand, so vLLM took all to be)"
     if trial.start.lacks_towers:
         yield "its vision and audio towers"
     elif answer.get("made_up_processor"):
-        yield "its own tokenizer and processor (made-up ones fed its towers)"
+        yield "its own tokenizer and processor (made-up ones fed its towers, with no video)"
 
 
 def judge(trial: Trial) -> tuple[ModelResult, list[Finding]]:

@@ -96,11 +96,19 @@ def _cut_lists(config: Config, count: int, kept: int) -> Config:
     return cut
 
 
-def shrink(config: Config, quantisation: object = None, fewest: int = _FEWEST) -> tuple[Config, int | None]:
-    """Cut it down, and say how many layers are left. No layer changes its number, so what names one stays true."""
+def shrink(
+    config: Config, quantisation: object = None, fewest: int = _FEWEST, text_layers: int | None = None
+) -> tuple[Config, int | None]:
+    """Cut it down, and say how many layers are left. No layer changes its number, so what names one stays true.
+
+    `text_layers` is for a language part that does not state its own count.
+    """
     quantisation = [config.get("quantization_config"), quantisation]
     if part := next((part for part in _TEXT_PARTS if isinstance(config.get(part), dict)), None):
-        shrunk, kept = shrink(config[part], quantisation, fewest)
+        text = config[part]
+        if text_layers and not text.keys() & {*_COUNTS, *_TEXT_PARTS}:
+            text = text | {"num_hidden_layers": text_layers}
+        shrunk, kept = shrink(text, quantisation, fewest, text_layers)
         return config | {part: shrunk}, kept
     key = next((key for key in _COUNTS if type(config.get(key)) is int and 0 < config[key] <= 1000), None)
     if key is None:

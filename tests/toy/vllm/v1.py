@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +26,9 @@ class EngineArgs(SimpleNamespace):
     def create_model_config(self):
         if read_config(self.model).get("model_type") == "unheard_of":
             raise ValueError("Model architectures ['UnheardOf'] are not supported for now.")
+        # Like some parts of vLLM, it does not ask before it runs what it finds.
+        for code in Path(self.model).glob("*.py"):
+            runpy.run_path(str(code))
         if "auto_map" in read_config(self.model) and not self.trust_remote_code:
             raise ValueError("Please pass the argument `trust_remote_code=True` to allow custom code to be run.")
         flags = {"is_multimodal_model": False, "is_encoder_decoder": False}

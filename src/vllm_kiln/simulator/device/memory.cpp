@@ -11,6 +11,8 @@ namespace {
 
 // Hosts read back indices and flags, which are small. Copying weights and caches would only fill RAM.
 constexpr size_t kLargestWrite = 4 << 20;
+// Images and their masks come from pinned memory, and a tower lays out its work by them.
+constexpr size_t kLargestUpload = 256 << 20;
 constexpr size_t kGranule = 2 << 20;
 // A few layers of a model that is meant for many GPUs can outgrow one. Whether a model fits is not judged here.
 constexpr size_t kMostGpusWorth = 16;
@@ -99,7 +101,8 @@ ENTRY cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* all, const voi
 }
 
 ENTRY cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
-  if (bytes <= kLargestWrite || type_of(to) != cudaMemoryTypeDevice) memmove(to, from, bytes);
+  size_t largest = type_of(from) == cudaMemoryTypeHost ? kLargestUpload : kLargestWrite;
+  if (bytes <= largest || type_of(to) != cudaMemoryTypeDevice) memmove(to, from, bytes);
   return cudaSuccess;
 }
 

@@ -9,10 +9,9 @@ from typing import Any, NoReturn
 
 # Options that go back to their defaults, by what is therefore not checked.
 SEVERAL_GPUS = "the work of several GPUs"
-OWN_CODE = "the model's own Python code"
+OWN_CODE = "the model's own Python code, which is not beside its config"
 _PUT_BACK = {
     SEVERAL_GPUS: r"(?!.*parallel_draft).*(parallel|distributed|all2all|eplb|dbo|ubatch|elastic_ep).*|nnodes|node_rank",
-    OWN_CODE: r"trust_remote_code",
     "the loading of weights": r"load_format|model_loader_extra_config|download_dir|hf_config_path|(code_)?revision",
     "what leaves the GPU": r".*(transfer_config|events_config|offload).*|otlp_.*|collect_.*traces|profiler_config",
     "the handling of text": r"tokenizer(_mode|_revision)?|reasoning_(parser.*|config)",

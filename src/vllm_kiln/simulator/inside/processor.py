@@ -1,14 +1,16 @@
 """A made-up tokenizer and processor, for a model with a tower of which only the config is at hand."""
 
 import importlib
+import inspect
 import json
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_TOKEN = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_TOKEN = re.compile(r"<[^<>]+>|\[[A-Z_]+\]|\]<\][\w ]+\[>\[")
 _TOKEN_KEY = re.compile(r"(\w+)_token_(id|index)")
+_VOCABULARY = re.compile(r"^(tokenizer|vocab|tekken)\.|tiktoken")
 _KINDS = ("image", "video", "audio")
 # A processor's setting, by the key of the config that must agree with it. The rest keep Transformers' defaults.
 _SETTINGS = {
@@ -29,7 +31,19 @@ def _list_placeholders(model_config: Any) -> dict[str, list[str]]:
     return placeholders
 
 
-def _name_tokens(config: Any, placeholders: dict[str, list[str]]) -> tuple[dict[str, str], dict[int, str]]:
+def _read_default_tokens(model_type: str) -> dict[str, str]:
+    """Read the tokens that Transformers' processor for this type looks for, by their roles."""
+    name = importlib.import_module("transformers.models.auto.processing_auto").PROCESSOR_MAPPING_NAMES.get(model_type)
+    processor = getattr(importlib.import_module("transformers"), name or "", None)
+    parameters = inspect.signature(processor).parameters.values() if processor else ()
+    return {
+        each.name: each.default for each in parameters if each.name.endswith("_token") and type(each.default) is str
+    }
+
+
+def _name_tokens(
+    config: Any, placeholders: dict[str, list[str]], defaults: dict[str, str]
+) -> tuple[dict[str, str], dict[int, str]]:
     """Give each token that the config numbers a text, by its role and by its number."""
     known = [token for tokens in placeholders.values() for token in tokens]
     numbers = {
@@ -41,15 +55,16 @@ def _name_tokens(config: Any, placeholders: dict[str, list[str]]) -> tuple[dict[
     by_number: dict[int, str] = {}
     for role, number in numbers.items():
         fitting = [token for token in known if role in token and token not in by_number.values()]
-        by_number.setdefault(number, fitting[-1] if fitting else f"<{role}>")
+        by_number.setdefault(number, fitting[-1] if fitting else defaults.get(f"{role}_token", f"<{role}>"))
     return {f"{role}_token": by_number[number] for role, number in numbers.items()}, by_number
 
 
-def _write_tokenizer(folder: Path, model_config: Any) -> None:
+def _write_tokenizer(folder: Path, model_config: Any, missed: list[str]) -> None:
     tokenizers = importlib.import_module("tokenizers")
     placeholders = _list_placeholders(model_config)
-    roles, by_number = _name_tokens(model_config.hf_config, placeholders)
-    unnumbered = {token for tokens in placeholders.values() for token in tokens} - {*by_number.values()}
+    defaults = _read_default_tokens(model_config.hf_config.model_type)
+    roles, by_number = _name_tokens(model_config.hf_config, placeholders, defaults)
+    unnumbered = {*defaults.values(), *missed}.union(*placeholders.values()) - {*by_number.values()}
     special = [*by_number.values(), *sorted(unnumbered)]
     others = [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), *sorted(unnumbered)]
     count = max(len(others) + len(by_number), max(by_number, default=0) + 1)
@@ -85,12 +100,12 @@ def _write_processor(folder: Path, config: Any) -> None:
     (folder / "preprocessor_config.json").write_text(json.dumps(settings | _borrow_image_processor(config.model_type)))
 
 
-def make_up_missing_files(folder: Path, model_config: Any) -> bool:
-    """Say whether any were missing."""
-    has_tokenizer = any(folder.glob("tokenizer*"))
+def make_up_missing_files(folder: Path, model_config: Any, tokens: list[str]) -> bool:
+    """Say whether any were missing. `tokens` are those that an earlier start looked for in vain."""
+    has_tokenizer = any(_VOCABULARY.search(file.name) for file in folder.iterdir())
     has_processor = any(folder.glob("*processor_config.json"))
     if not has_tokenizer:
-        _write_tokenizer(folder, model_config)
+        _write_tokenizer(folder, model_config, tokens)
     if not has_processor:
         _write_processor(folder, model_config.hf_config)
     return not (has_tokenizer and has_processor)

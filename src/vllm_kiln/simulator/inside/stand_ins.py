@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import math
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -118,6 +119,21 @@ def allow_forks() -> None:
     cuda = importlib.import_module("torch.cuda")
     cuda.init()
     vars(cuda)["_is_in_bad_fork"] = lambda: False
+
+
+def lend_headers(fetch: Callable[[str], dict[str, Any] | None], answer: dict[str, Any]) -> None:
+    """vLLM reads in the weights' headers which layers are quantised. There are no weights here, so vllm-kiln tells."""
+    name = "get_safetensors_params_metadata"
+
+    def read_headers(model: object, **_: object) -> dict[str, Any]:
+        headers = fetch(str(model))
+        if headers is None and ".quantization." in sys._getframe(1).f_globals["__name__"]:
+            answer["lacks_headers"] = True
+        return headers or {}
+
+    for module in [module for known, module in sys.modules.items() if known.startswith("vllm.")]:
+        if name in vars(module):
+            setattr(module, name, read_headers)
 
 
 def inspect_models_here() -> None:

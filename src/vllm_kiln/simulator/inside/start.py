@@ -23,7 +23,7 @@ def _watch_towers(model: Any, answer: Table) -> None:
     embed = model.embed_multimodal
 
     def embed_with_values(*arguments: object, **options: object) -> object:
-        with computing_small_tensors():
+        with computing_small_tensors(media=(arguments, options)):
             embeddings = embed(*arguments, **options)
         answer["tower_ran"] = True
         return embeddings
@@ -62,25 +62,32 @@ def _read_model(options: Any, ask: Callable[[Table], Table], job: Table, answer:
     answer["has_towers"] = bool(wanted)
     media = wanted if job["towers"] else []
     speculation = serve_options.read_speculation(options)
-    layer_types = getattr(whole.hf_text_config, "layer_types", None)
-    files = ask({"speculation": speculation, "layer_types": layer_types, "needs_processor": bool(media)})
+    layers = {"layers": "num_hidden_layers", "layer_types": "layer_types"}
+    facts = {key: getattr(whole.hf_text_config, name, None) for key, name in layers.items()}
+    files = ask({"speculation": speculation, "needs_processor": bool(media), **facts})
     answer["stage"] = "preparing"
     options.model = files["model"]
     serve_options.use_draft(options, files["draft"])
     if not job["as_given"]:
         serve_options.shorten(options, whole)
+    if media and make_up_missing_files(Path(options.model), whole, job["tokens"]):
+        answer["made_up_processor"] = True
+        # One tower takes both, and a video needs more of the processor's true settings.
+        media = [kind for kind in media if kind != "video" or "image" not in media]
     if whole.is_multimodal_model:
         serve_options.limit_media(options, media)
-    if media:
-        answer["made_up_processor"] = make_up_missing_files(Path(options.model), whole)
 
 
 def start(parser: Any, job: Table, ask: Callable[[Table], Table], answer: Table) -> None:
     options = serve_options.parse(parser, job["model"], job["options"], job["cwd"])
     answer["stage"] = "preparing"
     answer["put_back"] = serve_options.put_back(parser, options)
+    if options.trust_remote_code and not ask({"trusts_code": True})["has_code"]:
+        options.trust_remote_code = False
+        answer["put_back"][serve_options.OWN_CODE] = ["--trust-remote-code"]
     options.enforce_eager |= job["eager"]
     options.quantization = options.quantization or job["quantization"]
+    stand_ins.lend_headers(lambda folder: ask({"headers_of": folder})["headers"], answer)
     stand_ins.inspect_models_here()
     stand_ins.avoid_cudnn_in_torch()
     stand_ins.tune_no_further()

@@ -1,15 +1,18 @@
 """Values for the host to read, while weights are checked and while a tower lays out an image or a sound.
 
 The simulated GPU's memory is this process's own. So once torch has launched a kernel on small tensors, the CPU can
-write its result in the very place. Large tensors stay as they are, and pass every test.
+write its result in the very place. So it does for what is made of an image or a sound alone, such as a mask, until that
+meets the first weights. Other large tensors stay as they are, and pass every test.
 """
 
 import importlib
 import re
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 _MOST_ELEMENTS = 1 << 16
+_MOST_MEDIA_ELEMENTS = 1 << 26
 _COMPUTES_NOTHING = re.compile(r"(new_)?empty.*|record_stream|_?pin_memory|is_pinned")
 # These learn a size from the GPU, and may refuse the zero that they get.
 _READS_A_SIZE = re.compile(r"unique|nonzero|masked_s|index|repeat_interleave|where|bincount|one_hot")
@@ -20,9 +23,24 @@ _GIVES_ONE = ("all", "max", "amax")
 class Shadow:
     """This repeats torch's small operations on the CPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, media: object) -> None:
         self._torch = importlib.import_module("torch")
         self._trees = importlib.import_module("torch.utils._pytree")
+        # The memory of the large tensors whose values are true.
+        self._known: WeakSet[Any] = WeakSet()
+        self._has_media = media is not None
+        self._note_known(self._list_tensors(self._trees.tree_leaves(media)))
+
+    def _note_known(self, tensors: list[Any]) -> None:
+        self._known.update(tensor.untyped_storage() for tensor in tensors if self._has_media)
+
+    def _can_compute(self, inputs: list[Any], outputs: list[Any]) -> bool:
+        if _are_small([*inputs, *outputs]):
+            return True
+        is_known = all(
+            _are_small([each]) or not each.is_cuda or each.untyped_storage() in self._known for each in inputs
+        )
+        return self._has_media and is_known and _are_small(outputs, _MOST_MEDIA_ELEMENTS)
 
     def _list_tensors(self, value: object) -> list[Any]:
         if isinstance(value, list | tuple):
@@ -92,19 +110,20 @@ class Shadow:
         outputs = self._list_tensors(result)
         if not (is_on_gpu or any(tensor.is_cuda for tensor in outputs)):
             return result
-        if not _are_small([*inputs, *outputs]):
+        if not self._can_compute(inputs, outputs):
             return self._guess(op, result)
         # The CPU lacks some data types, and may refuse what no kernel has written.
         with suppress(RuntimeError, IndexError, ValueError):
             if op._schema.is_mutable:
                 self._run_on_cpu(op, arguments, options)
             elif not outputs or _find_storages(outputs) - _find_storages(inputs):
-                return self._trees.tree_map(self._take_over, result, self._run_on_cpu(op, arguments, options))
+                result = self._trees.tree_map(self._take_over, result, self._run_on_cpu(op, arguments, options))
+                self._note_known(self._list_tensors(result))
         return result
 
 
-def _are_small(tensors: list[Any]) -> bool:
-    return all(tensor.numel() <= _MOST_ELEMENTS for tensor in tensors)
+def _are_small(tensors: list[Any], most: int = _MOST_ELEMENTS) -> bool:
+    return all(tensor.numel() <= most for tensor in tensors)
 
 
 def _find_storages(tensors: list[Any]) -> set[int]:
@@ -112,9 +131,9 @@ def _find_storages(tensors: list[Any]) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in tensors}
 
 
-def computing_small_tensors() -> Any:
-    """Make a context in which torch's small results are true."""
-    shadow = Shadow()
+def computing_small_tensors(media: object = None) -> Any:
+    """Make a context in which torch's small results are true, and those that follow from `media` alone."""
+    shadow = Shadow(media)
 
     class Mode(importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode):  # type: ignore[misc]
         # torch asks this, and would otherwise turn torch.compile off in the context.

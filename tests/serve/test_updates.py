@@ -358,6 +358,7 @@ def test_setups_whole_line_is_rehearsed_with_its_driver_and_again_by_a_later_ins
     order = partial(InstallOptions, profile=machine.profile, venv=site.venv)
     outcome, _ = carry_out(site.cache, Goal(machine, None, [wanted]), plan, order, None)
     assert (outcome.ok, outcome.is_ready, drivers) == (True, False, ["13.2"])
+    assert outcome.rehearsal.subject == str(site.venv)
     [first] = verdicts.pop("heard")
     assert (first.serve_options, first.variables, str(first.folder)) == (line.options.words, {"FAST": "1"}, wanted.name)
     assert make_ready(site.cache, site.order(site.new), None).is_ready

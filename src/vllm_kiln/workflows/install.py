@@ -168,6 +168,7 @@ def make_ready(
                 message = "No model was started, since the wheel is for some models only, and none was named."
                 findings.append(Finding.warning("not-rehearsed", message, "Run it again with --update --model MODEL."))
         findings = sort_by_severity(_name_folder(finding, environment.prefix, order.venv) for finding in findings)
+        rehearsal = rehearsal and rehearsal.model_copy(update={"subject": str(order.venv)})
         outcome = Outcome(system, findings, rehearsal)
         if in_place := outcome.ok or staged.is_first:
             # A model that does not start would stand in the way of every update.

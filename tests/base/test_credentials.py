@@ -47,6 +47,10 @@ def test_the_value_goes_and_all_else_stays(form):
     [
         ("{'api_key': ['one', 'two'], 'port': 80}", "{'api_key': [***], 'port': 80}"),
         ("password='two words, and a \\' in it' ok", "password='***' ok"),
+        (
+            "AccountKey=hunter2 OTEL_EXPORTER_OTLP_HEADERS=x-key=hunter2",
+            "AccountKey=*** OTEL_EXPORTER_OTLP_HEADERS=***",
+        ),
         ("hf_token='cut off", "hf_token='***"),
         (f"401 for hf_{'aB3' * 11}x.", "401 for ***."),
         (f"ghp_{'a1' * 18} nvapi-{'x_' * 30} sk-{'Z9' * 24}", "*** *** ***"),

@@ -155,7 +155,7 @@ def test_no_gpu_names_the_cause(root):
     write_driver(root / "lib", status=CRASHES)
     assert "crashed" in refusal(root)
     write_driver(root / "lib", status=VERSION_MISMATCH)
-    assert "version mismatch" in refusal(root)
+    assert "version mismatch" in refusal(root) and "Reboot" in refusal(root)
     write_files(root, {"sys/class/dmi/id/product_name": "NVIDIA_DGX_Spark\n"})
     assert "dist-upgrade" in refusal(root, "aarch64")
 

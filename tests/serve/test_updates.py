@@ -24,8 +24,9 @@ from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.findings import Finding
 from vllm_kiln.base.progress import Reporter, reporting_to
 from vllm_kiln.cache.checksums import fingerprint_tree
-from vllm_kiln.cli.install import install
+from vllm_kiln.cli.install import install, write_lines
 from vllm_kiln.cli.serve import describe_outcome
+from vllm_kiln.diagnose.system import System
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.host.gpu import detect_hardware
 from vllm_kiln.models.options import ServeOptions
@@ -33,7 +34,7 @@ from vllm_kiln.records.rehearsal import ModelResult, Rehearsal
 from vllm_kiln.serve.generations import Generations
 from vllm_kiln.serve.install import InstallOptions, require_room_for, staging
 from vllm_kiln.serve.pylock import read_locked
-from vllm_kiln.serve.record import InstallRecord, read_record
+from vllm_kiln.serve.record import RECORD, InstallRecord, ServedModel, read_record
 from vllm_kiln.simulator.models import open_models
 from vllm_kiln.toolchain.pypi import DiskFullError
 from vllm_kiln.workflows.install import Outcome, make_ready
@@ -411,6 +412,22 @@ def test_deleting_the_wrong_generation_does_not_cost_the_other(site):
     assert read_state(site.venv) == "new"
 
 
-def test_an_environment_for_another_gpu_than_the_machines_is_not_called_ready():
-    outcome = Outcome(None, [Finding.warning("other-gpu", "The checks are for another GPU.")])
-    assert (outcome.ok, outcome.is_ready) == (True, False)
+@pytest.mark.parametrize("warning", ["other-gpu", "no-gpu", "gpus-hidden", "wsl-too-old", "packages-overlap"])
+def test_an_environment_is_not_called_ready_on_a_machine_that_is_likely_to_fail(warning):
+    outcome = Outcome(None, [Finding.warning(warning, "")])
+    assert (outcome.ok, outcome.is_ready, Outcome(None, [Finding.note(warning, "")]).is_ready) == (True, False, True)
+
+
+@pytest.mark.parametrize(("profile", "room"), [("ampere", ""), ("spark", " --gpu-memory-utilization 0.8")])
+def test_install_prints_the_recorded_lines_and_leaves_room_in_a_shared_memory(tmp_path, profile, room):
+    system = System(None, detect_hardware(), {}, find_profile(profile))
+    assert write_lines(system, tmp_path, []) == [f"vllm serve MODEL{room}"]
+    models = [
+        ServedModel(name="org/a", line=("--api-key", "***"), variables={"FAST": "1"}),
+        ServedModel(name="org/b", options=("--dtype", "half")),
+    ]
+    write_files(tmp_path, {RECORD: InstallRecord(wheel="", profile=system.profile, models=models).model_dump_json()})
+    assert write_lines(system, tmp_path, []) == [
+        'FAST=1 vllm serve org/a --api-key "${VLLM_API_KEY:?}"',
+        f"vllm serve org/b{room} --dtype half",
+    ]

@@ -3,6 +3,7 @@
 import json
 import shlex
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -60,11 +61,20 @@ variants:
       rtx_5090: {extra_args: [--only-in-the-image], install: {pip: false}}
   other: {model_id: Else/Small-Huge, vram_minimum_gb: 80}
 """
+PLUGGED = """
+model: {model_id: Org/Plugged, base_env: {VLLM_USE_QUICK: 1}}
+dependencies: [{command: uv pip install quick}]
+features:
+  tools: {args: [--enable-auto-tool-choice, --tool-parser-plugin, tools.py, --tool-call-parser, own]}
+  reasoning: {args: [--reasoning-parser-plugin, reasoning.py, --reasoning-parser, own]}
+variants: {default: {}}
+"""
 
 
 @pytest.fixture(scope="module")
 def origin(tmp_path_factory):
-    write_files(tree := tmp_path_factory.mktemp("source"), {"recipes/models/Org/Small.yaml": RECIPE})
+    recipes = {"recipes/models/Org/Small.yaml": RECIPE, "recipes/models/Org/Plugged.yaml": PLUGGED}
+    write_files(tree := tmp_path_factory.mktemp("source"), recipes)
     return Origin("0.36.0", lambda name: SOURCE.get(name, ""), tree, None, None)
 
 
@@ -144,8 +154,67 @@ def test_a_recipe_of_another_form_is_passed_over(tmp_path, warnings_offline):
 
 
 def test_the_recipes_least_memory_counts_and_its_smaller_copies_are_named(ask):
-    _, findings = ask("rtx5090", SMALL, name="Else/Small-Huge")
+    _, findings = ask("rtx5090", {"model_type": "qwen3"}, name="Else/Small-Huge")
     assert "smaller copies: Org/Small. It would fit on 4 of these GPUs" in findings["model-too-large"].remedy
+
+
+def test_a_recipes_figure_that_the_config_contradicts_refuses_nothing(ask):
+    line, findings = ask("rtx5090", SMALL, name="Else/Small-Huge")
+    assert line and "may not fit" in findings["model-barely-fits"].message
+
+
+@pytest.mark.parametrize(
+    ("options", "packages", "line"),
+    [
+        ("", [], "vllm serve org/plugged"),
+        (
+            "--reasoning-parser-plugin p.py",
+            [],
+            "vllm serve org/plugged --reasoning-parser own --reasoning-parser-plugin p.py",
+        ),
+        ("", ["Quick>=2"], "VLLM_USE_QUICK=1 vllm serve org/plugged"),
+    ],
+)
+def test_what_needs_a_file_or_a_package_that_is_not_there_is_left_out(ask, options, packages, line):
+    assert str(ask("rtx5090", SMALL, options, "org/plugged", requirements=packages)[0]) == line
+
+
+@pytest.mark.parametrize(
+    ("card", "config", "most"),
+    [
+        ("rtx5090", FP8_27B, "16"),
+        ("rtx5090", SMALL | {"mamba_n_heads": 128, "mamba_d_head": 64, "mamba_d_state": 256}, "128"),
+        ("rtx5090", SMALL, ""),
+        ("rtx5090", SMALL | {"linear_num_value_heads": 4, "full_attention_interval": 2}, ""),
+    ],
+)
+def test_a_hybrid_model_is_sent_no_more_requests_than_there_is_room_for_the_states_of(ask, card, config, most):
+    assert ask(card, config)[0].options.get("max-num-seqs") == most
+
+
+@pytest.mark.parametrize(
+    ("card", "share"), [("pro6000", ""), ("A100 40GB", ""), ("rtx5090", "0.95"), ("A100 29GB", None)]
+)
+def test_a_release_that_takes_a_fixed_share_is_given_more_where_that_is_needed(origin, warnings_offline, card, share):
+    source = SOURCE | {"vllm/config/cache.py": "gpu_memory_utilization: float = Field(default=0.92, gt=0, le=1)"}
+    older = replace(origin, read=lambda name: source.get(name, ""))
+    line, _ = answer(older, card, Wanted("org/model", {"config.json": FP8_27B}))
+    assert (line and line.options.get("gpu-memory-utilization")) == share
+
+
+def test_float32_takes_twice_the_memory(ask):
+    config = SMALL | {"num_hidden_layers": 500}
+    assert [bool(ask("rtx3090", config, options)[0]) for options in ("", "--dtype float32")] == [True, False]
+
+
+@pytest.mark.parametrize(("options", "is_named"), [("", True), ("--trust-remote-code", False)])
+def test_a_model_with_its_own_code_is_named_before_the_wait(ask, options, is_named):
+    _, findings = ask("rtx5090", SMALL | {"auto_map": {"AutoConfig": "mine.Config"}}, options)
+    assert ("model-has-own-code" in findings) == is_named
+
+
+def test_the_start_of_a_secret_options_name_hides_its_value_too(ask):
+    assert str(ask("rtx5090", SMALL, "--hf-tok hunter2")[0]).endswith('--hf-tok "${HF_TOKEN:?}"')
 
 
 @pytest.mark.parametrize(
@@ -160,6 +229,8 @@ def test_the_recipes_least_memory_counts_and_its_smaller_copies_are_named(ask):
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "", "--with vllm-bnb-plugin"),
         ({"quantization_config": {"quant_method": "Auto-Round"}}, "", None),
         ({}, "-tp 2", "--nnodes 2"),
+        ({}, "--quantization exl3", "--vllm latest"),
+        ({}, "--quantization None", None),
     ],
 )
 def test_what_this_vllm_or_machine_lacks_is_refused_with_what_would_work(ask, changes, options, remedy):
@@ -180,12 +251,12 @@ def test_a_plugin_may_bring_an_architecture(ask, package, severity):
         ("rtx3090", "", None),
         ("RTX 5080", "", None),
         ("Orin 32GB", "", None),
-        ("rtx3090", "-tp 2", "--max-model-len auto -tp 2"),
+        ("rtx3090", "-tp 2", "--max-model-len auto --max-num-seqs 128 -tp 2"),
         ("rtx3090", "--cpu-offload-gb 10", "--max-model-len auto --cpu-offload-gb 10"),
         ("pro6000", "--gpu-memory-utilization 0.25", None),
-        ("A100 40GB", "", "--max-model-len auto"),
-        ("RTX 3060+RTX 3060+RTX 3060", "", "--pipeline-parallel-size 3 --max-model-len auto"),
-        ("rtx3090+rtx5090", "--max-model-len 8k", "--tensor-parallel-size 2 --max-model-len 8k"),
+        ("A100 40GB", "", "--max-model-len auto --max-num-seqs 64"),
+        ("RTX 3060+RTX 3060+RTX 3060", "", "--pipeline-parallel-size 3 --max-model-len auto --max-num-seqs 32"),
+        ("rtx3090+rtx5090", "--max-model-len 8k", "--tensor-parallel-size 2 --max-num-seqs 128 --max-model-len 8k"),
     ],
 )
 def test_29_gib_go_where_they_fit(ask, card, options, added):

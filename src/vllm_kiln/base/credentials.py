@@ -13,7 +13,7 @@ _QUOTE = r"""(?:\\{0,3}["'])"""
 # The last word of a secret's name, and what parts the name from its value.
 _NAME_END = re.compile(
     r"(?P<word>token|secret|passw(?:or)?d|passphrase|authorization|cookie|bearer"
-    r"|api[ _-]?keys?|(?:access|secret|private|license|master|auth)[_-]?key)"
+    r"|api[ _-]?keys?|(?:access|secret|private|license|master|auth|account)[_-]?key|otlp\w{0,9}_headers)"
     rf"(?:(?P<assigns>{_QUOTE}\]? ?[:=] ?|=| ?[:=] ?(?=\[?b?{_QUOTE}))|(?P<labels> ?: ++| = )"
     rf"|(?P<lists>{_QUOTE},\s{{0,80}}+(?=b?{_QUOTE}))|(?P<space>[ \t]++(?:\\\r?\n\s*+)?))",
     re.IGNORECASE,

@@ -29,6 +29,7 @@ from vllm_kiln.cli.serve import (
     list_serve_commands,
     resolve_venv,
 )
+from vllm_kiln.diagnose.system import System
 from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.gpu import find_target
 from vllm_kiln.models.hub import name_for_serving
@@ -45,6 +46,7 @@ from vllm_kiln.sources.commits import UPSTREAM
 from vllm_kiln.sources.official import fetch_named_wheel
 from vllm_kiln.workflows.editable import EditableRequest, install_editable
 from vllm_kiln.workflows.install import KernelOptions, Outcome, make_ready, roll_back
+from vllm_kiln.workflows.setup.machine import Machine
 
 # Those of `build`'s options that --editable takes too.
 _FOR_EDITABLE = (
@@ -64,19 +66,28 @@ def _choose_profile(wheel: WheelNeeds, name: str | None) -> Profile:
     return wheel.lock.profile
 
 
-def _write_line(model: Model | None, options: Sequence[str]) -> str:
-    """Write the line as it is rehearsed."""
-    needed = ServeOptions.parse(["--quantization", model.quantization] if model and model.quantization else [])
-    name = name_for_serving(model.name) if model and not model.name.startswith(SAMPLE) else "MODEL"
-    return (needed | ServeOptions.parse(options)).format_command(name)
+def write_lines(system: System, venv: Path, models: Sequence[Model]) -> list[str]:
+    """Write the lines that were rehearsed: those of the named models, or else those of earlier installs."""
+    room = Machine.describe_for(system.profile, system.hardware).leave_room() if system.profile else ServeOptions()
+    lines = []
+    for model in models:
+        needed = ["--quantization", model.quantization] if model.quantization else []
+        name = "MODEL" if model.name.startswith(SAMPLE) else name_for_serving(model.name)
+        lines.append((room | ServeOptions.parse(needed) | ServeOptions.parse(model.serve_options)).format_command(name))
+    record = None if models else read_record(venv)
+    for served in record.models if record else ():
+        options = ServeOptions.parse(served.line) if served.line else room | ServeOptions.parse(served.options)
+        lines.append(options.format_command(served.name, served.variables))
+    return lines or [room.format_command("MODEL")]
 
 
-def _report(outcome: Outcome, venv: Path, lines: Sequence[str], json: bool, passed: str = READY) -> NoReturn:
+def _report(outcome: Outcome, venv: Path, models: Sequence[Model], json: bool, passed: str = READY) -> NoReturn:
     rehearsed = outcome.rehearsal.findings if outcome.rehearsal else ()
     findings = sort_by_severity([*outcome.findings, *(found for found in rehearsed if found.severity != "note")])
     print_examination(outcome.system, findings, json, venv=venv, in_place=outcome.in_place, ready=outcome.is_ready)
     if not json:
-        say(describe_outcome(outcome, venv, list_serve_commands(venv, lines), passed))
+        commands = list_serve_commands(venv, write_lines(outcome.system, venv, models))
+        say(describe_outcome(outcome, venv, commands, passed))
     raise Exit(0 if outcome.ok else 1)
 
 
@@ -152,7 +163,7 @@ def install(
         _refuse_with("--rollback", choices | {"--profile": profile, "--torch-index": torch_index, "--": serve_options})
         with reporting():
             earlier = roll_back(folder)
-        _report(earlier, folder, [_write_line(None, ())], json, "It is back as it was. To serve:")
+        _report(earlier, folder, (), json, "It is back as it was. To serve:")
     if locked:
         _refuse_with("--locked", {"--with": requirements, "an extra": extras, "--python": python})
     kernels = None if no_kernels else KernelOptions(flashinfer_index, jobs)
@@ -197,5 +208,4 @@ def install(
             outcome = install_wheel(path, lock.record.profile if lock and profile is None else None, lock)
     if not outcome:
         _report_refresh(refreshed.changed, folder, json)
-    lines = [_write_line(each, each.serve_options) for each in models] or [_write_line(None, ())]
-    _report(outcome, folder, lines, json)
+    _report(outcome, folder, models, json)

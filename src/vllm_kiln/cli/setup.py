@@ -77,7 +77,7 @@ def _describe_plan(goal: Goal, plan: Plan) -> dict[str, object]:
     return {
         "models": [_describe_line(line) for line in plan.lines] if goal.models or goal.earlier else [],
         "profile": goal.machine.profile.name,
-        "driver_cuda": goal.machine.driver,
+        "driver_cuda": str(goal.machine.driver),
         "vllm": plan.origin.version,
         "route": plan.advice.route,
         "reason": plan.advice.reason,

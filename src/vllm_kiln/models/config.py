@@ -34,6 +34,11 @@ _EXPERT_TYPE = re.compile(r"moe|mixtral|gpt_?oss|deepseek|dbrx|llama4")
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    if not path.exists() and path.with_name("params.json").exists():
+        message = f"{path.parent} is in Mistral's own format, which vLLM can serve and vllm-kiln cannot read."
+        raise InputError(
+            message, "Leave the model out: a whole wheel serves it. Or give a copy that has a config.json."
+        )
     if not path.exists():
         raise InputError(f"{path} does not exist.", _REMEDY)
     if not path.is_file() or path.stat().st_size > MAX_CONFIG_BYTES:

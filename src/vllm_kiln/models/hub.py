@@ -75,7 +75,10 @@ def _explain(error: Exception, name: str, file: str) -> KilnError:
     if isinstance(error, errors.GatedRepoError):
         return InputError(f"{name} is gated on Hugging Face.", f"Accept its terms on its page there, then {token}.")
     if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-        return InputError(f"{name} on Hugging Face has no {file}.", "Choose a copy in the format of Transformers.")
+        return InputError(
+            f"{name} on Hugging Face has no {file}.",
+            "Choose a copy in the format of Transformers, or leave it out for a whole wheel.",
+        )
     if file == CONFIG and status in (401, 403, 404):
         message = f"{unknown}, and Hugging Face has no such model, or does not let you read it (HTTP {status})."
         return InputError(message, f"Check the name. For a private model, {token}.")

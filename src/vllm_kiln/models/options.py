@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -41,6 +41,8 @@ class ServeOption:
     def secret_variable(self) -> str:
         """This names the shell's variable that stands for its value, if that is a key, a token or the like."""
         name = self.field.rpartition(".")[2] or self.name
+        # vLLM takes the start of an option's name for the whole.
+        name = next((whole for whole in ("hf-token", "api-key") if whole.startswith(name) and len(name) > 3), name)
         if not self.value or redact(example := f"--{name} value") == example:
             return ""
         return "VLLM_API_KEY" if name == "api-key" else re.sub(r"[^A-Z0-9]", "_", name.upper())
@@ -89,8 +91,9 @@ class ServeOptions:
         kept = (option for option in self if not any(other.replaces(option) for other in later))
         return type(self)((*kept, *later))
 
-    def format_command(self, model: str) -> str:
-        return " ".join(["vllm serve", shlex.quote(model), *map(str, self)])
+    def format_command(self, model: str, variables: Mapping[str, str] | None = None) -> str:
+        settings = (f"{name}={shlex.quote(value)}" for name, value in (variables or {}).items())
+        return " ".join([*settings, "vllm serve", shlex.quote(model), *map(str, self)])
 
     def get(self, name: str) -> str:
         return next((option.value for option in reversed(self.options) if option.name == name), "")

@@ -136,6 +136,26 @@ def estimate_kv_cache_gib(config: dict[str, Any]) -> float | None:
     return token * context * PLAIN_BITS / 8 / 2**30 or None
 
 
+def estimate_state_gib(config: dict[str, Any]) -> float:
+    """Estimate what one request keeps in layers of Mamba or linear attention. This is counted high: in float32."""
+    config = _merge_text_parts(config)
+    layers = _get_size(config, "num_hidden_layers", "n_layer")
+    if heads := _get_size(config, "linear_num_value_heads"):
+        key, value = (_get_size(config, f"linear_{kind}_head_dim") or _LINEAR_HEAD_SIZE for kind in ("key", "value"))
+        values = _count_linear_layers(config, layers) * heads * key * value
+    elif isinstance(linear := config.get("linear_attn_config"), dict):
+        values = layers * _get_size(linear, "num_heads") * _get_size(linear, "head_dim") ** 2
+    else:
+        kinds = config.get("hybrid_override_pattern") or config.get("layers_block_type") or config.get("layer_types")
+        mamba = sum(kind in ("M", "mamba") for kind in kinds) if isinstance(kinds, str | list) else 0
+        inner = _get_size(config, "mamba_num_heads", "mamba_n_heads") * _get_size(
+            config, "mamba_head_dim", "mamba_d_head"
+        )
+        inner = inner or _get_size(config, "mamba_expand", "expand") * _get_size(config, "hidden_size")
+        values = (mamba or layers) * inner * _get_size(config, "ssm_state_size", "mamba_d_state", "state_size")
+    return values * 4 / 2**30
+
+
 def can_split_heads(config: dict[str, Any], gpus: int) -> bool:
     """Say whether tensor parallelism can share the heads among so many GPUs."""
     config = _merge_text_parts(config)

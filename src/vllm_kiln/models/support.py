@@ -78,13 +78,15 @@ class Support:
             remedy = f"{_NEWER}. Or let Transformers try it: end the command with -- --model-impl transformers{trust}."
         yield Finding.error("model-unknown-architecture", message, remedy)
 
-    def check_methods(self, files: ModelFiles, name: str) -> Iterator[Finding]:
+    def check_methods(self, files: ModelFiles, name: str, asked: str = "") -> Iterator[Finding]:
+        """`asked` is the user's --quantization."""
         plugin = next((scheme.plugin for scheme in find_schemes(files, name) if scheme.plugin), "")
-        for method in dict.fromkeys(list_methods(files)) if self.methods else ():
+        wanted = [*list_methods(files), *({normalise(asked)} - {"", "none"})]
+        for method in dict.fromkeys(wanted) if self.methods else ():
             if self.methods.isdisjoint([method, _RENAMED.get(method)]) and not method.startswith("modelopt"):
                 other = f"Choose an AWQ, FP8 or NVFP4 copy of the model. {_NEWER}, or add its plugin with --with."
                 yield Finding.error(
                     "model-unknown-method",
-                    f"vLLM {self.vllm} does not have the quantisation method '{method:.40}' of {name}.",
+                    f"vLLM {self.vllm} does not have the quantisation method '{method:.40}' for {name}.",
                     f"Add --with {plugin}, which brings it." if plugin else other,
                 )

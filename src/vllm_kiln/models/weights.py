@@ -17,6 +17,8 @@ _SHARD = re.compile(r"-of-(\d{1,9})\.")
 _LARGEST_POINTER = 1024
 # A recipe's least memory is the weights' gigabytes and a fifth more.
 _GIB_PER_RECIPE_GB = 1e9 / 1.2 / _GIB
+# The count from a config is never this much too low, so a larger figure in a recipe is for more than the weights.
+_MOST_UNDERCOUNT = 1.5
 
 
 @dataclass(frozen=True)
@@ -55,5 +57,7 @@ def measure_weights(
         certain = not (UNSEEN in files and may_lack_sidecar(files, name))
         found.append(Weights(parameters.estimate_gib(bits, shared_memory), "by an estimate from its config", certain))
     if is_all_on_gpu and recipe and recipe.least_gb:
-        found.append(Weights(recipe.least_gb * _GIB_PER_RECIPE_GB, "by an estimate from vLLM's recipe"))
+        gib = recipe.least_gb * _GIB_PER_RECIPE_GB
+        is_plausible = all(gib <= _MOST_UNDERCOUNT * counted.gib for counted in found)
+        found.append(Weights(gib, "by an estimate from vLLM's recipe", is_plausible))
     return max(found, key=lambda weights: weights.gib, default=None)

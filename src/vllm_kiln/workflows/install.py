@@ -30,8 +30,11 @@ from vllm_kiln.simulator.run import Setting, rehearse
 from vllm_kiln.toolchain.pypi import is_disk_full
 from vllm_kiln.workflows.first_start import compile_ahead
 
-# These findings say that a check was not made, or not for this machine.
-_UNDECIDED = ("not-rehearsed", "earlier-model", "other-gpu", "model-size-unknown")
+# These warnings say that a check was not made, or not for this machine, or that the machine is likely to fail.
+_UNDECIDED = (
+    *("not-rehearsed", "earlier-model", "other-gpu", "model-size-unknown"),
+    *("no-gpu", "gpus-hidden", "wsl-too-old", "packages-overlap"),
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,8 @@ class Outcome:
     def is_ready(self) -> bool:
         """Every check passed, and none was left undecided."""
         is_shown = self.rehearsal is None or self.rehearsal.all_start
-        return self.ok and is_shown and not any(found.id in _UNDECIDED for found in (*self.findings, *self.planned))
+        warnings = (found.id for found in (*self.findings, *self.planned) if found.severity == "warning")
+        return self.ok and is_shown and not any(warning in _UNDECIDED for warning in warnings)
 
 
 def _open_system(environment: Environment, profile: Profile | None) -> System:

@@ -12,6 +12,7 @@ from vllm_kiln.gpus.matching import find_device
 from vllm_kiln.gpus.names import spell_card
 from vllm_kiln.gpus.profile import CardSize, Profile
 from vllm_kiln.host.gpu import Hardware, choose_driver, find_target, is_auto, list_visible_gpus
+from vllm_kiln.models.options import ServeOptions
 from vllm_kiln.policy.arch import Arch
 
 _STATED_MEMORY = re.compile(r"(?<![a-z\d])([1-9]\d{0,2}) ?gi?b?\b", re.IGNORECASE)
@@ -19,6 +20,8 @@ _STATED_MEMORY = re.compile(r"(?<![a-z\d])([1-9]\d{0,2}) ?gi?b?\b", re.IGNORECAS
 _USUAL_RESERVE = (0.2, 3)
 _LEAST_RESERVE = (0.1, 2)
 _STEPS = 20
+# A release that takes a fixed share needs that much free, and CUDA itself has some of it.
+_MOST_SHARE = 0.95
 # Of the memory that a Jetson or a Spark is sold with, Linux gets about this much.
 _SHARE_OF_STATED = 0.93
 
@@ -77,6 +80,8 @@ class Machine:
     visible: tuple[str, ...] = ()
     # One card was named, and the user has not said how many there are.
     is_count_open: bool = False
+    # Of a GPU's own memory, what vLLM takes unasked.
+    default_share: float = 1
 
     @classmethod
     def describe_from(
@@ -96,15 +101,27 @@ class Machine:
         is_open = not (present or count or len(cards) > 1 or profile.platform.shared_memory)
         return cls(profile, choose_driver(profile, driver, hardware), tuple(cards), visible, is_open)
 
+    @classmethod
+    def describe_for(cls, profile: Profile, hardware: Hardware) -> Self:
+        cards = _find_cards(profile, profile.name, hardware) or [_imagine_card(profile.members[0], profile.name)]
+        return cls(profile, profile.platform.driver_cuda, tuple(cards))
+
     @property
     def shares_memory(self) -> bool:
         return self.profile.platform.shared_memory
 
     def find_share(self, is_tight: bool) -> float:
         """Find the share of the memory that vLLM may take."""
+        if not self.shares_memory:
+            return max(self.default_share, _MOST_SHARE) if is_tight else self.default_share
         share, gib = _LEAST_RESERVE if is_tight else _USUAL_RESERVE
         free = 1 - max(share, gib / self.cards[0].memory_gib)
-        return max(1, math.floor(round(free * _STEPS, 6))) / _STEPS if self.shares_memory else 1
+        return max(1, math.floor(round(free * _STEPS, 6))) / _STEPS
+
+    def leave_room(self) -> ServeOptions:
+        """Give the option that leaves the CPU its usual part of a shared memory."""
+        share = f"{self.find_share(is_tight=False):g}"
+        return ServeOptions.parse(["--gpu-memory-utilization", share] if self.shares_memory else [])
 
     def choose_devices(self, count: int) -> dict[str, str]:
         """Give the variable that selects the largest GPUs, unless CUDA puts them first anyway."""

@@ -58,8 +58,9 @@ class Plan:
 
 def _check_support(goal: Goal, support: Support, model: Wanted) -> Iterator[Finding]:
     yield from check_limits(model.files, model.name, goal.machine.profile, support.vllm)
-    lacking = list(support.check_methods(model.files, model.name))
-    if not ServeOptions.parse(model.options).matching(_OTHER_ARCHITECTURE):
+    options = ServeOptions.parse(model.options)
+    lacking = list(support.check_methods(model.files, model.name, options.get("quantization")))
+    if not options.matching(_OTHER_ARCHITECTURE):
         lacking += support.check_architecture(model.files, model.name)
     has_plugin = any(not _NO_PLUGIN.search(wanted) for wanted in goal.requirements)
     remedy = "A package from --with may bring it. The rehearsal will show whether one does."
@@ -79,7 +80,7 @@ def write_lines(goal: Goal, origin: Origin) -> tuple[list[ServeLine], list[Findi
         found = list(_check_support(goal, support, model))
         # Advice on memory would mislead, if the model cannot run in any amount of it.
         if not has_errors(found):
-            line, more = write_line(model, goal.machine, origin)
+            line, more = write_line(model, goal.machine, origin, goal.requirements)
             lines.append(line)
             found += more
         refused += [model] if has_errors(found) else []

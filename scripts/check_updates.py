@@ -41,21 +41,23 @@ def check(options: argparse.Namespace) -> bool:
         states[wheel] = describe(options.venv)
     old, new = options.wheels
     chance = random.Random(options.seed)
-    sound = 0
-    for _ in range(options.kills):
+    killed = faults = 0
+    while killed < options.kills:
         moment = chance.uniform(0, seconds)
         with subprocess.Popen([*setup, new], stdout=subprocess.DEVNULL) as process:
             time.sleep(moment)
-            ending = "Killed" if process.poll() is None else "Ended before the kill"
+            is_running = process.poll() is None
             process.kill()
         found = {states[old]: "old", states[new]: "new"}.get(describe(options.venv), "NEITHER")
         seconds = update(new)
         is_new = describe(options.venv) == states[new]
+        ending = "Killed" if is_running else "Ended before the kill"
         print(f"{ending} at {moment:.1f} s: {found}; then {'new' if is_new else 'NOT NEW'} in {seconds:.0f} s.")
-        sound += found != "NEITHER" and is_new
+        killed += is_running
+        faults += found == "NEITHER" or not is_new
         old, new = new, old
-    print(f"{sound} of {options.kills} were sound.")
-    return sound == options.kills
+    print(f"{killed} updates were killed, and {faults} went wrong.")
+    return not faults
 
 
 if __name__ == "__main__":

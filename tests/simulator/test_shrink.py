@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_kiln.simulator.shrink import count_fewest_layers, shrink
+from vllm_kiln.simulator.shrink import count_fewest_layers, renumber, shrink
 
 
 @pytest.mark.parametrize(
@@ -81,3 +81,17 @@ def test_a_list_that_goes_on_over_the_layers_of_token_prediction_keeps_their_ent
 def test_kinds_that_only_the_class_knows_and_layers_that_a_draft_reads_are_kept(layer_types, method, draft, fewest):
     wanted = count_fewest_layers(layer_types, method, draft)
     assert shrink({"llm_config": {"num_hidden_layers": 32}}, None, wanted)[1] == fewest
+
+
+def test_the_layer_that_predicts_further_tokens_keeps_its_own_quantisation():
+    names = [
+        "model.layers.1.mlp",
+        "model.layers.4.mlp",
+        "model.layers.61*",
+        "re:model\\.layers\\.61\\..*",
+        "visual.layers.9",
+    ]
+    assert renumber({"ignore": names}, 61, 4)["ignore"] == [
+        *("model.layers.1.mlp", "model.layers.1004.mlp", "model.layers.4*"),
+        *("re:model\\.layers\\.4\\..*", "visual.layers.9"),
+    ]

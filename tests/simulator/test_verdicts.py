@@ -17,7 +17,8 @@ from vllm_kiln.diagnose.signatures import load_catalogue
 from vllm_kiln.gpus.matching import find_profile
 from vllm_kiln.records.rehearsal import ModelResult
 from vllm_kiln.simulator import blame
-from vllm_kiln.simulator.models import find_draft, open_models
+from vllm_kiln.simulator.inside.options import SIZES
+from vllm_kiln.simulator.models import find_draft, open_models, read_shell_variables
 from vllm_kiln.simulator.run import Setting, rehearse
 
 pytestmark = pytest.mark.skipif(get_host_cpu() != "x86_64", reason="runs x86-64 wheels")
@@ -46,6 +47,11 @@ def report(cache, x86_wheel, rtx, tmp_path_factory):
         make("bad option", "--dtype", "float17"),
         make("secret", "--hf-tokn", "https://me:hunter2@example.com"),
         make("unknown", model_type="unheard_of"),
+        make("other revision", "--revision", "old", model_type="unheard_of"),
+        make("too many requests", "--max-num-seqs", "2000"),
+        make("per cent", "--gpu-memory-utilization", "90"),
+        make("needs a package", toy_imports="timm_of_the_toy"),
+        make("needs a library", toy_imports="vllm._absent"),
         make("own code", auto_map=OWN_CODE),
         make("trusted code", "--trust-remote-code", auto_map=OWN_CODE),
         make("absent code", "--trust-remote-code", auto_map=OWN_CODE | {"AutoModel": "org/other--mine.Model"}),
@@ -55,7 +61,7 @@ def report(cache, x86_wheel, rtx, tmp_path_factory):
         make("checks weights", toy_checks_weights=True),
         make("quantised draft", *draft("sample:awq")),
         make("told later", toy_tells=True),
-        replace(make("variable", toy_tells=True), variables={"TOY_VARIABLE": "set"}),
+        replace(make("variable", toy_tells=True), variables={"VLLM_TOY": "set"}),
     ]
     for name in ("own code", "trusted code", "absent code"):
         (folder / name / "mine.py").write_text(f"print('The code of {name} ran.')")
@@ -71,6 +77,8 @@ def read_told(report, name):
     [
         *((name, "starts") for name in ("two GPUs", "trusted code")),
         *((name, "fails") for name in ("bad option", "unknown", "own code", "too short", "quantised draft")),
+        *((name, "fails") for name in ("too many requests", "per cent", "needs a library")),
+        *((name, "not-shown") for name in ("other revision", "needs a package")),
         *((name, "not-shown") for name in ("crashes", "absent code", "too short when cut", "reads back")),
     ],
 )
@@ -128,6 +136,22 @@ def test_the_command_takes_options_after_two_dashes_and_only_warns_of_what_is_no
     said = " ".join((result.out + result.err).split())
     assert (result.code, "('float16'," in said, "starts 0 of 1" in said) == (0, True, True)
     assert ("not shown" in said, "DOES NOT START" in said) == (True, False)
+
+
+def test_the_shells_settings_and_relative_paths_hold_and_replaced_sizes_are_named(x86_wheel, rtx, tmp_path):
+    told = model(tmp_path, "told", toy_tells=True)
+    (tmp_path / "chat.jinja").touch()
+    words = ("--json", "--", "--chat-template", "chat.jinja", "--max-num-seqs", "64")
+    settings = {"VLLM_TOY": "set"}
+    result = kiln("rehearse", x86_wheel, "-p", rtx, "-m", told, *words, cwd=tmp_path, env=settings)
+    [said] = result.json["models"].values()
+    assert ("'set'," in said["error"], said["unchecked"]) == (True, [f"{SIZES} (--max-num-seqs)"])
+
+
+def test_no_secret_and_no_place_of_the_users_reaches_the_engine(monkeypatch):
+    for name in ("VLLM_BATCH_INVARIANT", "VLLM_API_KEY", "VLLM_CACHE_ROOT", "VLLM_HOST_IP", "VLLM_KILN_CACHE"):
+        monkeypatch.setenv(name, "1")
+    assert read_shell_variables() == {"VLLM_BATCH_INVARIANT": "1"}
 
 
 @pytest.mark.parametrize(("models", "options"), [("sample:dense", "--dtype float16"), ((), ["--dtype", "float16"])])

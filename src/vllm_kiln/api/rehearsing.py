@@ -9,7 +9,7 @@ from vllm_kiln.base.values import ensure_list
 from vllm_kiln.host.gpu import choose_driver, find_target
 from vllm_kiln.records.rehearsal import Rehearsal
 from vllm_kiln.simulator import run
-from vllm_kiln.simulator.models import open_models
+from vllm_kiln.simulator.models import open_models, read_shell_variables
 from vllm_kiln.sources.official import fetch_named_wheel
 
 
@@ -39,5 +39,5 @@ def rehearse(
     target = find_target(profile)
     setting = run.Setting(target, choose_driver(target, driver_cuda), eager, timeout, memory_mib)
     with working(cache_dir, reporter) as cache:
-        opened = open_models(ensure_list(models), list(map(str, serve_options)))
+        opened = open_models(ensure_list(models), list(map(str, serve_options)), read_shell_variables())
         return run.rehearse(cache, fetch_named_wheel(cache, subject, target.cpu), setting, opened)

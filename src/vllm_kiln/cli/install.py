@@ -41,7 +41,7 @@ from vllm_kiln.serve.pylock import Locked, read_locked
 from vllm_kiln.serve.record import read_record
 from vllm_kiln.serve.requirements import split_extras
 from vllm_kiln.serve.wheel import WheelNeeds, read_wheel_needs
-from vllm_kiln.simulator.models import SAMPLE, Model, open_models
+from vllm_kiln.simulator.models import SAMPLE, Model, open_models, read_shell_variables
 from vllm_kiln.sources.commits import UPSTREAM
 from vllm_kiln.sources.official import fetch_named_wheel
 from vllm_kiln.workflows.editable import EditableRequest, install_editable
@@ -187,7 +187,9 @@ def install(
         return make_ready(cache, order, kernels, models=models)
 
     with reporting():
-        models = open_models(model or ([f"{SAMPLE}dense"] if serve_options else []), serve_options)
+        models = open_models(
+            model or ([f"{SAMPLE}dense"] if serve_options else []), serve_options, read_shell_variables()
+        )
         if editable:
             record = read_record(folder)
             target = record.profile if record and profile is None else find_target(profile or "auto")

@@ -128,10 +128,10 @@ def detect_hardware(root: Path = Path("/"), cpu: str | None = None) -> Hardware:
 def advise_on_driver(hardware: Hardware) -> str:
     if hardware.wsl:
         return "Install NVIDIA's driver in Windows, never inside WSL2, then run `wsl --shutdown` there."
-    if "mismatch" in hardware.trouble:
-        return "Reboot, since the driver was updated after its kernel module was loaded."
     if hardware.spark:
         return "Restore the driver with `sudo apt update && sudo apt dist-upgrade`, and reboot."
+    if "mismatch" in hardware.trouble:
+        return "Reboot, since the driver was updated after its kernel module was loaded."
     return "Install NVIDIA's driver (Ubuntu: `sudo ubuntu-drivers install`), or start the container with `--gpus all`."
 
 

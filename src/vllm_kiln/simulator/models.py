@@ -1,6 +1,7 @@
 """The models to rehearse: the user's, or the samples that ship for each kernel family."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,10 @@ from vllm_kiln.simulator.other_files import SETTINGS, list_files
 from vllm_kiln.simulator.shrink import shrink
 
 SAMPLE = "sample:"
+# Ours, secrets, and those that would have a rehearsal reach out or write elsewhere.
+_NOT_OF_THE_ENGINE = re.compile(
+    r"_(KILN|KEY|TOKEN|SECRET|DIR|PATH|ROOT|FILE|FOLDER|HOST|PORT|IP|URL|SERVER|LOGGING|MODELSCOPE|DP)(_|$)"
+)
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,8 @@ class Model:
         return {*named} <= {file.stem for file in folder.glob("*.py")}
 
     def list_lacking_families(self, profile: Profile, subject: Subject) -> tuple[str, ...]:
-        """List the families that a build for this model would keep, and that this wheel leaves out."""
-        needed = find_needed_families(self.files, self.name, profile)
+        """List the families that this model is known to need, and that this wheel leaves out."""
+        needed = find_needed_families(self.files, self.name, profile, in_doubt=False)
         return tuple(name for name in subject.left_out.families if name in needed)
 
 
@@ -106,6 +111,12 @@ def _open_model(name: str) -> Model:
         return read_samples().model(name.lower().removeprefix(SAMPLE))
     config = locate_config(name)
     return Model(name, read_model_files(config), folder=config if config.is_dir() else config.parent)
+
+
+def read_shell_variables() -> dict[str, str]:
+    """Read the user's settings of vLLM, which a server started from the same shell would have too."""
+    given = {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}
+    return {name: value for name, value in given.items() if not _NOT_OF_THE_ENGINE.search(name) and "/" not in value}
 
 
 def open_models(

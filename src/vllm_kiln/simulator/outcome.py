@@ -25,6 +25,7 @@ _NO_SHARED_MEMORY = re.compile(r"(?i)invalid argument|shared memory|out of resou
 _NOT_SHOWN = "not-shown"
 _VLLMS_CHOICE = "This is vLLM's choice of kernel for this GPU. Try other options or another release, or report it."
 _TRY_THE_GPU = "That may be the simulation's doing, so try the real GPU."
+_NEEDS_PACKAGE = "If it needs another package, add that with `vllm-kiln install --with`, and rehearse that environment."
 _NEEDS_FLASHINFER = (
     "It needs an answer from a module of FlashInfer that is not compiled yet. `vllm-kiln install --model MODEL` "
     "compiles that, and a rehearsal in that environment then goes further."
@@ -46,7 +47,7 @@ class Trial:
     circumstances: Circumstances
     start: Start
     layers: int | None
-    # The families that the model may need, and that the wheel was built without.
+    # The families that the model needs, and that the wheel was built without.
     left_out: tuple[str, ...]
     # vLLM turned down the whole model, with the options as they were given.
     is_refused: bool
@@ -131,7 +132,9 @@ def _list_proofs(trial: Trial) -> list[Finding] | None:
     subject = trial.circumstances.subject
     profile = trial.circumstances.profile
     said = start.answer.get("error", "")
-    if _BUILT_WITHOUT in said or (trial.left_out and start.answer.get("stage") in ("building", "starting", "serving")):
+    is_late = start.answer.get("stage") in ("building", "starting", "serving")
+    is_ours = StubModule.__name__ in said or (is_late and blame.may_be_our_doing(start))
+    if _BUILT_WITHOUT in said or (trial.left_out and is_late and not is_ours):
         message = f"{trial.model} needs {' or '.join(trial.left_out) or 'kernels'}, which this wheel was built without."
         remedy = f"Build it: {suggest_build(profile, subject.vllm)} --for-model MODEL"
         return [Finding.error("left-out", message, remedy)]
@@ -139,8 +142,15 @@ def _list_proofs(trial: Trial) -> list[Finding] | None:
         message = f"{trial.model} needs a Triton kernel with more shared memory than this GPU has."
         return [Finding.error("shared-memory", message, _VLLMS_CHOICE, _quote(start))]
     causes = blame.list_causes(start, profile)
-    is_certain = blame.has_certain_cause(causes, has_own_compilers=bool(subject.site_packages))
-    return causes if is_certain or trial.is_refused or blame.is_broken_import(start) else None
+    is_users = bool(subject.site_packages)
+    is_certain = blame.has_certain_cause(causes, has_own_compilers=is_users) or blame.is_broken_import(start, is_users)
+    return causes if is_certain or trial.is_refused else None
+
+
+def _advise_on_stop(start: Start) -> str:
+    if StubModule.__name__ in start.answer.get("error", ""):
+        return _NEEDS_FLASHINFER
+    return _NEEDS_PACKAGE if "ImportError" in start.answer.get("kinds", ()) else _TRY_THE_GPU
 
 
 def _judge_ending(trial: Trial, is_explained: bool) -> Iterator[Finding]:
@@ -154,8 +164,7 @@ def _judge_ending(trial: Trial, is_explained: bool) -> Iterator[Finding]:
         yield Finding.error("engine-stopped", f"With {trial.model}, {_describe_stop(start)}.", log, _quote(start))
     elif not start.finished:
         message = f"It is not shown whether {trial.model} starts: {_describe_stop(start)}."
-        is_stub = StubModule.__name__ in start.answer.get("error", "")
-        remedy = f"{_NEEDS_FLASHINFER if is_stub else _TRY_THE_GPU} {log}"
+        remedy = f"{_advise_on_stop(start)} {log}"
         yield Finding.warning(_NOT_SHOWN, message, remedy, _quote(start))
     elif start.lacks_towers and not is_explained:
         stopped = trial.with_towers

@@ -1,5 +1,6 @@
 """A model's config, cut down to its first layers: as few as still include one of each kind."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,9 @@ _COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _THRESHOLD = re.compile(r"first_k_dense_replace|num_(dense|hash)_layers|moe_(layer_)?start_(index|layer)")
 _PERIOD = re.compile(r"\w+_(interval|period|freq|step|pattern)|layer_group_size")
 _LAYER_IN_NAME = re.compile(r"\b(layers|h)\.(\d{1,4})\b")
+_LAYER_IN_JSON = re.compile(r'("[^"]{0,200}?\blayers\\{0,2}\.)(\d{1,4})\b')
+_OF_A_TOWER = re.compile(r"vis|audio|tower|encoder|mtp")
+_MOST_LAYERS = 1000
 _FEWEST = 2
 # Where a model with towers keeps the config of its language part.
 _TEXT_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
@@ -86,6 +90,18 @@ def count_fewest_layers(layer_types: Sequence[object] | None, speculation: str |
     return max(fewest, _count_to_last_new_kind(layer_types or ()), *(number + 2 for number in read))
 
 
+def renumber(settings: Config, count: int, kept: int) -> Config:
+    """Have names follow the layers that predict further tokens, which vLLM numbers on from the last that is kept."""
+
+    def rename(name: re.Match[str]) -> str:
+        layer = int(name[2])
+        if layer < kept or _OF_A_TOWER.search(name[1]):
+            return name[0]
+        return f"{name[1]}{layer - count + kept if layer >= count else layer + _MOST_LAYERS}"
+
+    return dict(json.loads(_LAYER_IN_JSON.sub(rename, json.dumps(settings))))
+
+
 def _cut_lists(config: Config, count: int, kept: int) -> Config:
     cut = dict(config)
     for key, value in config.items():
@@ -110,7 +126,7 @@ def shrink(
             text = text | {"num_hidden_layers": text_layers}
         shrunk, kept = shrink(text, quantisation, fewest, text_layers)
         return config | {part: shrunk}, kept
-    key = next((key for key in _COUNTS if type(config.get(key)) is int and 0 < config[key] <= 1000), None)
+    key = next((key for key in _COUNTS if type(config.get(key)) is int and 0 < config[key] <= _MOST_LAYERS), None)
     if key is None:
         return config, None
     count = config[key]

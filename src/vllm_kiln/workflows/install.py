@@ -25,7 +25,7 @@ from vllm_kiln.serve.generations import Generations
 from vllm_kiln.serve.install import InstallOptions, Staged, staging
 from vllm_kiln.serve.packages import read_packages
 from vllm_kiln.serve.record import RECORD, ServedModel
-from vllm_kiln.simulator.models import SAMPLE, Model, open_models, read_samples
+from vllm_kiln.simulator.models import SAMPLE, Model, open_models, read_samples, read_shell_variables
 from vllm_kiln.simulator.run import Setting, rehearse
 from vllm_kiln.toolchain.pypi import is_disk_full
 from vllm_kiln.workflows.first_start import compile_ahead
@@ -83,7 +83,7 @@ def _examine(system: System) -> list[Finding]:
 
 
 def open_served(served: ServedModel) -> Model:
-    [model] = open_models([served.name], served.line or served.options, served.variables)
+    [model] = open_models([served.name], served.line or served.options, read_shell_variables() | served.variables)
     return model
 
 

@@ -19,7 +19,7 @@ def make_arg_parser(parser):
         parser.add_argument(f"--{name}", action="store_true")
     for name in (
         *("quantization", "enable-chunked-prefill", "max-model-len", "gpu-memory-utilization", "kv-cache-dtype"),
-        *("linear-backend", "moe-backend", "load-format", "hf-token"),
+        *("linear-backend", "moe-backend", "load-format", "hf-token", "revision", "chat-template"),
     ):
         parser.add_argument(f"--{name}")
     return parser

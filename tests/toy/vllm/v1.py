@@ -35,6 +35,12 @@ class EngineArgs(SimpleNamespace):
         return SimpleNamespace(max_model_len=4096, runner_type="generate", hf_text_config=None, **flags)
 
     def create_engine_config(self, _):
+        if (self.max_num_seqs or 0) > 1000:
+            raise ValueError("max_num_seqs is too large.")
+        if self.chat_template:
+            Path(self.chat_template).read_text()
+        if module := read_config(self.model).get("toy_imports"):
+            __import__(module)
         return self
 
 
@@ -46,7 +52,7 @@ class LLMEngine(LLM):
         draft = read_config(options.speculative_config["model"]) if options.speculative_config else {}
         if config.get("toy_tells"):
             told = (options.dtype, options.tensor_parallel_size, draft.get("num_hidden_layers"))
-            raise RuntimeError(*told, os.environ.get("TOY_VARIABLE"), os.getppid())
+            raise RuntimeError(*told, os.environ.get("VLLM_TOY"), os.getppid())
         engine = cls(options.model, options.max_model_len)
         engine.config = draft | engine.config
         engine.model_config = options.create_model_config()

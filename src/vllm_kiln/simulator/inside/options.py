@@ -2,20 +2,30 @@
 
 import copy
 import importlib
+import os
 import re
 from argparse import Namespace
 from contextlib import chdir
+from pathlib import Path
 from typing import Any, NoReturn
 
 # Options that go back to their defaults, by what is therefore not checked.
 SEVERAL_GPUS = "the work of several GPUs"
 OWN_CODE = "the model's own Python code, which is not beside its config"
+OTHER_CONFIG = "another config than the model's config.json"
 _PUT_BACK = {
     SEVERAL_GPUS: r"(?!.*parallel_draft).*(parallel|distributed|all2all|eplb|dbo|ubatch|elastic_ep).*|nnodes|node_rank",
-    "the loading of weights": r"load_format|model_loader_extra_config|download_dir|hf_config_path|(code_)?revision",
+    "the loading of weights": r"load_format|model_loader_extra_config|download_dir|lora_modules",
+    OTHER_CONFIG: r"hf_config_path|config_format|(code_)?revision",
     "what leaves the GPU": r".*(transfer_config|events_config|offload).*|otlp_.*|collect_.*traces|profiler_config",
     "the handling of text": r"tokenizer(_mode|_revision)?|reasoning_(parser.*|config)",
 }
+# With these values, nothing is set aside.
+_AS_REHEARSED = (("load_format", "dummy"), ("config_format", "hf"), ("revision", "main"))
+# vLLM checks these, and then starts with smaller ones.
+SIZES = "a start with the sizes that were asked for"
+_SIZES = r"max_(model_len|num_seqs|num_batched_tokens)|gpu_memory_utilization|kv_cache_memory_bytes|limit_mm_per_prompt"
+_NAMES_FILE = r".*_(config|path|template|file|dir)"
 _TEXT_BATCH_TOKENS = 1024
 # An image, a sound or a text to embed must fit in one batch.
 _WHOLE_BATCH_TOKENS = 4096
@@ -35,11 +45,29 @@ def make_parser() -> Any:
     return parser
 
 
+def _check_parsers(options: Namespace) -> None:
+    """Have the API server check the names of its parsers, unless a file of the user's would bring one."""
+    given = {name for name, value in vars(options).items() if value}
+    if given & {"enable_auto_tool_choice", "reasoning_parser"} and not any(
+        name.endswith("parser_plugin") for name in given
+    ):
+        checked = copy.deepcopy(options)
+        checked.structured_outputs_config.reasoning_parser = options.reasoning_parser
+        importlib.import_module("vllm.entrypoints.openai.api_server").validate_api_server_args(checked)
+
+
 def parse(parser: Any, model: str, words: list[str], folder: str) -> Namespace:
     """Parse them in the user's folder, since they may name files there."""
     with chdir(folder):
         options: Namespace = parser.parse_args([model, *words])
         importlib.import_module("vllm.entrypoints.cli.serve").validate_parsed_serve_args(options)
+        for name, value in vars(options).items():
+            is_given = isinstance(value, str) and value != parser.get_default(name)
+            if is_given and re.fullmatch(_NAMES_FILE, name) and os.path.lexists(value):
+                setattr(options, name, str(Path(value).absolute()))
+    _check_parsers(options)
+    if options.gpu_memory_utilization is not None and not 0 < float(options.gpu_memory_utilization) <= 1:
+        _refuse("--gpu-memory-utilization must be above 0, and at most 1.")
     options.model = model
     return options
 
@@ -49,10 +77,13 @@ def put_back(parser: Any, options: Namespace) -> dict[str, list[str]]:
     changed: dict[str, list[str]] = {}
     for name, default in vars(parser.parse_args([])).items():
         topic = next((topic for topic, names in _PUT_BACK.items() if re.fullmatch(names, name)), None)
-        if topic and getattr(options, name) != default:
-            if (name, getattr(options, name)) != ("load_format", "dummy"):
-                changed.setdefault(topic, []).append("--" + name.replace("_", "-"))
+        value = getattr(options, name)
+        if value != default and (name, value) not in _AS_REHEARSED and (topic or re.fullmatch(_SIZES, name)):
+            changed.setdefault(topic or SIZES, []).append("--" + name.replace("_", "-"))
+        if topic:
             setattr(options, name, default)
+    if read_speculation(options).keys() & {"revision", "code_revision"}:
+        changed.setdefault(OTHER_CONFIG, []).append("the draft's revision")
     options.load_format = "dummy"
     options.hf_token = None
     options.skip_tokenizer_init = True

@@ -55,6 +55,12 @@ def _watch_loading(answer: Table, stops_when_built: bool) -> None:
     loader.load_weights = note_and_load
 
 
+def _configure(options: Any, answer: Table) -> tuple[Any, Any]:
+    answer["stage"] = "configuring"
+    usage = importlib.import_module("vllm.v1.engine.llm_engine").UsageContext.OPENAI_API_SERVER
+    return serve_options.make_engine_arguments(options).create_engine_config(usage), usage
+
+
 def _read_model(options: Any, ask: Callable[[Table], Table], job: Table, answer: Table) -> None:
     """Have vLLM read the whole config, tell vllm-kiln what it found, and take the files that come back."""
     whole = serve_options.make_engine_arguments(options).create_model_config()
@@ -68,14 +74,16 @@ def _read_model(options: Any, ask: Callable[[Table], Table], job: Table, answer:
     answer["stage"] = "preparing"
     options.model = files["model"]
     serve_options.use_draft(options, files["draft"])
-    if not job["as_given"]:
-        serve_options.shorten(options, whole)
     if media and make_up_missing_files(Path(options.model), whole, job["tokens"]):
         answer["made_up_processor"] = True
         # One tower takes both, and a video needs more of the processor's true settings.
         media = [kind for kind in media if kind != "video" or "image" not in media]
     if whole.is_multimodal_model:
         serve_options.limit_media(options, media)
+    if not job["as_given"]:
+        if serve_options.SIZES in answer["put_back"]:
+            _configure(options, answer)
+        serve_options.shorten(options, whole)
 
 
 def start(parser: Any, job: Table, ask: Callable[[Table], Table], answer: Table) -> None:
@@ -86,7 +94,9 @@ def start(parser: Any, job: Table, ask: Callable[[Table], Table], answer: Table)
         options.trust_remote_code = False
         answer["put_back"][serve_options.OWN_CODE] = ["--trust-remote-code"]
     options.enforce_eager |= job["eager"]
-    options.quantization = options.quantization or job["quantization"]
+    if job["quantization"] and not options.quantization:
+        options.quantization = job["quantization"]
+        answer["put_back"]["a start without the option that it needs"] = [f"--quantization {options.quantization}"]
     stand_ins.lend_headers(lambda folder: ask({"headers_of": folder})["headers"], answer)
     stand_ins.inspect_models_here()
     stand_ins.avoid_cudnn_in_torch()
@@ -96,10 +106,8 @@ def start(parser: Any, job: Table, ask: Callable[[Table], Table], answer: Table)
     _watch_loading(answer, job["as_given"])
     answer["stage"] = "reading"
     _read_model(options, ask, job, answer)
-    answer["stage"] = "configuring"
+    config, usage = _configure(options, answer)
     engines = importlib.import_module("vllm.v1.engine.llm_engine")
-    usage = engines.UsageContext.OPENAI_API_SERVER
-    config = serve_options.make_engine_arguments(options).create_engine_config(usage)
     answer["stage"] = "starting"
     with suppress(Built):
         engine = engines.LLMEngine.from_vllm_config(config, usage, disable_log_stats=True)

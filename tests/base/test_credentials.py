@@ -26,6 +26,8 @@ FORMS = [
     '{"apiKey":"@","token": "@"}',
     "api-key: @\nhf_token : @\npassword: @",
     'curl -H "Authorization: Bearer @" -H "X-API-Key: @"',
+    "curl -fsSLu me:@ -o wheel",
+    "curl -O \\\n  --user 'me:@' host",
     "{'Proxy-Authorization': 'Basic @'}",
     "[(b'authorization', b'Bearer @'), (b'x-api-key', b'@')]",
     "login(token='@')",
@@ -70,6 +72,7 @@ def test_lists_quotes_and_known_shapes(text, shown):
         "Pass --hf-token or set HF_TOKEN: it is needed. error: argument --api-key: expected one argument",
         "error: expected ';' before '}' token: here. Time to first token: 3 ms. activation=per_token",
         "['hf_token', 'model'] if token == other: hf_hub_download(hf_overrides)",
+        "docker run -u 1000:1000 image; curl -u me:$PASSWORD host",
         "https://github.com/me/vllm@sk-fix-the-token-count-of-a-very-long-branch",
     ],
 )

@@ -9,6 +9,11 @@ _SHAPE = re.compile(
     r"|(?:github_pat_|glpat-|nvapi-|sk-(?:proj|ant|or)-|pypi-Ag)[\w-]{20,}+"
     r"|A[KS]IA[A-Z0-9]{16}\b|(?<!-)eyJ[\w-]{10,}+\.eyJ[\w.-]++)"
 )
+# What stands before the password in curl's USER:PASSWORD.
+_CURL_LOGIN = re.compile(
+    r"""(\bcurl\b(?:\\\r?\n|.){0,400}?\s(?:-[A-Za-z]{0,8}u ?|--(?:proxy-)?user[ =])"""
+    r"""\\?["']?[^\s:]*+:)(?!\$|//)[^\s"'\\]++"""
+)
 _QUOTE = r"""(?:\\{0,3}["'])"""
 # The last word of a secret's name, and what parts the name from its value.
 _NAME_END = re.compile(
@@ -85,4 +90,5 @@ def hide_credentials(text: str, mark: str) -> str:
     for start, end in _find_named(text):
         pieces += [text[done:start], mark]
         done = end
-    return _SHAPE.sub(mark, "".join(pieces) + text[done:])
+    text = _CURL_LOGIN.sub(lambda login: login[1] + mark, "".join(pieces) + text[done:])
+    return _SHAPE.sub(mark, text)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import threading
 from functools import partial
@@ -14,7 +15,9 @@ from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import hash_file
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.serve.record import InstallRecord
 from vllm_kiln.simulator.models import read_samples
+from vllm_kiln.workflows.setup.earlier import find_earlier_vllm
 from vllm_kiln.workflows.setup.published import fetch_published_wheel
 
 
@@ -81,6 +84,36 @@ def test_an_index_gives_its_newest_whole_wheel_that_has_no_report_against_it(tmp
         fetch(str(tmp_path), find_profile("thor"), "0.35.0")
 
 
+@pytest.mark.parametrize(
+    ("version", "asked", "taken"),
+    [
+        ("0.35.0+spark.cu130", {}, None),
+        ("0.36.0", {}, "0.36.0"),
+        ("9.1.0+spark.cu130.partial.k1", {}, "9.1.0"),
+        ("0.36.0+spark.retargeted", {}, "kept"),
+        ("0.36.0+spark.cu130", {"wants_new_wheel": True}, "0.36.0"),
+        ("0.36.0+spark.cu130", {"profile": "thor"}, "0.36.0"),
+        ("0.32.0+cu129", {}, "kept"),
+        ("0.35.0+spark.cu130.p1234abc", {"wants_new_wheel": True}, "kept"),
+        ("0.35.1.dev20+spark.g2bbccce8b.retargeted", {}, "kept"),
+        ("0.36.0+spark.cu130.p1234abc", {"profile": "thor"}, InputError),
+        ("0.36.0+spark.cu130.p1234abc.partial.k1", {}, InputError),
+        ("0.36.0+spark.cu130.editable", {}, InputError),
+    ],
+)
+def test_an_update_never_drops_a_changed_or_newer_vllm_unasked(tmp_path, version, asked, taken):
+    name = f"vllm-{version}-cp311-abi3-linux_aarch64.whl"
+    write_files(tmp_path, {f"kiln/wheels/{name}": ""})
+    record = InstallRecord(wheel=name, profile=find_profile("spark"))
+    profile = find_profile(asked.get("profile", "spark")).model_copy(update={"vllm": "0.36.0"})
+    find = partial(find_earlier_vllm, tmp_path, record, profile, asked.get("wants_new_wheel", False))
+    if taken is InputError:
+        with pytest.raises(InputError, match="no plain release"):
+            find()
+    else:
+        assert find() == (str(tmp_path / "kiln/wheels" / name) if taken == "kept" else taken)
+
+
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     """One environment for all routes, since an update takes far less than a first install of torch."""
@@ -128,6 +161,10 @@ def test_the_retarget_route_from_start_to_end(x86_wheel, home):
     assert (result.code, result.json["ready"], result.json["left_out"]) == (0, True, []), result.out
     assert list_statuses(result, home / "awq")["marlin"] == "native"
     assert len(list(home.glob("env/lib/*/site-packages/vllm-0.35.0+rtx.blackwell.retargeted.dist-info"))) == 1
+
+    profile.write_text(re.sub(r'(?m)^vllm = ".*"', 'vllm = "0.35.0"', profile.read_text()))
+    again = set_up(home, "-p", profile, "--json", "--dry-run", "-m", "dense").json
+    assert (again["route"], again["reason"].startswith("vllm-0.35.0+rtx.blackwell.retargeted-")) == ("official", True)
 
 
 @pytest.mark.release

@@ -1,6 +1,7 @@
 """`setup`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,13 +33,17 @@ from vllm_kiln.serve.requirements import parse_requirements
 from vllm_kiln.simulator.models import SAMPLE
 from vllm_kiln.workflows.install import KernelOptions
 from vllm_kiln.workflows.setup.advice import Route
+from vllm_kiln.workflows.setup.earlier import find_earlier_vllm, open_earlier
 from vllm_kiln.workflows.setup.line import ServeLine, Wanted, open_wanted
 from vllm_kiln.workflows.setup.machine import Machine
-from vllm_kiln.workflows.setup.origin import BUILD_OPTIONS
+from vllm_kiln.workflows.setup.origin import BUILD_OPTIONS, list_changes
 from vllm_kiln.workflows.setup.planning import Goal, Plan, make_plan
-from vllm_kiln.workflows.setup.run import carry_out, open_earlier
+from vllm_kiln.workflows.setup.run import carry_out
 
-_VLLM_HELP = "Any source that `build` takes, vllm@COMMIT, or a wheel's path or URL. Default: the profile's release."
+_VLLM_HELP = (
+    "Any source that `build` takes, vllm@COMMIT, or a wheel's path or URL. "
+    "Default: the profile's release or, with --update, a newer or changed vLLM that the environment has."
+)
 
 
 def _open_models(names: Sequence[str], options: Sequence[str]) -> list[Wanted]:
@@ -140,6 +145,8 @@ def setup(
     # A build is for the platform's driver, which suits any newer one.
     target = replace_driver(machine.profile, min(machine.driver, machine.profile.platform.driver_cuda))
     request = make_request(target, options | {"vllm": vllm, "jobs": jobs})
+    if folder and record and not (vllm or index or list_changes(request)):
+        request = replace(request, vllm=find_earlier_vllm(folder, record, machine.profile, bool(narrow or route)))
     words = tuple(serve_options or ())
     with reporting():
         models = _open_models(model or (), words)

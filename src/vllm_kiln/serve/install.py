@@ -188,8 +188,9 @@ def _fill(installer: Installer, order: InstallOptions, old: InstallRecord | None
     require_own_pins(installer, contents)
     get_reporter().step("Looking up each package's hash for the lock")
     known = pylock.read_entries(environment.prefix)
-    if order.wheel_url or not wheel.lock:
-        known["vllm"] = pylock.find_published(installer, wheel.path, wheel.version, order.wheel_url)
+    may_be_published = order.wheel_url or not wheel.lock
+    if may_be_published and (found := pylock.find_published(installer, wheel.path, wheel.version, order.wheel_url)):
+        known["vllm"] = found
     record = InstallRecord(
         wheel=wheel.path.name,
         profile=profile,

@@ -92,10 +92,15 @@ def _find_release(cache: Cache, wanted: str) -> str | None:
     return str(parse_release(wanted)) if is_version and not Path(wanted).is_dir() else None
 
 
+def list_changes(request: Request) -> list[str]:
+    """List the options that ask for another wheel than upstream's."""
+    return [OPTIONS[name].flags[0] for name in _CHANGING if getattr(request, name)]
+
+
 def open_origin(cache: Cache, request: Request, machine: Machine, index: str | None) -> Origin:
     """Open what --vllm and --index name. A driver that is too old for a release is refused before any download."""
     wanted = (request.vllm or request.profile.vllm).strip()
-    changes = [OPTIONS[name].flags[0] for name in _CHANGING if getattr(request, name)]
+    changes = list_changes(request)
     if index or _WHEEL.fullmatch(wanted):
         if changes:
             raise InputError(

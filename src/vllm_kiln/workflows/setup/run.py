@@ -1,47 +1,21 @@
 """Carrying out a plan: the wheel, and an environment that is checked with the very lines that are printed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_kiln.base.errors import InputError, KilnError
 from vllm_kiln.cache.store import Cache
-from vllm_kiln.models.options import ServeOptions
 from vllm_kiln.pipeline.build import build_wheel
 from vllm_kiln.pipeline.retarget import retarget_wheel
 from vllm_kiln.policy.parts import LeftOut
 from vllm_kiln.serve.install import InstallOptions
-from vllm_kiln.serve.record import InstallRecord, ServedModel
+from vllm_kiln.serve.record import ServedModel
 from vllm_kiln.serve.wheel import read_wheel_needs
 from vllm_kiln.simulator.models import SAMPLE
 from vllm_kiln.workflows.install import KernelOptions, Outcome, make_ready, open_served
 from vllm_kiln.workflows.setup.advice import Route
-from vllm_kiln.workflows.setup.line import ServeLine, Wanted, open_wanted
+from vllm_kiln.workflows.setup.line import ServeLine
 from vllm_kiln.workflows.setup.planning import Goal, Plan
-
-
-def open_earlier(
-    record: InstallRecord | None, named: Sequence[Wanted], options: Sequence[str], narrow: bool
-) -> list[Wanted]:
-    """Open the other models that the environment serves. `install` warns of any that cannot be read.
-
-    The user's `options` are for these if no model is named.
-    """
-    if narrow and record and not record.python:
-        message = "Release 0.1.0 made this environment and did not record its models, whose kernels must stay."
-        raise InputError(message, "Leave --narrow out, or choose a new --venv.")
-    added = ServeOptions.parse(() if named else options)
-    earlier = []
-    for model in record.models if record else ():
-        if any(model.name == wanted.name for wanted in named):
-            continue
-        try:
-            earlier.append(open_wanted(model.name, (ServeOptions.parse(model.options) | added).words))
-        except KilnError as error:
-            if narrow:
-                message = f"The environment serves {model.name}, whose kernels must stay. {error.message}"
-                raise type(error)(message, f"{error.remedy} Or leave --narrow out.") from None
-    return earlier
 
 
 def _make_wheel(cache: Cache, goal: Goal, plan: Plan, out: Path) -> Path:

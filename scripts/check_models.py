@@ -75,8 +75,11 @@ def check(options: argparse.Namespace) -> bool:
     for model in models:
         result = report.models[model.name]
         files = {model.name: model.files}
-        families, _ = choose_families(files, profile, vllm=origin.version)
-        left_out = choose_parts(files, profile, families, partial(read_model_code, origin.tree))
+        # No build is made for a model that vLLM cannot run.
+        left_out = LeftOut()
+        if result.verdict != "fails":
+            families, _ = choose_families(files, profile, vllm=origin.version)
+            left_out = choose_parts(files, profile, families, partial(read_model_code, origin.tree))
         dropped = {unmangle(kernel.name) for kernel in result.kernels if is_dropped(kernel, left_out, sources)}
         print(f"{result.verdict:10}{model.name}", *(["; --for-model drops", *sorted(dropped)] if dropped else []))
         is_sound &= not dropped

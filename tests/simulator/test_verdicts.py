@@ -20,6 +20,7 @@ from vllm_kiln.simulator import blame
 from vllm_kiln.simulator.inside.options import SIZES
 from vllm_kiln.simulator.models import find_draft, open_models, read_shell_variables
 from vllm_kiln.simulator.run import Setting, rehearse
+from vllm_kiln.simulator.trial import find_missed_token
 
 pytestmark = pytest.mark.skipif(get_host_cpu() != "x86_64", reason="runs x86-64 wheels")
 OWN_CODE = {"AutoConfig": "mine.Config", "AutoTokenizer": ["mine.Tokenizer", None]}
@@ -174,3 +175,20 @@ def test_a_stored_result_without_a_verdict_gets_one(started, verdict):
 def test_the_causes_that_prove_a_failure_are_ones_that_explain_knows():
     known = {signature.id for signature in load_catalogue().signature}
     assert (blame.WHEEL_CAUSES | blame.COMPILER_CAUSES) - known == set()
+
+
+@pytest.mark.parametrize(
+    ("error", "token"),
+    [
+        ("KeyError: '[IMG_BREAK]'", "[IMG_BREAK]"),
+        (r"KeyError: '\n'", "\n"),
+        ("AttributeError: TokenizersBackend has no attribute audio_bos_token", "audio_bos_token"),
+        ("AttributeError: Backend has no attribute audio_bos_token. Did you mean: 'add_bos_token'?", "audio_bos_token"),
+        ("AttributeError: 'Tokenizer' object has no attribute 'boi_token_id'", "boi_token"),
+        ("KeyError: 'hidden_size'", None),
+        ("KeyError: '<a>' isn't in 'b'", None),
+        ("AttributeError: 'Config' object has no attribute 'tokens'", None),
+    ],
+)
+def test_a_made_up_tokenizer_learns_only_tokens_from_an_error(error, token):
+    assert find_missed_token(error) == token

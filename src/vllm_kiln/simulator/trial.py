@@ -1,7 +1,9 @@
 """One model's trial: a start of the engine and, if that stopped for no certain reason, the starts that tell why."""
 
+import ast
 import re
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,8 +14,9 @@ from vllm_kiln.simulator.models import Model
 from vllm_kiln.simulator.outcome import Circumstances, Trial, judge
 from vllm_kiln.simulator.start_files import StartFiles
 
-_MISSED_TOKEN = re.compile(r"KeyError: '(\W.*\W)'")
-_MOST_TOKENS = 8
+_MISSED_TEXT = re.compile(r"KeyError: ('\W.*')")
+_MISSED_ROLE = re.compile(r"AttributeError: .* has no attribute '?(\w+_token)(_id)?'?(\. Did you mean.*)?")
+_MOST_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,14 @@ class Stage:
     logs: Path
     eager: bool
     wants_recipes: bool
+
+
+def find_missed_token(error: str) -> str | None:
+    """Find the token that a model's code asked its tokenizer for: its text, or its role, such as `audio_bos_token`."""
+    if text := _MISSED_TEXT.fullmatch(error):
+        with suppress(SyntaxError, ValueError):
+            return str(ast.literal_eval(text[1]))
+    return role[1] if (role := _MISSED_ROLE.fullmatch(error)) else None
 
 
 def _start(
@@ -40,9 +51,9 @@ def _start(
         job |= {"towers": towers, "as_given": as_given, "tokens": tokens}
         start = stage.engine.start(job, files.reply, model.variables, log)
     # Only vLLM's code for the model knows all the tokens that a made-up tokenizer must have.
-    missed = _MISSED_TOKEN.fullmatch(start.answer.get("error", "")) if "made_up_processor" in start.answer else None
-    if missed and missed[1] not in tokens and len(tokens) < _MOST_TOKENS:
-        return _start(stage, model, name, towers=towers, as_given=as_given, tokens=(*tokens, missed[1]))
+    missed = find_missed_token(start.answer.get("error", "")) if "made_up_processor" in start.answer else None
+    if missed and missed not in tokens and len(tokens) < _MOST_TOKENS:
+        return _start(stage, model, name, towers=towers, as_given=as_given, tokens=(*tokens, missed))
     circumstances = stage.circumstances
     lacking = (
         family

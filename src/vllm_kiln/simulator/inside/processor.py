@@ -42,9 +42,9 @@ def _read_default_tokens(model_type: str) -> dict[str, str]:
 
 
 def _name_tokens(
-    config: Any, placeholders: dict[str, list[str]], defaults: dict[str, str]
+    config: Any, placeholders: dict[str, list[str]], defaults: dict[str, str], more_roles: list[str]
 ) -> tuple[dict[str, str], dict[int, str]]:
-    """Give each token that the config numbers a text, by its role and by its number."""
+    """Give a text to each token that the config numbers and to `more_roles`, by role and by number."""
     known = [token for tokens in placeholders.values() for token in tokens]
     numbers = {
         key[1]: number
@@ -53,18 +53,23 @@ def _name_tokens(
         if (key := _TOKEN_KEY.fullmatch(name)) and type(number) is int and number >= 0
     }
     by_number: dict[int, str] = {}
-    for role, number in numbers.items():
-        fitting = [token for token in known if role in token and token not in by_number.values()]
-        by_number.setdefault(number, fitting[-1] if fitting else defaults.get(f"{role}_token", f"<{role}>"))
-    return {f"{role}_token": by_number[number] for role, number in numbers.items()}, by_number
+
+    def name(role: str) -> str:
+        fitting = [token for token in known if role in token.lower() and token not in by_number.values()]
+        return fitting[-1] if fitting else defaults.get(f"{role}_token", f"<{role}>")
+
+    roles = {f"{role}_token": by_number.setdefault(number, name(role)) for role, number in numbers.items()}
+    return {role: name(role.removesuffix("_token")) for role in more_roles} | roles, by_number
 
 
 def _write_tokenizer(folder: Path, model_config: Any, missed: list[str]) -> None:
     tokenizers = importlib.import_module("tokenizers")
     placeholders = _list_placeholders(model_config)
     defaults = _read_default_tokens(model_config.hf_config.model_type)
-    roles, by_number = _name_tokens(model_config.hf_config, placeholders, defaults)
-    unnumbered = {*defaults.values(), *missed}.union(*placeholders.values()) - {*by_number.values()}
+    more_roles = [each for each in missed if each.isidentifier()]
+    roles, by_number = _name_tokens(model_config.hf_config, placeholders, defaults, more_roles)
+    wanted = {*defaults.values(), *roles.values(), *missed}.union(*placeholders.values())
+    unnumbered = wanted - {*by_number.values(), *more_roles}
     special = [*by_number.values(), *sorted(unnumbered)]
     others = [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), *sorted(unnumbered)]
     count = max(len(others) + len(by_number), max(by_number, default=0) + 1)
@@ -101,7 +106,7 @@ def _write_processor(folder: Path, config: Any) -> None:
 
 
 def make_up_missing_files(folder: Path, model_config: Any, tokens: list[str]) -> bool:
-    """Say whether any were missing. `tokens` are those that an earlier start looked for in vain."""
+    """Say whether any were missing. `tokens` are the texts and roles that earlier starts looked for in vain."""
     has_tokenizer = any(_VOCABULARY.search(file.name) for file in folder.iterdir())
     has_processor = any(folder.glob("*processor_config.json"))
     if not has_tokenizer:

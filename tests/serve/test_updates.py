@@ -39,10 +39,11 @@ from vllm_kiln.simulator.models import open_models
 from vllm_kiln.toolchain.pypi import DiskFullError
 from vllm_kiln.workflows.install import Outcome, make_ready
 from vllm_kiln.workflows.setup.advice import Advice, Narrowing, Route
+from vllm_kiln.workflows.setup.earlier import open_earlier
 from vllm_kiln.workflows.setup.line import ServeLine, open_wanted
 from vllm_kiln.workflows.setup.machine import Machine
 from vllm_kiln.workflows.setup.planning import Goal, Plan
-from vllm_kiln.workflows.setup.run import carry_out, open_earlier
+from vllm_kiln.workflows.setup.run import carry_out
 
 OLD = {"vllm": "1", "torch": "1", "numpy": "2"}
 NEW = {"vllm": "2", "torch": "2", "numpy": "2"}

@@ -111,11 +111,11 @@ def test_a_second_environment_compiles_nothing_unless_a_header_differs(x86, site
         return ctypes.CDLL(library).answer(), len(compiles.read_text())
 
     profile = find_profile("ampere")
-    cold = first_start.estimate_seconds(site.cache, profile, [], 1)
+    cold = first_start.estimate_seconds(site.cache, profile, {"sampling": 3}, 1)
     with reporting_to(heard := Warnings()):
         assert compile_in("first") == (42, 2)
     assert "ran out of memory; compiling it again alone" in heard.said[0]
-    assert first_start.estimate_seconds(site.cache, profile, [], 1) == cold / 3
+    assert first_start.estimate_seconds(site.cache, profile, {"sampling": 3}, 1) == cold / 3
     assert compile_in("second") == (42, 2)
     assert compile_in("third", "#define ANSWER 50\n") == (52, 4)
     with pytest.raises(BuildError, match=r"(?s)Compiling FlashInfer's sampling failed.*broken"):
@@ -125,5 +125,5 @@ def test_a_second_environment_compiles_nothing_unless_a_header_differs(x86, site
 @pytest.mark.parametrize(("gib", "turns"), [(110, 2), (24, 9), (4, 17)])
 def test_the_estimate_runs_as_many_heavy_units_at_once_as_fit(site, monkeypatch, gib, turns):
     monkeypatch.setattr(first_start, "measure_capacity", lambda _: Capacity(20, gib << 10))
-    seconds = first_start.estimate_seconds(site.cache, find_profile("spark"), ["core", "nvfp4_sm120"])
+    seconds = first_start.estimate_seconds(site.cache, find_profile("spark"), {"sampling": 3, "fp4_gemm": 17})
     assert turns * 100 <= seconds <= turns * 100 + 3 * 40

@@ -1,10 +1,9 @@
 """Compiling ahead what FlashInfer would compile as the server starts, by the schedule of a build."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
-from typing import NamedTuple
 
 from vllm_kiln.base.errors import BuildError
 from vllm_kiln.base.progress import get_reporter
@@ -28,21 +27,6 @@ _HEAVY = Cost(100, HEAVY_JOB_MIB)
 _HEAVY_NAMES = re.compile("cutlass|gemm|moe|mla|fmha")
 
 
-class _Expected(NamedTuple):
-    # A pattern for the families of vLLM's own kernels, in whose place it prefers this module.
-    families: str
-    # A part of the module's name.
-    name: str
-    units: int
-
-
-_EXPECTED = (
-    _Expected("", "sampling", 3),
-    _Expected("nvfp4_", "fp4_gemm", 17),
-    _Expected("fp4_moe_", "fused_moe", 96),
-)
-
-
 def _estimate_cost(module: str) -> Cost:
     return _HEAVY if _HEAVY_NAMES.search(module) else _LIGHT
 
@@ -57,16 +41,12 @@ def _replay(costs: Sequence[Cost], room: Capacity) -> float:
     return replay_turns({str(number): cost for number, cost in enumerate(costs)}, LocalBudget(least)).seconds
 
 
-def estimate_seconds(cache: Cache, profile: Profile, families: Collection[str], jobs: int | None = None) -> float:
-    """Estimate the compile for a model that needs these families, if FlashInfer's index has nothing prebuilt.
-
-    Only a rehearsal can name the modules, so this goes by the usual ones, less the units that the cache has.
-    """
+def estimate_seconds(cache: Cache, profile: Profile, expected: Mapping[str, int], jobs: int | None = None) -> float:
+    """Estimate the compile of so many units of each module, less those in the cache, if nothing is prebuilt."""
     costs = []
-    for module in _EXPECTED:
-        if not module.families or any(re.match(module.families, family) for family in families):
-            cached = len(list(cache.root.glob(f"{KIND}/{_name_gpus(profile)}-*{module.name}*/.complete")))
-            costs += [_estimate_cost(module.name)] * (module.units - cached)
+    for name, units in expected.items():
+        cached = len(list(cache.root.glob(f"{KIND}/{_name_gpus(profile)}-{name}*/.complete")))
+        costs += [_estimate_cost(name)] * (units - cached)
     return _replay(costs, measure_capacity(jobs)) if costs else 0
 
 

@@ -17,6 +17,7 @@ from vllm_kiln.workflows.first_start import estimate_seconds
 from vllm_kiln.workflows.setup.advice import Advice, Adviser, Narrowing, Route
 from vllm_kiln.workflows.setup.line import ServeLine, Wanted, write_line, write_open_line
 from vllm_kiln.workflows.setup.machine import Machine
+from vllm_kiln.workflows.setup.modules import expect_modules
 from vllm_kiln.workflows.setup.origin import Origin, open_origin
 
 # These make vLLM launch kernels that a model's config does not show.
@@ -95,9 +96,9 @@ def write_lines(goal: Goal, origin: Origin) -> tuple[list[ServeLine], list[Findi
     return lines, list(dict.fromkeys(findings))
 
 
-def _find_needed(goal: Goal, lines: Sequence[ServeLine], in_doubt: bool = True) -> set[str]:
+def _find_needed(goal: Goal, lines: Sequence[ServeLine]) -> set[str]:
     profile = goal.machine.profile
-    return set().union(*(find_needed_families(line.model.files, line.model.name, profile, in_doubt) for line in lines))
+    return set().union(*(find_needed_families(line.model.files, line.model.name, profile) for line in lines))
 
 
 def _narrow(goal: Goal, origin: Origin, lines: Sequence[ServeLine]) -> tuple[Narrowing, list[Finding]]:
@@ -130,6 +131,8 @@ def make_plan(cache: Cache, goal: Goal) -> Plan:
         )
         remedy = "To add a model, run `setup --update --narrow` with it. For a whole wheel, leave --narrow out."
         findings.append(Finding.warning("narrow-wheel", message, remedy))
-    likely = _find_needed(goal, lines, in_doubt=False)
+    expected = (module for line in lines for module in expect_modules(line, goal.machine.profile).items())
+    # In order, so that the largest count of a module stays.
+    likely = dict(sorted(expected))
     seconds = estimate_seconds(cache, goal.machine.profile, likely, goal.request.jobs) if goal.kernels else 0
     return Plan(origin, lines, narrowing, advice, seconds, sort_by_severity(findings))

@@ -96,11 +96,6 @@ def write_lines(goal: Goal, origin: Origin) -> tuple[list[ServeLine], list[Findi
     return lines, list(dict.fromkeys(findings))
 
 
-def _find_needed(goal: Goal, lines: Sequence[ServeLine]) -> set[str]:
-    profile = goal.machine.profile
-    return set().union(*(find_needed_families(line.model.files, line.model.name, profile) for line in lines))
-
-
 def _narrow(goal: Goal, origin: Origin, lines: Sequence[ServeLine]) -> tuple[Narrowing, list[Finding]]:
     for line in lines:
         own = find_value(line.model.files[CONFIG], "dtype", "torch_dtype")
@@ -112,7 +107,8 @@ def _narrow(goal: Goal, origin: Origin, lines: Sequence[ServeLine]) -> tuple[Nar
     files = {line.model.name: line.model.files for line in lines}
     left_out, warnings = choose_left_out(files, profile, origin.version)
     doubts = [found for found in warnings if found.id == "model-unknown-quantisation"]
-    return Narrowing(tuple(files), _find_needed(goal, lines), left_out), doubts
+    needed = {family for name in files for family in find_needed_families(files[name], name, profile)}
+    return Narrowing(tuple(files), needed, left_out), doubts
 
 
 def make_plan(cache: Cache, goal: Goal) -> Plan:

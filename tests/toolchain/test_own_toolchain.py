@@ -1,6 +1,7 @@
 """--python and --cuda-home. The x86-64 fixture's torch and toolkit stand for the user's."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -172,7 +173,8 @@ def test_a_python_without_headers_is_refused(own, x86, tmp_path):
     overlay(base, tmp_path, changes)
     shutil.copy(base / "bin/python", tmp_path / "bin")
     for data in (tmp_path / "lib/python3.12").glob("_sysconfigdata*.py"):
-        text = data.read_text().replace(str(base), str(tmp_path))
+        # The prefix that Python recorded is not `base` once the cache has been moved.
+        text = data.read_text().replace(runpy.run_path(data)["build_time_vars"]["prefix"], str(tmp_path))
         data.unlink()
         data.write_text(text)
     with pytest.raises(InputError, match=r"has no Python\.h"):

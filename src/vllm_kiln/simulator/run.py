@@ -57,8 +57,10 @@ def _staging(cache: Cache, runtime: Runtime, setting: Setting, wants_recipes: bo
     gpu = SimulatedGpu(profile, setting.driver, runtime.tools.include / "cuda.h", sites)
     home_entry = name_entry("home", runtime.environment.prefix, profile.gpu)
     home = cache.folder(home_entry, lambda _: None)
+    triton_cache = cache.folder(name_entry("triton", profile.gpu), lambda _: None)
+    circumstances = Circumstances(runtime.subject, profile, setting.driver)
     with cache.locked(home_entry), closing(Engine(runtime, gpu, home, _choose_limits(setting, runtime))) as engine:
-        yield Stage(engine, Circumstances(runtime.subject, profile, setting.driver), home, setting.eager, wants_recipes)
+        yield Stage(engine, circumstances, home, triton_cache, setting.eager, wants_recipes)
 
 
 def _drop_modules(result: ModelResult, compiled: Collection[str]) -> ModelResult:

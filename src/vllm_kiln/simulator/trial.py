@@ -26,6 +26,7 @@ class Stage:
     engine: Engine
     circumstances: Circumstances
     logs: Path
+    triton_cache: Path
     eager: bool
     wants_recipes: bool
 
@@ -48,7 +49,7 @@ def _start(
         files = StartFiles(model, Path(scratch), as_given)
         job = {"model": files.whole, "options": model.serve_options, "quantization": model.quantization}
         job |= {"cwd": Path.cwd(), "eager": stage.eager, "recipes": stage.wants_recipes}
-        job |= {"towers": towers, "as_given": as_given, "tokens": tokens}
+        job |= {"towers": towers, "as_given": as_given, "tokens": tokens, "triton_cache": stage.triton_cache}
         start = stage.engine.start(job, files.reply, model.variables, log)
     # Only vLLM's code for the model knows all the tokens that a made-up tokenizer must have.
     missed = find_missed_token(start.answer.get("error", "")) if "made_up_processor" in start.answer else None

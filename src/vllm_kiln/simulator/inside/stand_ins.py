@@ -5,9 +5,11 @@ import functools
 import importlib
 import importlib.util
 import math
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -112,6 +114,25 @@ def tune_no_further() -> None:
 
     tuner.prune_configs = begin_tuning
     tuner._bench = measure_until_one_fits
+
+
+def share_triton_kernels(folder: str) -> None:
+    """Keep Triton's kernels in a folder for all environments. Its keys cover the source, Triton and ptxas.
+
+    They do not cover the C compiler or Python.h, so each environment must still compile Triton's C for itself.
+    """
+    if not importlib.util.find_spec("triton"):
+        return
+    manager = importlib.import_module("triton.runtime.cache").FileCacheManager
+    get_file = manager.get_file
+    put = manager.put
+
+    def rename(name: str) -> str:
+        return f"{Path.home().name}-{name}" if name.endswith(".so") else name
+
+    manager.get_file = lambda self, filename: get_file(self, rename(filename))
+    manager.put = lambda self, data, filename, binary=True: put(self, data, rename(filename), binary)
+    os.environ["TRITON_CACHE_DIR"] = folder
 
 
 def allow_forks() -> None:

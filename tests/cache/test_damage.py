@@ -26,6 +26,7 @@ from vllm_kiln.sources.externals import Declaration, fetch_external
 from vllm_kiln.sources.index import Index
 from vllm_kiln.sources.remote import fetch_source
 from vllm_kiln.sources.vllm import open_source
+from vllm_kiln.toolchain.provision import name_toolchain_entry, provision
 
 
 def flip(path):
@@ -106,6 +107,25 @@ def test_a_toolchain_is_checked_by_sizes_and_times_in_the_form_that_stored_check
     empty.ensure_checked("toolchains/a", pytest.fail, read=False)
     (folder / "bin/gcc").write_text("g++")
     assert (empty.ensure_checked("toolchains/a", fill, read=False) / "bin/gcc").read_text() == "gcc"
+
+
+def test_a_moved_toolchain_is_made_again_unless_a_link_leads_from_its_old_place(x86, tmp_path):
+    pins = x86.toolchain.pins
+
+    def fill(root):
+        """Only its Python, linked as in the real one."""
+        write_files(root, {"compilers/bin/python": "", "venv/bin/activate": ""})
+        assert x86.toolchain.python.readlink().is_absolute()
+        (root / "venv/bin/python").symlink_to(root / "compilers/bin/python")
+
+    Cache(tmp_path / "old").ensure_checked(name_toolchain_entry(pins), fill, read=False)
+    (tmp_path / "old").rename(tmp_path / "new")
+    (tmp_path / "old").symlink_to("new")
+    with using_network(False):
+        assert provision(Cache(tmp_path / "new"), pins).python.exists()
+        (tmp_path / "old").unlink()
+        with pytest.raises(BuildError, match="--offline was given"):
+            provision(Cache(tmp_path / "new"), pins)
 
 
 def test_a_damaged_clone_is_made_again(empty, toy):

@@ -8,6 +8,7 @@ from vllm_kiln.base.files import hash_text
 from vllm_kiln.base.process import run
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.base.threads import run_concurrently
+from vllm_kiln.cache.kinds import COMPLETE
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.records.pins import ToolchainPins
 from vllm_kiln.toolchain import conda, pypi
@@ -139,6 +140,14 @@ def _download(cache: Cache, toolchain: Toolchain) -> None:
     run_concurrently(install_compilers, install_for_target, install_nvcc)
 
 
+def _forget_if_moved(cache: Cache, entry: str, pins: ToolchainPins) -> None:
+    """A toolchain's links and scripts hold the path at which it was made."""
+    with cache.locked(entry) as root:
+        if cache.has(entry) and not Toolchain(root, pins).python.resolve().is_relative_to(root):
+            get_reporter().step(f"The cache has moved, so {root} is made again")
+            (root / COMPLETE).unlink()
+
+
 def provision(cache: Cache, pins: ToolchainPins, own: Own = NOTHING_OWN) -> Toolchain:
     require_pinned(own, pins.own, pins.target_cpu)
 
@@ -156,4 +165,5 @@ def provision(cache: Cache, pins: ToolchainPins, own: Own = NOTHING_OWN) -> Tool
         _make_driver_stub(toolchain)
         _compile(toolchain, _COMPAT + (IOSTREAM_MARKER if own.torch else ""), toolchain.compat_object, "-c")
 
-    return Toolchain(cache.ensure_checked(name_toolchain_entry(pins, own), fill, read=False), pins)
+    _forget_if_moved(cache, entry := name_toolchain_entry(pins, own), pins)
+    return Toolchain(cache.ensure_checked(entry, fill, read=False), pins)

@@ -112,6 +112,7 @@ def prepare_environment(cache: Cache, path: Path, subject: Subject, profile: Pro
     variables = make_serving_variables(environment, choose_toolkit(environment, os.environ), profile).prepend_to(
         make_environment()
     )
-    variables["PYTHONPYCACHEPREFIX"] = str(cache.folder(name_entry("bytecode"), lambda _: None))
+    # An entry of its own, which `clean --older-than` removes once the environment is out of use.
+    variables["PYTHONPYCACHEPREFIX"] = str(cache.folder(name_entry("bytecode", environment.prefix), lambda _: None))
     package = subject.libraries[0].file.parents[subject.libraries[0].name.count("/")]
     return Runtime(subject, environment, package, tools, provide_simulator(cache, tools, environment.sites), variables)

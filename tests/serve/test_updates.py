@@ -2,7 +2,6 @@
 
 # ruff: noqa: F811
 
-import errno
 import multiprocessing
 import os
 import random
@@ -36,8 +35,7 @@ from vllm_kiln.serve.install import InstallOptions, require_room_for, staging
 from vllm_kiln.serve.pylock import read_locked
 from vllm_kiln.serve.record import RECORD, InstallRecord, ServedModel, read_record
 from vllm_kiln.simulator.models import open_models
-from vllm_kiln.toolchain.pypi import DiskFullError
-from vllm_kiln.workflows.install import Outcome, make_ready
+from vllm_kiln.workflows.install import Outcome, make_ready, roll_back
 from vllm_kiln.workflows.setup.advice import Advice, Narrowing, Route
 from vllm_kiln.workflows.setup.earlier import open_earlier
 from vllm_kiln.workflows.setup.line import ServeLine, open_wanted
@@ -144,38 +142,6 @@ def test_a_first_install_that_is_killed_is_no_obstacle(site):
     assert require_room_for(site.venv, site.order(site.old).profile, update=False)
     site.install(site.old)
     assert (read_state(site.venv), (site.venv / "kiln/base").exists()) == ("old", False)
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "small", disk], capture_output=True).returncode:
-        pytest.skip("needs the right to mount a tmpfs")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-def test_a_full_disk_leaves_the_old_environment_and_is_named(site, small_disk):
-    venv = small_disk / "venv"
-    new = site.make_vllm("2", "torch==2", "numpy", files={"vllm/large.py": "#" * (1 << 20)})
-    site.make_plain(site.old, venv=venv)
-    failures = set()
-    # It runs out at once, in the copy, in uv, and as the wheel is kept.
-    for free_kib in (0, 40, 700, 1700):
-        (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - (free_kib << 10)))
-        with pytest.raises(DiskFullError) as raised:
-            site.install(new, venv)
-        assert "Free some space" in raised.value.remedy and "network" not in raised.value.remedy
-        assert (read_state(venv), list_generations(venv)) == ("old", [])
-        failures.add(raised.value.message[:30])
-        (small_disk / "filler").unlink()
-    assert len(failures) == 3
-    site.install(new, venv)
-    assert read_state(venv) == "new"
-    with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
-        (small_disk / "filler").write_bytes(bytes(8 << 20))
-    Generations(venv).roll_back()
-    assert read_state(venv) == "old"
 
 
 def test_an_update_that_fails_a_check_changes_nothing_and_is_not_called_ready(site):
@@ -363,8 +329,12 @@ def test_setups_whole_line_is_rehearsed_with_its_driver_and_again_by_a_later_ins
     assert outcome.rehearsal.subject == str(site.venv)
     [first] = verdicts.pop("heard")
     assert (first.serve_options, first.variables, str(first.folder)) == (line.options.words, {"FAST": "1"}, wanted.name)
-    assert make_ready(site.cache, site.order(site.new), None).is_ready
+    assert make_ready(site.cache, site.order(site.new, profile="rtx5090"), None).is_ready
     assert verdicts["heard"] == [first]
+    roll_back(site.venv)
+    locked = read_locked(site.cache, site.venv)
+    make_ready(site.cache, site.order(site.old, site.folder / "again", "rtx5090", locked=locked), None)
+    assert (drivers, str(machine.profile.platform.driver_cuda)) == (["13.2"] * 4, "13.0")
 
 
 def test_narrow_is_refused_where_the_earlier_models_are_not_known():

@@ -15,6 +15,7 @@ from vllm_kiln.base.errors import BuildError, InputError
 from vllm_kiln.base.files import hash_file
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.gpus.matching import find_profile
+from vllm_kiln.serve.generations import Generations
 from vllm_kiln.serve.record import InstallRecord
 from vllm_kiln.simulator.models import read_samples
 from vllm_kiln.workflows.setup.earlier import find_earlier_vllm
@@ -125,6 +126,9 @@ def home(tmp_path_factory):
 
 
 def set_up(home, *words):
+    # With it, an update would hold three copies of torch and CUDA at once.
+    if previous := Generations(home / "env").find_previous():
+        shutil.rmtree(previous)
     return kiln("setup", "--venv", home / "env", "--update", *words, cwd=home)
 
 
@@ -187,6 +191,13 @@ def test_narrow_says_what_it_rules_out_and_keeps_all_in_doubt(x86_wheel, profile
     asked = ("-p", profiles["ampere"], "--vllm", x86_wheel, "--route", "retarget", "--narrow", "--dry-run", "--json")
     result = kiln("setup", *asked, "-m", home / "dense", *words)
     assert ("marlin" in result.json["left_out"], warning in ids(result)) == (is_narrow, True)
+
+
+@pytest.mark.release
+def test_a_dry_run_warns_of_a_folder_that_would_be_refused(x86_wheel, profiles, tmp_path):
+    (tmp_path / "mine").touch()
+    result = kiln("setup", "-p", profiles["ampere"], "--vllm", x86_wheel, "--venv", tmp_path, "--dry-run", "--json")
+    assert (result.code, "venv-unusable" in ids(result), len(list(tmp_path.iterdir()))) == (0, True, 1)
 
 
 def test_a_wheel_may_be_given_by_its_url(arm_wheel, profiles, tmp_path):

@@ -76,9 +76,13 @@ def write_atomically(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def find_existing(folder: Path) -> Path:
+    """Find the folder itself, or else the one in which it would be made."""
+    return next(parent for parent in (folder, *folder.parents) if parent.exists())
+
+
 def require_disk(folder: Path, needed_gib: float) -> None:
-    existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
-    free_gib = shutil.disk_usage(existing).free / GIB
+    free_gib = shutil.disk_usage(find_existing(folder)).free / GIB
     if free_gib < needed_gib:
         raise BuildError(
             f"Too little disk: {folder} needs {needed_gib:.1f} GiB and has {free_gib:.1f} GiB free.",

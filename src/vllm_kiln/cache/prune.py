@@ -61,6 +61,10 @@ def _measure(kind: str, path: Path) -> Entry:
     return Entry(kind, path, used, tuple(files))
 
 
+def measure_disk_bytes(folders: Iterable[Path]) -> int:
+    return count_disk_bytes(_measure("", folder) for folder in folders)
+
+
 def _is_held(lock: Path, probe: int = fcntl.LOCK_SH) -> bool:
     try:
         with suppress(FileNotFoundError, NotADirectoryError), lock.open("rb") as stream:

@@ -9,7 +9,9 @@ from typing import Annotated, Any
 from rich.console import Console
 from typer import Argument, Exit, Option
 
-from vllm_kiln.base.errors import InputError
+from vllm_kiln.base.errors import InputError, KilnError
+from vllm_kiln.base.findings import Finding
+from vllm_kiln.base.process import get_host_cpu
 from vllm_kiln.cache.store import Cache
 from vllm_kiln.cli.build_options import make_request, taking_build_options
 from vllm_kiln.cli.options import CacheDir, Jobs, Json
@@ -25,7 +27,9 @@ from vllm_kiln.cli.serve import (
     list_serve_commands,
     resolve_venv,
 )
+from vllm_kiln.gpus.profile import Profile
 from vllm_kiln.host.gpu import detect_hardware, replace_driver
+from vllm_kiln.serve.disk import require_disk_for_environment
 from vllm_kiln.serve.flashinfer import INDEX
 from vllm_kiln.serve.install import InstallOptions, require_room_for
 from vllm_kiln.serve.record import read_record
@@ -53,6 +57,19 @@ def _open_models(names: Sequence[str], options: Sequence[str]) -> list[Wanted]:
     if any(name.lower().startswith(SAMPLE) for name in names):
         raise InputError("A sample has no weights, so it cannot be served.", "Give a name such as Qwen/Qwen3-0.6B.")
     return list({model.name: model for model in (open_wanted(name, options) for name in names)}.values())
+
+
+def _require_folder(cache: Cache, venv: Path, profile: Profile, update: bool) -> None:
+    require_room_for(venv, profile, update)
+    require_disk_for_environment(cache, venv)
+
+
+def _check_folder(cache: Cache, venv: Path, profile: Profile, update: bool) -> list[Finding]:
+    try:
+        _require_folder(cache, venv, profile, update)
+    except KilnError as error:
+        return [Finding.warning("venv-unusable", error.message, error.remedy)]
+    return []
 
 
 def _print_plan(goal: Goal, plan: Plan, console: Console) -> None:
@@ -138,7 +155,7 @@ def setup(
     if not dry_run:
         if not folder:
             raise InputError("Missing option --venv.", "Name a folder for the environment, or pass --dry-run.")
-        require_room_for(folder, machine.profile, update)
+        _require_folder(cache, folder, machine.profile, update)
     # Or a mistake would show only once the wheel is made.
     parse_requirements(requirements or ())
     record = read_record(folder) if folder and update else None
@@ -154,6 +171,8 @@ def setup(
         packages = (*(requirements or ()), *(record.requirements if record else ()))
         goal = Goal(machine, request, models, earlier, words, packages, narrow, route, index, not no_kernels)
         plan = make_plan(cache, goal)
+        if dry_run and folder and machine.profile.cpu == get_host_cpu():
+            plan = replace(plan, findings=[*_check_folder(cache, folder, machine.profile, update), *plan.findings])
         _print_plan(goal, plan, err if json else out)
         facts = {"model": model[0] if model else None, **_describe_plan(goal, plan)}
         if dry_run or not folder:

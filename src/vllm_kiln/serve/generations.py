@@ -241,10 +241,13 @@ class Generations:
             (generation / _PREVIOUS).unlink()
         shutil.rmtree(generation)
 
+    def list_unneeded(self) -> set[Path]:
+        return set(self._list_generations()) - {self.find_current(), self.find_previous()}
+
     def _tidy(self) -> None:
         """Remove what stopped installs left, and the generations that nothing leads to or runs from."""
         current = self.find_current()
-        for generation in set(self._list_generations()) - {current, self.find_previous()}:
+        for generation in self.list_unneeded():
             try:
                 self._remove(generation, current)
             except OSError as error:

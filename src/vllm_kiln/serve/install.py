@@ -24,6 +24,7 @@ from vllm_kiln.records.lock import redact_profile
 from vllm_kiln.serve import flashinfer, pylock
 from vllm_kiln.serve.base import provide_base
 from vllm_kiln.serve.contents import choose_contents, install_contents, require_own_pins
+from vllm_kiln.serve.disk import require_disk_for_copy
 from vllm_kiln.serve.generations import Generations
 from vllm_kiln.serve.installer import Entry, Installer
 from vllm_kiln.serve.mend import apply_mend
@@ -60,6 +61,8 @@ class InstallOptions:
     wheel_url: str | None = None
     # With this, the packages are the lock's and no others.
     locked: pylock.Locked | None = None
+    # Of the driver that the wheel was chosen for, where that need not be the platform's.
+    driver_cuda: Minor | None = None
 
 
 def _require_python(wheel: WheelNeeds, python: Minor) -> None:
@@ -126,6 +129,7 @@ def _start_update(cache: Cache, order: InstallOptions, folder: Generations, gene
         raise InputError(f"{order.venv} has Python {old.version}, not {order.python}.", "Choose a new folder.")
     _require_python(order.wheel, old.version)
     if not order.locked:
+        require_disk_for_copy(folder)
         get_reporter().step(f"Copying {order.venv}, which stays as it is until the copy has passed every check")
         folder.copy_current(generation)
         return
@@ -197,6 +201,7 @@ def _fill(installer: Installer, order: InstallOptions, old: InstallRecord | None
         torch_index=named_index and redact(named_index),
         extras=contents.extras,
         requirements=tuple(redact(str(need)) for need in contents.additions.values()),
+        driver_cuda=old.driver_cuda if old and is_same_gpu else None,
         models=old.models if old else (),
         brought=tuple(sorted(needed | (ours & installer.read_packages().keys()))),
     )
@@ -241,7 +246,7 @@ def _explaining_failure(cache: Cache, venv: Path, is_first: bool) -> Iterator[No
         if pypi.is_disk_full(error.message):
             room = "An environment takes about 9 GiB" + ("." if is_first else ", and an update as much again.")
             remedy = f"Free some space for {venv} and {cache.root}, then run the same command again. {room}"
-            error = pypi.DiskFullError(f"The disk is full. {error.message}", remedy)
+            error = pypi.DiskFullError(f"The disk is full. {pypi.shorten_disk_full(error.message)}", remedy)
         if not is_first and not isinstance(error, InputError):
             error.remedy += f"\n{venv} is as it was."
         raise error from None
@@ -271,5 +276,6 @@ def staging(cache: Cache, order: InstallOptions, prebuilt: str | None = None) ->
                 record, entries = _fill(installer, order, read_record(generation), prebuilt)
             environment = open_environment(generation)
             facts = {"profile": redact_profile(order.profile), "python": environment.version, "cuda": order.wheel.cuda}
-            record = record.model_copy(update={**facts, "nvcc": read_nvcc_pins(environment)})
+            facts |= {"driver_cuda": order.driver_cuda or record.driver_cuda, "nvcc": read_nvcc_pins(environment)}
+            record = record.model_copy(update=facts)
             yield Staged(environment, record, is_first, entries, folder, snapshot)

@@ -61,6 +61,8 @@ class InstallRecord(Frozen):
     python: MinorField | None = None
     # The wheel's.
     cuda: MinorField | None = None
+    # The driver's, for which `setup` chose the wheel.
+    driver_cuda: MinorField | None = Field(None, exclude_if=is_unset)
     # One that the user named.
     torch_index: str | None = None
     extras: tuple[str, ...] = ()

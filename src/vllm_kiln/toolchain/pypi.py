@@ -40,6 +40,11 @@ def is_disk_full(message: str) -> bool:
     return _DISK_FULL.search(message) is not None
 
 
+def shorten_disk_full(message: str) -> str:
+    """End it with the first write that failed, since a tool may go on to name every other file."""
+    return re.sub(rf"({_DISK_FULL.pattern})(.*)\n(?s:.*)", r"\1\2", message, count=1)
+
+
 def make_uv_environment(cache: Cache) -> dict[str, str]:
     return make_environment() | {
         "UV_CACHE_DIR": str(cache.place("uv")),

@@ -15,6 +15,7 @@ from vllm_kiln.pipeline.planned import Planned
 from vllm_kiln.pipeline.request import Request
 from vllm_kiln.records.lock import LOCK, BuildLock
 from vllm_kiln.serve.checkout import Checkout
+from vllm_kiln.serve.disk import require_disk_for_environment
 from vllm_kiln.serve.install import require_room_for
 from vllm_kiln.wheels.pack import find_info_folder, list_files, write_wheel
 from vllm_kiln.workflows.install import Outcome
@@ -51,7 +52,9 @@ def install_editable(
     """
     checkout = Checkout(Path(request.vllm or "").resolve())
     site = find_site_packages(venv, "vllm") if venv.is_dir() else None
-    require_room_for(venv, request.profile, update or (site is not None and find_checkout(site) == checkout.root))
+    is_refresh = site is not None and find_checkout(site) == checkout.root
+    if require_room_for(venv, request.profile, update or is_refresh) or update:
+        require_disk_for_environment(cache, venv)
 
     def refresh(ready: Planned, folder: Path) -> tuple[list[str], Path | None]:
         staged, _ = compile_and_stage(ready)

@@ -24,7 +24,7 @@ from vllm_kiln.serve import flashinfer
 from vllm_kiln.serve.generations import Generations
 from vllm_kiln.serve.install import InstallOptions, Staged, staging
 from vllm_kiln.serve.packages import read_packages
-from vllm_kiln.serve.record import RECORD, ServedModel
+from vllm_kiln.serve.record import RECORD, ServedModel, read_record
 from vllm_kiln.simulator.models import SAMPLE, Model, open_models, read_samples, read_shell_variables
 from vllm_kiln.simulator.run import Setting, rehearse
 from vllm_kiln.toolchain.pypi import is_disk_full
@@ -152,20 +152,21 @@ def make_ready(
     """
     served = [ServedModel(name=model.name, options=model.serve_options) for model in models]
     served = [model for model in served if not model.name.startswith(SAMPLE)]
-    order = replace(order, models=order.models or tuple(served))
+    order = replace(order, models=order.models or tuple(served), driver_cuda=parse_minor("--driver-cuda", driver))
     with staging(cache, order, kernels.index if kernels else None) as staged:
         environment = staged.environment
         system = _open_system(environment, order.profile)
-        # Without the GPU, `doctor` would take the platform's driver, and not the one that the wheel was chosen for.
-        judged = replace(system, profile=replace_driver(order.profile, parse_minor("--driver-cuda", driver)))
-        findings = [finding for finding in _examine(judged) if not finding.id.startswith(passed_over)]
+        # Without the GPU, the checks would take the platform's driver, and not the one that the wheel was chosen for.
+        judged = replace_driver(order.profile, staged.record.driver_cuda)
+        findings = _examine(replace(system, profile=judged))
+        findings = [finding for finding in findings if not finding.id.startswith(passed_over)]
         rehearsal = None
         if not has_errors(findings):
             models = [*models, *_open_earlier(staged, order, findings)]
             kernels = kernels if flashinfer.PACKAGE in read_packages(environment) else None
             # A wheel for some models need not start the sample.
             if models or (kernels and not (order.wheel.lock and order.wheel.lock.left_out)):
-                setting = Setting(order.profile, choose_driver(order.profile, driver, system.hardware))
+                setting = Setting(order.profile, choose_driver(judged, driver, system.hardware))
                 rehearsal, faults = _rehearse(cache, system, setting, models, kernels)
                 findings += faults
             elif kernels:
@@ -185,4 +186,6 @@ def roll_back(venv: Path) -> Outcome:
     Generations(venv).roll_back()
     environment = open_environment(venv)
     system = _open_system(environment, environment.read_profile())
-    return Outcome(system, _examine(system))
+    record = read_record(venv)
+    judged = replace(system, profile=replace_driver(record.profile, record.driver_cuda)) if record else system
+    return Outcome(system, _examine(judged))

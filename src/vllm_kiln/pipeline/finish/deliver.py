@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from vllm_kiln.base.errors import InputError
-from vllm_kiln.base.files import has_pattern, replacing, require_disk
+from vllm_kiln.base.files import find_existing, has_pattern, replacing, require_disk
 from vllm_kiln.base.progress import get_reporter
 from vllm_kiln.records.lock import LOCK, Lock
 from vllm_kiln.records.manifest import MANIFEST, Manifest
@@ -49,7 +49,7 @@ def _require_ours(out: Path, *names: str) -> None:
 
 def require_writable(out: Path) -> None:
     """Check the folder before the work starts, without creating anything."""
-    existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
+    existing = find_existing(out.absolute())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"Cannot write to {out}: {existing} is not a writable folder.", "Choose another --out.")
     _require_ours(out, MANIFEST, LOCK)

@@ -16,6 +16,9 @@ from vllm_kiln.serve.wheel import read_wheel_needs
 from vllm_kiln.toolchain import pypi
 from vllm_kiln.wheels.record import hash_for_record
 
+OLD = {"vllm": "1", "torch": "1", "numpy": "2"}
+NEW = {"vllm": "2", "torch": "2", "numpy": "2"}
+
 
 def write_zip(path, files):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,6 +66,19 @@ def ask_script(script, code):
 def ask_vllm(venv):
     """The versions with which the environment's `vllm` command really runs."""
     return ask_script(venv / "bin/vllm", "import torch, vllm; print(vllm.VERSION, torch.VERSION)")
+
+
+def read_state(venv):
+    """Say which environment this is, which must be whole and agree with its lock."""
+    versions = list_versions(venv)
+    assert (versions, ask_vllm(venv)) in ((OLD, "1 1"), (NEW, "2 2"))
+    if (lock := venv / "kiln/pylock.toml").exists():
+        assert f"vllm-{versions['vllm']}-py3" in lock.read_text()
+    return "old" if versions == OLD else "new"
+
+
+def list_generations(venv):
+    return sorted(folder.name for folder in venv.glob("kiln/generations/*"))
 
 
 @dataclass

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 
 import pytest
-from small_index import ask_vllm, site  # noqa: F401
+from small_index import ask_vllm, list_generations, read_state, site  # noqa: F401
 from support import kiln, write_files
 
 from vllm_kiln.cache.store import Cache
@@ -55,16 +55,16 @@ def test_a_full_disk_leaves_the_old_environment_and_is_named(site, mount):
             site.install(new, venv)
         assert "Free some space" in raised.value.remedy and "network" not in raised.value.remedy
         assert raised.value.message.count(os.strerror(errno.ENOSPC)) <= 1
-        assert (ask_vllm(venv), list(venv.glob("kiln/generations/*"))) == ("1 1", [])
+        assert (read_state(venv), list_generations(venv)) == ("old", [])
         failures.add(raised.value.message[:30])
     assert len(failures) == 4
     (disk / "filler").unlink()
     site.install(new, venv)
-    assert ask_vllm(venv) == "2 2"
+    assert read_state(venv) == "new"
     with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
         (disk / "filler").write_bytes(bytes(8 << 20))
     Generations(venv).roll_back()
-    assert ask_vllm(venv) == "1 1"
+    assert read_state(venv) == "old"
 
 
 def test_an_update_without_room_for_its_copy_is_refused_until_room_is_made(site, mount):

@@ -15,7 +15,17 @@ from contextlib import suppress
 from functools import partial
 
 import pytest
-from small_index import ask_script, ask_vllm, find_site, list_versions, publish, site  # noqa: F401
+from small_index import (  # noqa: F401
+    NEW,
+    OLD,
+    ask_script,
+    find_site,
+    list_generations,
+    list_versions,
+    publish,
+    read_state,
+    site,
+)
 from support import Warnings, kiln, wait_for, write_files
 from typer import Exit
 
@@ -43,23 +53,8 @@ from vllm_kiln.workflows.setup.machine import Machine
 from vllm_kiln.workflows.setup.planning import Goal, Plan
 from vllm_kiln.workflows.setup.run import carry_out
 
-OLD = {"vllm": "1", "torch": "1", "numpy": "2"}
-NEW = {"vllm": "2", "torch": "2", "numpy": "2"}
 CHANGES = ("os.rename", "os.symlink", "os.mkdir", "os.remove", "os.rmdir", "subprocess.Popen", "ctypes.dlsym")
 EVERY_FINDING = ("",)
-
-
-def read_state(venv):
-    """Say which environment this is, which must be whole and agree with its lock."""
-    versions = list_versions(venv)
-    assert (versions, ask_vllm(venv)) in ((OLD, "1 1"), (NEW, "2 2"))
-    if (lock := venv / "kiln/pylock.toml").exists():
-        assert f"vllm-{versions['vllm']}-py3" in lock.read_text()
-    return "old" if versions == OLD else "new"
-
-
-def list_generations(venv):
-    return sorted(folder.name for folder in venv.glob("kiln/generations/*"))
 
 
 def run_killed(work, moment, delay=0.0):
@@ -335,6 +330,9 @@ def test_setups_whole_line_is_rehearsed_with_its_driver_and_again_by_a_later_ins
     locked = read_locked(site.cache, site.venv)
     make_ready(site.cache, site.order(site.old, site.folder / "again", "rtx5090", locked=locked), None)
     assert (drivers, str(machine.profile.platform.driver_cuda)) == (["13.2"] * 4, "13.0")
+    # An update for another GPU keeps the models, and not the driver.
+    assert make_ready(site.cache, site.order(site.new), None).is_ready
+    assert (verdicts["heard"], drivers[-1]) == ([first], "13.0")
 
 
 def test_narrow_is_refused_where_the_earlier_models_are_not_known():
